@@ -1,0 +1,1 @@
+"""Stagewise: plan the training of a large model over a cluster."""

@@ -1,0 +1,1 @@
+"""The Typer app: one thin file per command or small group."""

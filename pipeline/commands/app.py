@@ -1,0 +1,95 @@
+"""Builds the Typer app, and turns our errors into one message and an exit code."""
+
+import os
+import sys
+from collections.abc import Iterable
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pipeline.spec.errors import InputError, StagewiseError
+
+# Command -> "module:attribute". The attribute is a function, or a Typer app for a group.
+COMMANDS = {
+    "demo": "demo:demo",
+    "search": "search:search",
+    "simulate": "simulate:simulate",
+    "show": "show:show",
+    "export": "export:export",
+    "profile": "profile:profile",
+    "estimate": "estimate:estimate",
+    "ingest": "ingest:ingest",
+    "profiles": "listing:profiles",
+    "searches": "listing:searches",
+    "curves": "curves:curves",
+    "models": "catalog:models",
+    "devices": "catalog:devices",
+    "compare": "compare:compare",
+    "trends": "trends:trends",
+    "report": "report:report",
+    "rerun": "rerun:rerun",
+    "label": "manage:label",
+    "delete": "manage:delete",
+    "sql": "sql:sql",
+    "snapshot": "sql:snapshot",
+    "bundle": "bundle:bundle",
+    "track": "track:track",
+    "mlflow-ui": "track:mlflow_ui",
+    "validate": "accuracy:validate",
+    "calibrate": "accuracy:calibrate",
+    "flops": "flops:flops",
+    "infer": "infer:infer",
+    "ui": "ui:ui",
+    "tinker": "tinker:tinker",
+}
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"stagewise {version('stagewise')}")
+        raise typer.Exit
+
+
+def _root(
+    home: Annotated[
+        Path | None, typer.Option(help="Folder of the store and of MLflow's files (STAGEWISE_HOME).")
+    ] = None,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Plan the training of a large model over a cluster, and explain why it got slower.
+
+    Example: stagewise demo
+    """
+    if home is not None:
+        os.environ["STAGEWISE_HOME"] = str(home)
+
+
+def build_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
+    # Plain help: rich's would double the start-up time.
+    app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+    app.callback()(_root)
+    for name in names:
+        module, attribute = COMMANDS[name].split(":")
+        command = getattr(import_module(f"pipeline.commands.{module}"), attribute)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    # Typer inspects every command that it is given, so give it only the one that will run.
+    names = arguments[:1] if arguments and arguments[0] in COMMANDS else list(COMMANDS)
+    try:
+        build_app(names)(arguments, prog_name="stagewise")
+    except StagewiseError as error:
+        typer.echo(f"Error: {error}", err=True)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,1 @@
+"""From samples to cost curves, and from curves to the cost at one point."""

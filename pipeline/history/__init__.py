@@ -1,0 +1,1 @@
+"""Comparing profiles, searches and runs."""

@@ -1,0 +1,1 @@
+"""Measuring blocks and links with torch, with one adapter per framework."""

@@ -1,0 +1,1 @@
+"""Terminal tables, JSON documents, plots and HTML."""

@@ -1,0 +1,1 @@
+"""Legal layouts, the cost model and the search over splits."""

@@ -1,0 +1,60 @@
+"""The inputs of the cost model and the search, with every name and default resolved."""
+
+from dataclasses import dataclass, field
+
+from pipeline.spec.curves import Curves
+from pipeline.spec.profile import ProfileInfo
+from pipeline.spec.runtime import Runtime
+from pipeline.spec.target import Target
+
+
+@dataclass(frozen=True)
+class Job:
+    nodes: int
+    devices_per_node: int
+    global_batch: int
+    seq_len: int
+    memory_limit_bytes: int
+    """The budget for allocated memory on each device."""
+    target: Target = field(default_factory=Target)
+    imbalance: float = 1.0
+    """The busiest expert rank's tokens over the mean."""
+    extrapolate: bool = False
+
+    @property
+    def devices(self) -> int:
+        return self.nodes * self.devices_per_node
+
+
+@dataclass(frozen=True)
+class Problem:
+    profile: ProfileInfo
+    curves: Curves
+    """Its links are the ones to price with: the profile's, or its cluster's where those are measured."""
+    job: Job
+    runtime: Runtime = field(default_factory=Runtime)
+    model_flops_per_step: float | None = None
+    peak_flops_per_device_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Space:
+    """What a search may try. An empty axis is open."""
+
+    tp: tuple[int, ...] = ()
+    sp: tuple[bool, ...] = ()
+    cp: tuple[int, ...] = ()
+    ep: tuple[int, ...] = ()
+    etp: tuple[int, ...] = ()
+    pp: tuple[int, ...] = ()
+    vpp: tuple[int, ...] = ()
+    dp: tuple[int, ...] = ()
+    micro_batch: tuple[int, ...] = ()
+    zero: tuple[int, ...] = ()
+    recompute: str = "auto"
+    """auto (selective, or one count for all stages), per-stage, none, selective, full, or a count."""
+    overlap: bool = False
+    alternatives: int | None = 20
+    """How many of the best layouts also get leaner splits. None means all."""
+    keep: int | None = 300
+    """How many of the best layouts become candidates. None means all that fit."""

@@ -1,0 +1,39 @@
+"""What the cost model needs to know about the training framework and the cluster, beyond a profile."""
+
+from dataclasses import dataclass
+
+from pipeline.spec.units import GIB
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """The defaults describe Megatron with Adam, and take a profile's times as they are."""
+
+    compute_scale: float = 1.0
+    """Multiplies every block's time."""
+    send_scale: float = 1.0
+    """Multiplies the time of sends between stages."""
+    sync_scale: float = 1.0
+    """Multiplies the time of gradient and parameter traffic."""
+    step_overhead_s: float = 0.0
+    """Per step: data loading, gradient norm and logging. It is counted with the optimizer."""
+    hidden_share: float = 0.9
+    """The most that overlap can hide of any transfer."""
+    optimizer_s_per_parameter: float = 3e-11
+    """For profiles that did not time the optimizer."""
+    gradient_bytes: float | None = None
+    """Per parameter. None follows Megatron for the dtype."""
+    optimizer_bytes: float | None = None
+    """Per parameter, before sharding. None follows Megatron for the dtype."""
+    activation_scale: float = 1.0
+    """Multiplies saved activations and workspace."""
+    allocator_slack: float = 0.04
+    """Reserved by the allocator but unused, as a share of what is allocated."""
+    outside_torch_bytes: float = 2 * GIB
+    """The device context and communication buffers."""
+    time_error: float = 0.1
+    """The relative error that predictions of this kind showed against measured runs."""
+    tie_error: float = 0.02
+    """Two plans for one job that are closer than this cannot be told apart."""
+    memory_error: float = 0.04
+    """A plan within this share of the memory limit is at risk."""

@@ -1,0 +1,23 @@
+"""Units, and sizes as people type them."""
+
+import re
+
+from pipeline.spec.errors import InputError
+
+KIB = 1024
+MIB = 1024**2
+GIB = 1024**3
+
+DTYPE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
+
+_SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d*)?)\s*([kmgt]i?b|b)\s*", re.IGNORECASE)
+
+
+def parse_size_bytes(text: str, option: str) -> int:
+    """Read '57000MiB' or '80 GB'. A bare number is refused, since tools disagree on its unit."""
+    match = _SIZE.fullmatch(text)
+    if not match or float(match[1]) <= 0:
+        raise InputError(f"{option} {text!r} is not a size. Give a positive number and a unit, as 57000MiB.")
+    unit = match[2].lower()
+    base: int = 1024 if "i" in unit else 1000
+    return round(float(match[1]) * float(base) ** "bkmgt".index(unit[0]))

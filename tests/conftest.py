@@ -1,0 +1,54 @@
+"""Fixtures for every test: a private home, the shared data, and the command line."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from pipeline.commands.app import main
+
+SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """Each test has its own home, and logs nothing to MLflow unless it asks."""
+    folder = tmp_path / "home"
+    monkeypatch.setenv("STAGEWISE_HOME", str(folder))
+    monkeypatch.setenv("STAGEWISE_TRACK", "none")
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not SHARED_DATA.is_dir():
+        pytest.skip("the public measurements in ../shared/data are not here")
+    return SHARED_DATA
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process, and check its exit code (`code=None` accepts any)."""
+
+    def run(*arguments, code=0):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main([str(argument) for argument in arguments])
+        outcome = Outcome(stopped.value.code or 0, *capsys.readouterr())
+        assert code is None or outcome.code == code, outcome.out + outcome.err
+        return outcome
+
+    return run

@@ -1,0 +1,93 @@
+"""Lets megatron-core run on CPU ranks with gloo.
+
+Megatron assumes a CUDA device in a dozen places. The shim patches torch and Megatron for the whole process,
+so it belongs in worker processes only, and only where there is no accelerator.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import types
+from typing import Any, Callable
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+def _no_context(*args: Any, **kwargs: Any) -> Any:
+    return contextlib.nullcontext()
+
+
+def _redirected_to_cpu(factory: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(factory)
+    def make(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("device") == "cuda":
+            kwargs["device"] = "cpu"
+        return factory(*args, **kwargs)
+
+    return make
+
+
+def _shim_devices(torch: Any) -> None:
+    torch.cuda.current_device = lambda: "cpu"
+    torch.cuda.synchronize = _nothing
+    for name in ("zeros", "ones", "empty", "tensor"):
+        setattr(torch, name, _redirected_to_cpu(getattr(torch, name)))
+    torch.Tensor.cuda = lambda self, *args, **kwargs: self
+    stream = types.SimpleNamespace(wait_stream=_nothing, synchronize=_nothing)
+    stream.record_event = lambda: stream
+    torch.cuda.Stream = torch.cuda.current_stream = lambda *args, **kwargs: stream
+    torch.cuda.stream = _no_context
+
+
+def _shim_all_to_all(dist: Any) -> None:
+    """The token dispatcher leaves its split sizes as tensors, which gloo refuses."""
+    exchange = dist.all_to_all_single
+
+    def as_integers(sizes: Any) -> list[int] | None:
+        return None if sizes is None else [int(size) for size in sizes]
+
+    def all_to_all_single(
+        output: Any, input: Any, output_split_sizes: Any = None, input_split_sizes: Any = None, **kwargs: Any
+    ) -> Any:
+        sizes = as_integers(output_split_sizes), as_integers(input_split_sizes)
+        return exchange(output, input, *sizes, **kwargs)
+
+    dist.all_to_all_single = all_to_all_single
+
+
+def _shim_megatron(torch: Any) -> None:
+    from megatron.core.tensor_parallel import random
+    from megatron.core.transformer.moe import moe_utils
+    from megatron.core.transformer.torch_norm import WrappedTorchNorm
+
+    random.CudaRNGStatesTracker.fork = _no_context
+    random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
+    random._set_cuda_rng_state = _nothing
+    # Core 0.16.1 reads this name in the router even when Transformer Engine is absent.
+    if not hasattr(moe_utils, "te_general_gemm"):
+        moe_utils.te_general_gemm = None
+
+    def norm(cls: Any, config: Any, hidden_size: int, eps: float = 1e-5, **kwargs: Any) -> Any:
+        """The original asserts against sequence parallelism, which needs only this mark."""
+        kind = torch.nn.RMSNorm if config.normalization == "RMSNorm" else torch.nn.LayerNorm
+        module = kind(hidden_size, eps=eps)
+        for parameter in module.parameters():
+            parameter.sequence_parallel = config.sequence_parallel
+        return module
+
+    WrappedTorchNorm.__new__ = norm
+
+
+@functools.lru_cache(maxsize=None)
+def install_cpu_shim() -> None:
+    """Call before building a model, with `use_cpu_initialization=True`. A second call does nothing."""
+    import megatron.core  # noqa: F401  # Its imports must see the real torch.
+    import torch
+    import torch._dynamo
+
+    _shim_devices(torch)
+    _shim_all_to_all(torch.distributed)
+    _shim_megatron(torch)

@@ -1,0 +1,43 @@
+"""Corrections to the default constants, fitted to one team's measured runs."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Corrections(NamedTuple):
+    """The defaults change nothing."""
+
+    compute: float = 1.0
+    """Multiplies the time of every block."""
+    block_traffic: float = 1.0
+    """Multiplies, on top of that, the traffic inside blocks (tp, cp, ep), where a profile sets it apart."""
+    send: float = 1.0
+    """Multiplies the time of sends between stages."""
+    sync: float = 1.0
+    """Multiplies the time of gradient and parameter traffic."""
+    block_overhead_s: float = 0.0
+    """Added to each block's forward plus backward pass."""
+    step_overhead_s: float = 0.0
+    """Added to each step."""
+    activations: float = 1.0
+    """Multiplies saved activations and workspace."""
+
+
+@dataclass(frozen=True)
+class Calibration:
+    name: str
+    corrections: Corrections
+    runs: int
+    """How many timed runs it was fitted to."""
+    error_before: float
+    """The median relative error of the default constants on those runs."""
+    leave_one_out_error: float | None
+    """The same for the fit, with each run predicted from the others. None for a single run."""
+    created_at: str
+    """ISO 8601, in UTC."""
+    profile_id: str | None = None
+    """The profile that the runs were priced from; None where they were estimated."""
+    devices: tuple[str, ...] = ()
+    clusters: tuple[str, ...] = ()
+    frameworks: tuple[str, ...] = ()
+    framework_versions: tuple[str, ...] = ()

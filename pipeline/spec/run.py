@@ -1,0 +1,118 @@
+"""A training run that really happened: what was launched, and what came of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from pipeline.spec.model import Model
+
+RunStatus = Literal["ok", "oom", "failed", "unfinished"]
+MemoryKind = Literal["allocated", "reserved", "nvidia-smi"]
+
+
+class Widths(NamedTuple):
+    """A model's shape as a runs file gives it, one field a column. None means not stated."""
+
+    layers: int | None = None
+    hidden: int | None = None
+    ffn_hidden: int | None = None
+    gated_mlp: bool | None = None
+    heads: int | None = None
+    kv_heads: int | None = None
+    head_dim: int | None = None
+    vocab: int | None = None
+    tied_embeddings: bool | None = None
+    experts: int | None = None
+    top_k: int | None = None
+    expert_ffn_hidden: int | None = None
+    shared_expert_ffn_hidden: int | None = None
+    dense_layers: int | None = None
+    q_lora_rank: int | None = None
+    kv_lora_rank: int | None = None
+    qk_nope_head_dim: int | None = None
+    qk_rope_head_dim: int | None = None
+    v_head_dim: int | None = None
+
+
+class RunSetup(NamedTuple):
+    """What was launched, and on what: all that a prediction may read. None means not stated."""
+
+    framework: str | None = None
+    framework_version: str | None = None
+    device: str | None = None
+    devices: int | None = None
+    devices_per_node: int | None = None
+    inter_node_gbit_per_node: float | None = None
+    allreduce_gb_per_s: float | None = None
+    """The bus bandwidth that a benchmark of the network gave for an all-reduce over this many devices."""
+    widths: Widths = Widths()
+    shape: Model | None = None
+    """The whole architecture, where a log or `--model` gives it. It outranks `widths`."""
+    seq_len: int | None = None
+    global_batch: int | None = None
+    micro_batch: int | None = None
+    tp: int | None = None
+    sp: bool | None = None
+    cp: int | None = None
+    ep: int | None = None
+    etp: int | None = None
+    pp: int | None = None
+    vpp: int | None = None
+    dp: int | None = None
+    zero: int | None = None
+    layers_per_stage: tuple[int, ...] | None = None
+    """Decoder layers per rank, or with vpp per chunk."""
+    recompute: str | None = None
+    """As `--recompute` spells it: none, selective, full, K or K,K,K."""
+    flash_attention: bool | None = None
+    dtype: str | None = None
+    fused_cross_entropy: bool | None = None
+    cp_type: str | None = None
+    overlap: bool | None = None
+
+
+class Measurement(NamedTuple):
+    """What came of a run. No prediction may read it."""
+
+    status: RunStatus | None = None
+    step_time_s: float | None = None
+    peak_memory_bytes: int | None = None
+    memory_kind: MemoryKind | None = None
+    steps: int | None = None
+    """How many timings of a log the step time is the median of."""
+    step_spread_s: float | None = None
+    """Their median distance from that median."""
+    reserved_memory_bytes: int | None = None
+    """A log gives the allocator's reserved peak beside the allocated one."""
+
+
+@dataclass(frozen=True)
+class MeasuredRun:
+    setup: RunSetup
+    measured: Measurement
+    name: str | None = None
+    model: str | None = None
+    source: str | None = None
+    sweep: str | None = None
+    """Runs of one sweep train the same model on the same devices, so they can be ranked."""
+    note: str | None = None
+    cluster: str | None = None
+    origin: str | None = None
+    """The file, and for a table the line, that it was read from."""
+    arguments: Mapping[str, str] = field(default_factory=dict)
+    """A log's whole argument dump, as printed."""
+    tags: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    run_id: str
+    run: MeasuredRun
+    search_id: str | None = None
+    rank: int | None = None
+    """With `search_id`, the candidate that this run carried out."""
+    profile_id: str | None = None
+    """The profile that describes this run: the one named at ingest, else its search's."""

@@ -1,0 +1,35 @@
+"""Checks on the sizes and switches that describe a model, whichever file they came from."""
+
+from dataclasses import fields
+from typing import Any, Literal, get_args, get_origin
+
+from pipeline.spec.errors import InputError
+
+MAX_SIZE = 2**40
+"""Far above any real width, count or length; it keeps every product of sizes a finite float."""
+
+
+def check_size(name: str, value: object, least: int = 1) -> None:
+    """Refuse anything but a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    if value > MAX_SIZE:
+        raise InputError(f"{name} is {value:,}; the limit is {MAX_SIZE:,}.")
+
+
+def check_fields(part: Any, prefix: str = "") -> None:
+    """Check a dataclass by its annotations. A size may be 0 only where 0 is its default."""
+    for field in fields(part):
+        name, value = prefix + field.name, getattr(part, field.name)
+        if field.type is int or (field.type == int | None and value is not None):
+            check_size(name, value, least=0 if field.default == 0 else 1)
+        elif field.type in (bool, str) and not isinstance(value, field.type):
+            wanted = "true or false" if field.type is bool else "text"
+            raise InputError(f"{name} must be {wanted}, not {value!r}.")
+        elif field.type == tuple[int, ...]:
+            if not isinstance(value, tuple):
+                raise InputError(f"{name} must be a list of layer numbers, not {value!r}.")
+            for index in value:
+                check_size(f"Each of {name}", index, least=0)
+        elif get_origin(field.type) is Literal and value not in get_args(field.type):
+            raise InputError(f"{name} must be one of {', '.join(get_args(field.type))}, not {value!r}.")

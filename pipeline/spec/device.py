@@ -1,0 +1,48 @@
+"""An accelerator as its spec sheet gives it, with the links of the cluster that it sits in."""
+
+from dataclasses import dataclass
+
+from pipeline.spec.errors import InputError
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    memory_bytes: int
+    memory_bytes_per_s: float
+    peaks: tuple[tuple[str, float], ...]
+    """Dense FLOP/s by dtype (fp32, bf16, fp16, fp8, int8), for the types that it has units for."""
+    intra_node_bytes_per_s: float
+    """One way, for one device, to all its peers together."""
+    inter_node_bytes_per_s: float
+    """One way, for one device, with all of a node's devices sending."""
+    devices_per_node: int = 8
+    generation: str = "unknown"
+    """volta, turing, ampere, ada, hopper, blackwell, cdna3, ascend-910b or biren; it selects constants."""
+    link: str = ""
+    mesh: bool = False
+    """Each peer has its own wire and no switch, so a smaller group gets a smaller share of the link."""
+    inter_node_assumed: bool = True
+    """The inter-node link is a typical value, not the user's own."""
+    intra_node_latency_us: float | None = None
+    inter_node_latency_us: float | None = None
+    """Per hop of a collective. None takes the estimate's default."""
+    doubtful: tuple[str, ...] = ()
+    """The figures, by their keys in a device file, on which sources disagree or that none confirms."""
+    note: str = ""
+    cluster: str | None = None
+
+    @property
+    def default_dtype(self) -> str:
+        """The type that people train in on this device."""
+        return next((dtype for dtype in ("bf16", "fp16") if dtype in dict(self.peaks)), "fp32")
+
+    def peak_flops_per_s(self, dtype: str) -> float:
+        for known, peak in self.peaks:
+            if known == dtype:
+                return peak
+        raise InputError(
+            f"{self.name} has no {dtype} peak: it lacks the units, or the figure is not known. Its types "
+            f"are {', '.join(dict(self.peaks))}. Use --dtype {self.default_dtype}, or give the figure in "
+            "a device file."
+        )

@@ -1,0 +1,82 @@
+"""What two profiles, searches or runs say of themselves, and where they disagree."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import NamedTuple
+
+from pipeline.spec.profile import ProfileInfo
+from pipeline.spec.result import Search
+from pipeline.spec.units import GIB
+
+Facts = dict[str, str]
+
+
+class Difference(NamedTuple):
+    """None where that side does not state the fact."""
+
+    name: str
+    before: str | None
+    after: str | None
+
+
+def facts(stated: Mapping[str, object]) -> Facts:
+    """The stated values as text, without those that are unknown."""
+    return {
+        name: ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+        for name, value in stated.items()
+        if value not in (None, "", ())
+    }
+
+
+def differences(before: Facts, after: Facts) -> tuple[Difference, ...]:
+    names = [name for name in {**before, **after} if before.get(name) != after.get(name)]
+    return tuple(Difference(name, before.get(name), after.get(name)) for name in names)
+
+
+def _size(size_bytes: int | None) -> str | None:
+    return None if size_bytes is None else f"{size_bytes / GIB:.2f} GiB"
+
+
+def profile_facts(info: ProfileInfo) -> Facts:
+    blocks = (f"{block.count} x {block.name}{' (frozen)' if block.frozen else ''}" for block in info.blocks)
+    return facts(
+        {
+            "model": info.model,
+            "blocks": ", ".join(blocks),
+            "source": info.source,
+            "dtype": info.dtype,
+            "attention": info.attention,
+            "device": info.device,
+            "device_memory": _size(info.device_memory_bytes),
+            "devices_per_node": info.devices_per_node,
+            "cluster": info.cluster,
+            "framework": info.framework,
+            "framework_version": info.framework_version,
+            **{f"library {name}": version for name, version in sorted(info.library_versions.items())},
+            "measured_at": info.measured_at,
+            "command": info.command,
+            **{f"tag {name}": value for name, value in sorted(info.tags.items())},
+        }
+    )
+
+
+def search_facts(search: Search) -> Facts:
+    """The inputs of a search. Those of the job override what the profile says of the same thing."""
+    info, job = search.problem.profile, search.problem.job
+    own = {
+        "profile": f"{info.name} ({search.profile_id})",
+        "cluster": search.cluster,
+        "calibration": search.calibration,
+        "nodes": job.nodes,
+        "devices_per_node": job.devices_per_node,
+        "global_batch": job.global_batch,
+        "seq_len": job.seq_len,
+        "memory_limit": _size(job.memory_limit_bytes),
+        "target": job.target,
+        "imbalance": job.imbalance,
+        "extrapolate": job.extrapolate,
+        **{f"search {axis}": allowed for axis, allowed in asdict(search.space).items()},
+        "cost_model_version": search.cost_model_version,
+        **{f"search tag {name}": value for name, value in sorted((search.tags or {}).items())},
+    }
+    return profile_facts(info) | facts(own)

@@ -1,0 +1,156 @@
+"""The report of a search: one HTML file that needs no network."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import groupby
+
+from pipeline.history.environment import search_facts
+from pipeline.report.html_page import Html, bullets, card, chart, join, page, side_by_side, table, tag, tiles
+from pipeline.report.plots import memory_figure, pareto_figure
+from pipeline.report.terminal import duration, gib
+from pipeline.spec.problem import Problem
+from pipeline.spec.result import Candidate, Rejection, Search
+
+DETAILED_PLANS = 5
+"""How many of the leaders get charts of their own."""
+
+
+def search_html(search: Search, rank: int = 1) -> str:
+    """The page opens on the candidate of this rank."""
+    info, job = search.problem.profile, search.problem.job
+    title = f"{info.model} on {job.devices:,} × {info.device or 'device'}"
+    subtitle = (
+        f"Search {search.name or search.search_id} · profile {info.name} ({info.source}) · "
+        f"global batch {job.global_batch:,} × {job.seq_len:,} tokens · {job.target}"
+    )
+    notes = list(dict.fromkeys((*info.notes, *search.result.notes)))
+    inputs = {"search_id": search.search_id, "created_at": search.created_at, "author": search.author}
+    return page(
+        title,
+        subtitle,
+        _plans(search, rank)
+        if search.result.candidates
+        else card("Nothing fits", "No layout is a candidate."),
+        card("Assumptions", None, bullets(notes)) if notes else None,
+        _rejections(search.result.rejections),
+        card("Inputs", None, table(("input", "value"), (inputs | search_facts(search)).items(), left=(0, 1))),
+    )
+
+
+def _plans(search: Search, rank: int) -> Html:
+    problem, candidates = search.problem, search.result.candidates
+    detailed = [each for each in candidates if each.rank <= DETAILED_PLANS or each.rank == rank]
+    limit_bytes = problem.job.memory_limit_bytes
+    pareto = card(
+        "Time against memory",
+        "No candidate is both faster and leaner than one on the front.",
+        chart(pareto_figure(candidates, limit_bytes), "pareto"),
+    )
+
+    def per_plan(contents: Sequence[Html]) -> Html:
+        return tag(
+            "div",
+            *(
+                tag("div", content, data_plan=each.rank, class_="chosen" if each.rank == rank else None)
+                for each, content in zip(detailed, contents, strict=True)
+            ),
+        )
+
+    return join(
+        (
+            per_plan([_headline(problem, each) for each in detailed]),
+            _ranking(candidates, {each.rank for each in detailed}, rank),
+            side_by_side(pareto, per_plan([_memory(each, limit_bytes) for each in detailed])),
+            per_plan([_details(problem, each) for each in detailed]),
+        )
+    )
+
+
+def _percent(share: float | None) -> str | None:
+    return None if share is None else f"{share:.1%}"
+
+
+def _headline(problem: Problem, plan: Candidate) -> Html:
+    likely = f"likely {duration(plan.step_time_low_s)} to {duration(plan.step_time_high_s)}"
+    mfu = "MFU unknown" if plan.mfu is None else f"MFU {plan.mfu:.1%}"
+    limit = f"of {gib(problem.job.memory_limit_bytes)} GiB" + (", at risk" if plan.at_risk else "")
+    return tiles(
+        (
+            (f"Predicted step time, rank {plan.rank}", duration(plan.step_time_s), likely),
+            ("Tokens per device and second", f"{plan.tokens_per_device_s:,.0f}", mfu),
+            ("Peak memory", f"{gib(plan.peak_memory_bytes)} GiB", limit),
+            ("Pipeline bubble", f"{plan.bubble_s / plan.step_time_s:.1%}", "of the step"),
+        )
+    )
+
+
+def _split(layers: Sequence[int]) -> str:
+    """'3 4×14 5' for a stage of three layers, fourteen of four and one of five."""
+    runs = [(count, len(list(run))) for count, run in groupby(layers)]
+    return " ".join(f"{count}×{n}" if n > 2 else " ".join([str(count)] * n) for count, n in runs)
+
+
+def _ranking(candidates: Sequence[Candidate], detailed: set[int], chosen: int) -> Html:
+    best_s = candidates[0].step_time_s
+
+    def row(plan: Candidate) -> tuple[object, ...]:
+        marks = {"tie": plan.tie, "Pareto": plan.pareto, "leaner": plan.leaner, "at risk": plan.at_risk}
+        return (
+            plan.rank,
+            plan.strategy.describe(),
+            _split(plan.strategy.layers_per_stage),
+            duration(plan.step_time_s),
+            f"{plan.step_time_s / best_s - 1:+.1%}",
+            f"{plan.tokens_per_device_s:,.0f}",
+            _percent(plan.mfu),
+            gib(plan.peak_memory_bytes),
+            plan.label,
+            ", ".join(mark for mark, holds in marks.items() if holds),
+        )
+
+    headers = (
+        "rank",
+        "strategy",
+        "layers per stage",
+        "step",
+        "to best",
+        "tokens/device/s",
+        "MFU",
+        "peak GiB",
+    )
+    attributes = [
+        {"data_rank": each.rank, "class_": "chosen" if each.rank == chosen else None}
+        if each.rank in detailed
+        else {}
+        for each in candidates
+    ]
+    return card(
+        f"Ranking of {len(candidates):,} candidates",
+        "Click a row with a blue rank to chart it. A tie is too close to the best to be told apart from it.",
+        table((*headers, "evidence", "marks"), map(row, candidates), (1, 2, 8, 9), attributes, "ranking"),
+    )
+
+
+def _memory(plan: Candidate, limit_bytes: int) -> Html:
+    figure = chart(memory_figure(plan, limit_bytes), "memory")
+    return card(f"Memory per stage, rank {plan.rank}", plan.strategy.describe(), figure)
+
+
+def _details(problem: Problem, plan: Candidate) -> Html:
+    return join(())
+
+
+def _rejections(rejections: Sequence[Rejection]) -> Html | None:
+    if not rejections:
+        return None
+    # Taken from the hungriest to the leanest, so that the example kept for memory is the nearest miss.
+    examples = {each.reason: each for each in sorted(rejections, key=lambda each: -(each.needed_bytes or 0))}
+    rows = [
+        (reason, f"{count:,}", examples[reason].layout.describe(), examples[reason].detail)
+        for reason, count in Counter(each.reason for each in rejections).most_common()
+    ]
+    return card(
+        f"{len(rejections):,} layouts left out",
+        "The example for memory is the nearest miss.",
+        table(("reason", "layouts", "example", "why"), rows, left=(0, 2, 3)),
+    )

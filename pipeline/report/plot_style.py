@@ -1,0 +1,66 @@
+"""The look that every figure shares.
+
+A figure is plotly's own JSON, as a dict: plotly's classes take longer to import and to validate than a
+search takes to run. `to_plotly` wraps one for a library that wants those classes.
+"""
+
+from html import escape
+from typing import Any
+
+Figure = dict[str, Any]
+Trace = dict[str, Any]
+
+BLUE, ORANGE, GREEN, PURPLE, TEAL, RED, GREY = (
+    "#2f6fde",
+    "#f0923b",
+    "#2a9d6b",
+    "#8b63d2",
+    "#38b2cc",
+    "#d9453c",
+    "#a3adbd",
+)
+_SERIES = (BLUE, ORANGE, GREEN, PURPLE, TEAL, RED, "#9a7b4f", "#d669b0")
+
+
+def series_color(index: int) -> str:
+    return _SERIES[index % len(_SERIES)]
+
+
+def plain(text: object) -> str:
+    """Plotly reads tags and links in its labels; this keeps a user's text as text.
+
+    Pass the result as a name, a tick or hover text, never inside a hovertemplate, which expands %{...}.
+    """
+    return escape(str(text), quote=False)
+
+
+def axis(title: str, **settings: Any) -> dict[str, Any]:
+    return {
+        "title": {"text": title, "standoff": 8},
+        "gridcolor": "#edf0f4",
+        "zeroline": False,
+        "automargin": True,
+        **settings,
+    }
+
+
+def figure(traces: list[Trace], x: dict[str, Any], y: dict[str, Any], **layout: Any) -> Figure:
+    shared = {
+        "height": 320,
+        "margin": {"l": 10, "r": 14, "t": 10, "b": 10},
+        "font": {"family": "system-ui, Segoe UI, Helvetica, Arial, sans-serif", "color": "#39445a"},
+        "paper_bgcolor": "#fff",
+        "plot_bgcolor": "#fff",
+        "hovermode": "closest",
+        "hoverlabel": {"namelength": -1},
+        "showlegend": True,
+        "legend": {"orientation": "h", "x": 0, "y": 1.01, "yanchor": "bottom", "traceorder": "normal"},
+    }
+    return {"data": traces, "layout": {**shared, "xaxis": x, "yaxis": y, **layout}}
+
+
+def to_plotly(drawn: Figure) -> Any:
+    """The figure as a `plotly.graph_objects.Figure`."""
+    from plotly import graph_objects
+
+    return graph_objects.Figure(drawn)

@@ -1,0 +1,106 @@
+"""Figures of a search and of one plan."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pipeline.report.plot_style import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PURPLE,
+    RED,
+    TEAL,
+    Figure,
+    Trace,
+    axis,
+    figure,
+)
+from pipeline.spec.result import Candidate
+from pipeline.spec.units import GIB
+
+_MEMORY_PARTS = (
+    ("weights", "weight_bytes", BLUE),
+    ("gradients", "gradient_bytes", TEAL),
+    ("optimizer", "optimizer_bytes", PURPLE),
+    ("activations", "activation_bytes", ORANGE),
+    ("recompute", "recompute_bytes", GREEN),
+    ("workspace", "workspace_bytes", GREY),
+)
+_LOG_AXIS_ABOVE = 3
+"""The slowest candidate over the fastest. Past this, a linear axis squeezes the leaders together."""
+
+
+def _limit_line(limit_bytes: int, along: str) -> dict[str, Any]:
+    across = "y" if along == "x" else "x"
+    return {
+        "type": "line",
+        f"{along}0": limit_bytes / GIB,
+        f"{along}1": limit_bytes / GIB,
+        f"{across}ref": "paper",
+        f"{across}0": 0,
+        f"{across}1": 1,
+        "line": {"color": RED, "width": 1.5, "dash": "dash"},
+        "name": "limit",
+        "showlegend": True,
+    }
+
+
+def _candidate_points(name: str, candidates: Sequence[Candidate], **style: Any) -> Trace:
+    return {
+        "type": "scatter",
+        "mode": "markers",
+        "name": name,
+        "x": [round(each.peak_memory_bytes / GIB, 3) for each in candidates],
+        "y": [each.step_time_s for each in candidates],
+        "text": [f"{each.rank}. {each.strategy.describe()}" for each in candidates],
+        "hovertemplate": "%{text}<br>%{y:.4g} s, %{x:.1f} GiB<extra></extra>",
+        **style,
+    }
+
+
+def pareto_figure(candidates: Sequence[Candidate], memory_limit_bytes: int) -> Figure:
+    """Step time against peak memory, for candidates given best first."""
+    front = sorted((each for each in candidates if each.pareto), key=lambda each: each.peak_memory_bytes)
+    others = [each for each in candidates if not each.pareto]
+    stairs = {"mode": "lines+markers", "line": {"shape": "hv", "color": BLUE, "width": 1.5}}
+    traces = [
+        _candidate_points("candidates", others, marker={"color": GREY, "size": 6, "opacity": 0.6}),
+        _candidate_points("Pareto front", front, marker={"color": BLUE, "size": 7}, **stairs),
+        _candidate_points("best", candidates[:1], marker={"color": ORANGE, "size": 14, "symbol": "star"}),
+    ]
+    times = [each.step_time_s for each in candidates]
+    wide = bool(times) and max(times) > _LOG_AXIS_ABOVE * min(times)
+    return figure(
+        traces,
+        axis("peak memory (GiB)"),
+        axis("step time (s)", **({"type": "log", "dtick": "D2", "tickformat": "~g"} if wide else {})),
+        shapes=[_limit_line(memory_limit_bytes, "x")],
+    )
+
+
+def memory_figure(candidate: Candidate, memory_limit_bytes: int) -> Figure:
+    """Memory on one device of each pipeline stage, by part."""
+    stages = list(candidate.stages)
+    traces = [
+        {
+            "type": "bar",
+            "name": name,
+            "x": [stage.stage for stage in stages],
+            "y": [round(getattr(stage, field) / GIB, 4) for stage in stages],
+            "marker": {"color": color},
+            "hovertemplate": "%{y:.2f} GiB",
+        }
+        for name, field, color in _MEMORY_PARTS
+        if any(getattr(stage, field) for stage in stages)
+    ]
+    top_gib = 1.06 * max(memory_limit_bytes, candidate.peak_memory_bytes) / GIB
+    return figure(
+        traces,
+        axis("pipeline stage", type="category"),
+        axis("GiB per device", range=[0, top_gib]),
+        barmode="stack",
+        bargap=0.6 if len(stages) < 3 else 0.25,
+        hovermode="x unified",
+        shapes=[_limit_line(memory_limit_bytes, "y")],
+    )

@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 Word = TypeVar("Word", bound=str)
 
 DELIMITERS = (",", ";", "\t", "|")
-MAX_INTEGER = 2**53
+MAX_NUMBER = 2**53
+"""Up to here a float holds every whole number."""
 _HEADER_LINES = 50
 _SAMPLED_ROWS = 2000
 _NO_VALUE = frozenset({"", "-", "na", "n/a", "null"})
@@ -64,7 +65,13 @@ def find_header(
     return best
 
 
-def read_table(path: Path, required: Sequence[str], aliases: Mapping[str, str] | None = None) -> "Table":
+def read_table(
+    path: Path,
+    required: Sequence[str],
+    aliases: Mapping[str, str] | None = None,
+    *,
+    may_be_empty: bool = False,
+) -> "Table":
     """Open a table that must have the `required` columns. `aliases` maps other names to ours."""
     head = read_head(path)
     if not head.strip():
@@ -81,7 +88,7 @@ def read_table(path: Path, required: Sequence[str], aliases: Mapping[str, str] |
         )
     if twice := [column for column, count in Counter(named).items() if count > 1]:
         raise InputError(f"{path}, line {header.line}: column {twice[0]} comes twice. Remove or rename one.")
-    return Table(path, header)
+    return Table(path, header, may_be_empty)
 
 
 def read_grid(path: Path) -> "Table":
@@ -95,10 +102,11 @@ def read_grid(path: Path) -> "Table":
 class Table:
     """Iterating streams the rows. Empty rows, comments and repeats of the header are left out."""
 
-    def __init__(self, path: Path, header: Header) -> None:
+    def __init__(self, path: Path, header: Header, may_be_empty: bool = False) -> None:
         _check_rows(path, header.line)
         self.path = path
         self.header = header
+        self.may_be_empty = may_be_empty
         self.columns = {column: index for index, column in enumerate(header.columns) if column}
 
     def __iter__(self) -> Iterator["Row"]:
@@ -111,7 +119,7 @@ class Table:
                 )
             count += 1
             yield Row(self, line, cells)
-        if not count:
+        if not count and not self.may_be_empty:
             raise InputError(f"{self.path} has no rows of data.")
 
     def mark_for(self, column: str) -> Mark | None:
@@ -164,6 +172,11 @@ class Row:
         index = self.table.columns.get(column, len(self.cells))
         return self.cells[index] if index < len(self.cells) else ""
 
+    @property
+    def filled(self) -> list[str]:
+        """The columns in which this row has something."""
+        return [column for column in self.table.columns if self.cell(column)]
+
     def has(self, column: str) -> bool:
         return self.cell(column).lower() not in _NO_VALUE
 
@@ -184,6 +197,8 @@ class Row:
         value = float(text) if plain else self._written_number(column)
         if value is None or not math.isfinite(value):
             raise self.error(column, f"{text[:40]!r} is not a finite number. Correct it, or remove the row.")
+        if value > MAX_NUMBER:
+            raise self.error(column, f"{text[:40]} is too large. Correct it, or remove the row.")
         if value < minimum:
             problem = "is negative" if minimum == 0 else f"is less than {minimum:g}"
             raise self.error(column, f"{text} {problem}. Correct it, or remove the row.")
@@ -191,9 +206,8 @@ class Row:
 
     def integer(self, column: str, minimum: int = 1) -> int:
         value = self.number(column, minimum)
-        if not value.is_integer() or value > MAX_INTEGER:
-            problem = "is too large" if value > MAX_INTEGER else "is not a whole number"
-            raise self.error(column, f"{self.cell(column)[:40]} {problem}. Correct it, or remove the row.")
+        if not value.is_integer():
+            raise self.error(column, f"{self.cell(column)[:40]} is not a whole number. Correct it.")
         return int(value)
 
     def flag(self, column: str) -> bool:

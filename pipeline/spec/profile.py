@@ -47,7 +47,7 @@ class Setting(NamedTuple):
 
 
 class BlockCost(NamedTuple):
-    """One block, on one device, for one micro-batch. Traffic inside the block (tp, cp, ep) is in its times."""
+    """One block, on one device, for one micro-batch. Its own traffic (tp, cp, ep) is in its times."""
 
     forward_us: float
     backward_us: float
@@ -71,7 +71,7 @@ class BlockCost(NamedTuple):
     expert_activation_bytes: float | None = None
     """The part of `activation_bytes` that grows likewise."""
     overlap_us: float | None = None
-    """The part of forward plus backward that overlapping the block's own traffic would hide."""
+    """The part of forward plus backward that overlapping its tp and cp traffic would hide."""
 
 
 class BlockSample(NamedTuple):

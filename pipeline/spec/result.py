@@ -56,7 +56,9 @@ class Candidate:
     tokens_per_device_s: float
     mfu: float | None
     label: Label
-    """The weakest evidence among the figures used."""
+    """The weaker of the next two."""
+    block_label: Label
+    link_label: Label
     stages: Sequence[Stage]
     step_time_low_s: float
     step_time_high_s: float

@@ -1,0 +1,62 @@
+"""Our frozen values as flat rows and plain dicts, and back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, fields
+from typing import Any
+
+from pipeline.spec.curves import BlockPoint
+from pipeline.spec.model import model_from_dict, model_to_dict
+from pipeline.spec.problem import Job, Space
+from pipeline.spec.profile import Block, BlockCost, BlockSample, ProfileInfo, Setting
+from pipeline.spec.target import Target
+
+SAMPLE_COLUMNS = ("block", *Setting._fields, "micro_batch", "seq_len", *BlockCost._fields)
+POINT_COLUMNS = (*SAMPLE_COLUMNS, *BlockPoint._fields[len(BlockSample._fields) :])
+INFO_COLUMNS = tuple(field.name for field in fields(ProfileInfo))
+
+_SETTING_END = 1 + len(Setting._fields)
+_COST = slice(_SETTING_END + 2, len(SAMPLE_COLUMNS))
+_NO_COST = (None,) * len(BlockCost._fields)
+
+
+def flatten_sample(sample: BlockSample | BlockPoint) -> tuple[Any, ...]:
+    block, setting, micro_batch, seq_len, cost, *rest = sample
+    return (block, *setting, micro_batch, seq_len, *(cost or _NO_COST), *rest)
+
+
+def nest_sample(row: Sequence[Any]) -> tuple[Any, ...]:
+    """The fields of a BlockSample or a BlockPoint."""
+    cost = None if row[_COST.start] is None else BlockCost._make(row[_COST])
+    setting = Setting._make(row[1:_SETTING_END])
+    return (row[0], setting, *row[_SETTING_END : _COST.start], cost, *row[_COST.stop :])
+
+
+def canonical(row: Sequence[Any]) -> list[Any]:
+    """A row to hash: 2, 2.0 and NumPy's 2 become one value, as do 0.0 and -0.0."""
+    return [value if value is None or isinstance(value, str) else float(value) + 0.0 for value in row]
+
+
+def info_to_record(info: ProfileInfo) -> dict[str, Any]:
+    return {name: getattr(info, name) for name in INFO_COLUMNS} | {
+        "blocks": [asdict(block) for block in info.blocks],
+        "shape": None if info.shape is None else model_to_dict(info.shape),
+    }
+
+
+def info_from_record(record: Mapping[str, Any]) -> ProfileInfo:
+    values = {name: record[name] for name in INFO_COLUMNS if name in record}
+    values["blocks"] = tuple(Block(**block) for block in record["blocks"])
+    values["notes"] = tuple(record["notes"])
+    values["shape"] = None if record["shape"] is None else model_from_dict(record["shape"])
+    return ProfileInfo(**values)
+
+
+def job_from_record(record: Mapping[str, Any]) -> Job:
+    return Job(**{**record, "target": Target(**record["target"])})
+
+
+def space_from_record(record: Mapping[str, Any]) -> Space:
+    values: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in record.items()
+    }
+    return Space(**values)

@@ -1,0 +1,27 @@
+-- One row per measurement of a block, per device and micro-batch, as in blocks.csv. Repeats are separate rows.
+SELECT
+    profile_id,  -- Joins profiles.
+    p.name AS profile,  -- The profile's name.
+    block,  -- The block's name.
+    tp,  -- Tensor-parallel size.
+    sp,  -- Sequence parallelism.
+    cp,  -- Context-parallel size.
+    ep,  -- Expert-parallel size.
+    etp,  -- Tensor-parallel size of the experts.
+    micro_batch,  -- Sequences per micro-batch.
+    seq_len,  -- Tokens per sequence, before context parallelism cuts it.
+    CASE WHEN forward_us IS NULL THEN 'oom' ELSE 'ok' END AS status,  -- ok, or oom for a point that failed and has no figures.
+    forward_us,  -- The forward pass, with the traffic inside the block.
+    backward_us,  -- The backward pass, likewise.
+    output_bytes,  -- What the block hands to the next.
+    weight_bytes,  -- Parameters at the profile's dtype, experts included.
+    activation_bytes,  -- Kept from the forward pass until the backward pass.
+    workspace_bytes,  -- Needed briefly while the block runs.
+    optimizer_us,  -- The unsharded optimizer step over weight_bytes.
+    expert_weight_bytes,  -- The routed experts' part of weight_bytes.
+    selective_us,  -- The part of the forward pass that selective recompute reruns.
+    selective_bytes,  -- The part of activation_bytes that selective recompute drops.
+    expert_us,  -- The part of both passes that grows with the tokens routed to the device.
+    expert_activation_bytes,  -- The part of activation_bytes that grows likewise.
+    overlap_us  -- The part of both passes that overlapping the block's traffic would hide.
+FROM raw.block_samples JOIN raw.profiles AS p USING (profile_id)

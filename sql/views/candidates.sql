@@ -1,0 +1,40 @@
+-- One row per candidate of a search. Its columns are the keys of a candidate in --json; its stages are in stages.
+SELECT
+    search_id,  -- Joins searches, stages and rejections.
+    rank,  -- 1 is the best.
+    strategy,  -- The plan's short name.
+    tp,  -- Tensor-parallel size.
+    sp,  -- Sequence parallelism.
+    cp,  -- Context-parallel size.
+    ep,  -- Expert-parallel size.
+    etp,  -- Tensor-parallel size of the experts.
+    pp,  -- Pipeline stages.
+    vpp,  -- Interleaved chunks per stage.
+    dp,  -- Data-parallel size.
+    micro_batch,  -- Sequences per micro-batch.
+    zero,  -- ZeRO stage.
+    selective,  -- Selective recompute.
+    overlap,  -- Traffic runs beside the compute.
+    layers_per_stage,  -- Decoder layers on each pipeline rank.
+    layers_per_chunk,  -- Decoder layers in each chunk, in model order.
+    recompute,  -- As --recompute spells it.
+    recompute_layers,  -- Layers rerun on each rank, over all its chunks.
+    step_time_s,  -- Predicted: pipeline_time_s + gradient_sync_s + optimizer_s.
+    step_time_low_s,  -- The low end of the prediction's range.
+    step_time_high_s,  -- Its high end.
+    pipeline_time_s,  -- All micro-batches, forward and backward.
+    bubble_s,  -- The part of pipeline_time_s in which even the slowest stage waits.
+    gradient_sync_s,  -- Gradient and parameter traffic that overlap does not hide.
+    optimizer_s,  -- The optimizer step.
+    peak_memory_bytes,  -- On a device of the fullest stage.
+    fits,  -- Within the search's memory limit.
+    at_risk,  -- It fits by less than the error of the memory model.
+    tokens_per_device_s,  -- Throughput.
+    mfu,  -- Model FLOPs utilisation, from 0 to 1; NULL without a model shape.
+    label,  -- The weakest evidence used: measured, interpolated, extrapolated or estimated.
+    block_label,  -- The same for the blocks alone.
+    link_label,  -- The same for the links alone.
+    leaner,  -- 0 for a layout's fastest split, then 1 to 4 for splits that need less memory.
+    pareto,  -- On the Pareto front of time and memory.
+    tie  -- Too close to the best to be told apart from it.
+FROM raw.candidates

@@ -1,0 +1,34 @@
+-- One row per measurement of a link, as in links.csv: those of profiles, and those ingested for a cluster.
+WITH runs AS (
+    FROM raw.cluster_links JOIN raw.link_runs USING (link_run_id)
+), spans AS (
+    SELECT cluster, op, ranks, nodes, stored_at, min(bytes) AS least_bytes, max(bytes) AS most_bytes
+    FROM runs GROUP BY ALL
+), samples AS (
+    SELECT profile_id, name AS profile, cluster, op, ranks, nodes, bytes, time_us, assumed,
+        NULL::VARCHAR AS origin, tags, stored_at, false AS superseded
+    FROM raw.profile_links JOIN raw.profiles USING (profile_id)
+    UNION ALL
+    SELECT NULL, NULL, cluster, op, ranks, nodes, bytes, time_us, assumed, origin, tags, stored_at, EXISTS (
+        FROM spans AS later
+        WHERE later.cluster = runs.cluster AND later.op = runs.op AND later.ranks = runs.ranks
+            AND later.nodes = runs.nodes AND later.stored_at > runs.stored_at
+            AND runs.bytes BETWEEN later.least_bytes AND later.most_bytes
+    )
+    FROM runs
+)
+SELECT
+    profile_id,  -- Joins profiles; NULL for a cluster's own links.
+    profile,  -- The profile's name.
+    cluster,  -- The cluster's name.
+    op,  -- send_recv, all_reduce, all_gather, reduce_scatter or all_to_all.
+    ranks,  -- Devices that take part.
+    nodes,  -- Nodes that they are spread over.
+    bytes,  -- The whole buffer, as nccl-tests counts it.
+    time_us,  -- The time of one operation.
+    assumed,  -- From a spec sheet or a tool's constants, not from a clock.
+    origin,  -- The file that a cluster's links came from.
+    tags,  -- The profile's tags, or those given when the links were ingested.
+    stored_at,  -- When it first entered a store.
+    superseded  -- A later ingest for the cluster covers this link and size, so new searches do not use the row.
+FROM samples

@@ -1,0 +1,19 @@
+-- One row per layout that a search tried and rejected.
+SELECT
+    search_id,  -- Joins searches.
+    tp,  -- Tensor-parallel size.
+    sp,  -- Sequence parallelism.
+    cp,  -- Context-parallel size.
+    ep,  -- Expert-parallel size.
+    etp,  -- Tensor-parallel size of the experts.
+    pp,  -- Pipeline stages.
+    vpp,  -- Interleaved chunks per stage.
+    dp,  -- Data-parallel size.
+    micro_batch,  -- Sequences per micro-batch.
+    zero,  -- ZeRO stage.
+    selective,  -- Selective recompute.
+    overlap,  -- Traffic runs beside the compute.
+    reason,  -- A short code to group by, such as memory or batch.
+    detail,  -- The reason in words.
+    needed_bytes  -- For memory: no split of this layout needs less.
+FROM raw.rejections

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:
@@ -35,6 +35,19 @@ class Widths(NamedTuple):
     qk_nope_head_dim: int | None = None
     qk_rope_head_dim: int | None = None
     v_head_dim: int | None = None
+
+
+def widths_of(model: Model) -> Widths:
+    widths = Widths(*(getattr(model, name) for name in Widths._fields[: Widths._fields.index("experts")]))
+    if experts := model.experts:
+        widths = widths._replace(
+            experts=experts.count,
+            top_k=experts.top_k,
+            expert_ffn_hidden=experts.ffn_hidden,
+            shared_expert_ffn_hidden=experts.shared_ffn_hidden,
+            dense_layers=len(experts.dense_layers),
+        )
+    return widths._replace(**asdict(model.mla)) if model.mla else widths
 
 
 class RunSetup(NamedTuple):

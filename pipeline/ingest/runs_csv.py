@@ -1,0 +1,137 @@
+"""Reads a table of measured training runs. Nearly every column is optional."""
+
+import re
+from pathlib import Path
+from typing import Any, get_args
+
+from pipeline.ingest.table import Row, find_header, keyword, read_table
+from pipeline.spec.errors import InputError, did_you_mean
+from pipeline.spec.run import MeasuredRun, Measurement, MemoryKind, RunSetup, RunStatus, Widths
+from pipeline.spec.units import GIB
+
+_REQUIRED = ("global_batch",)
+_ALIASES = {
+    "global_batch_size": "global_batch",
+    "micro_batch_size": "micro_batch",
+    "seq_length": "seq_len",
+    "gbs": "global_batch",
+    "mbs": "micro_batch",
+    "gpus": "devices",
+}
+_COUNTS = ("devices", "devices_per_node", "seq_len", "global_batch", "micro_batch")
+_DEGREES = ("tp", "cp", "ep", "etp", "pp", "vpp", "dp")
+_SWITCHES = ("sp", "flash_attention", "fused_cross_entropy", "overlap")
+_WIDTH_SWITCHES = ("gated_mlp", "tied_embeddings")
+_ZERO_MEANS_ABSENT = Widths._fields[Widths._fields.index("experts") :]
+_LABELS = ("name", "model", "source", "sweep", "note", "cluster")
+_DTYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16", "float32": "fp32"}
+_CP_TYPES = {"ring": "ring", "p2p": "ring", "a2a": "all_to_all", "ulysses": "all_to_all"}
+_OUTCOMES = ("status", "step_time_s", "peak_memory_gib", "memory_kind")
+COLUMNS = frozenset({*RunSetup._fields, *Widths._fields, *_LABELS, *_OUTCOMES, "nodes"} - {"widths", "shape"})
+
+
+def looks_like_runs(head: str) -> bool:
+    header = find_header(head, COLUMNS, _ALIASES)
+    return header is not None and "global_batch" in header.columns
+
+
+def read_runs(path: Path) -> tuple[list[MeasuredRun], list[str]]:
+    """The runs in the file's order, and notices about the file."""
+    table = read_table(path, _REQUIRED, _ALIASES)
+    # A misspelt column would otherwise read as a value that was never stated.
+    notices = [
+        f"{path}: the column {column} is not used.{did_you_mean(column, COLUMNS.difference(table.columns))}"
+        for column in table.columns
+        if column not in COLUMNS
+    ]
+    return [_run(row) for row in table], notices
+
+
+def _run(row: Row) -> MeasuredRun:
+    labels: dict[str, Any] = {column: row.optional_text(column) for column in _LABELS}
+    return MeasuredRun(_setup(row), _measurement(row), origin=f"{row.table.path.name}:{row.line}", **labels)
+
+
+def _setup(row: Row) -> RunSetup:
+    values: dict[str, Any] = {column: row.optional_integer(column) for column in _COUNTS + _DEGREES}
+    values |= {column: row.optional_flag(column) for column in _SWITCHES}
+    if values["devices"] is None and row.has("nodes") and values["devices_per_node"]:
+        values["devices"] = row.integer("nodes") * values["devices_per_node"]
+    zero = row.optional_integer("zero", minimum=0)
+    if zero is not None and zero > 3:
+        raise row.error("zero", f"{zero} is not a ZeRO stage. Write 0, 1, 2 or 3.")
+    return RunSetup(
+        framework=_name(row, "framework"),
+        framework_version=row.optional_text("framework_version"),
+        device=_name(row, "device"),
+        inter_node_gbit_per_node=_positive(row, "inter_node_gbit_per_node"),
+        allreduce_gb_per_s=_positive(row, "allreduce_gb_per_s"),
+        widths=Widths(*(_width(row, column) for column in Widths._fields)),
+        zero=zero,
+        layers_per_stage=_counts(row, "layers_per_stage") if row.has("layers_per_stage") else None,
+        recompute=_recompute(row),
+        dtype=_word(row, "dtype", _DTYPES),
+        cp_type=_word(row, "cp_type", _CP_TYPES),
+        **values,
+    )
+
+
+def _measurement(row: Row) -> Measurement:
+    statuses: tuple[RunStatus, ...] = get_args(RunStatus)
+    kinds: tuple[MemoryKind, ...] = get_args(MemoryKind)
+    step_time_s, memory_gib = _positive(row, "step_time_s"), _positive(row, "peak_memory_gib")
+    if memory_gib and memory_gib > 2**20:
+        raise row.error("peak_memory_gib", f"{memory_gib:g} is too large for one device. Give it in GiB.")
+    return Measurement(
+        status=row.optional_choice("status", statuses) or ("ok" if step_time_s else None),
+        step_time_s=step_time_s,
+        peak_memory_bytes=round(memory_gib * GIB) if memory_gib else None,
+        memory_kind=row.optional_choice("memory_kind", kinds),
+    )
+
+
+def _name(row: Row, column: str) -> str | None:
+    """Presets are named in lower case; a path to a device file keeps its own."""
+    text = row.text(column) if row.has(column) else None
+    return text.lower() if text and not text.lower().endswith(".toml") else text
+
+
+def _word(row: Row, column: str, synonyms: dict[str, str]) -> str | None:
+    if not row.has(column):
+        return None
+    word = keyword(row.text(column))
+    return synonyms.get(word, word)
+
+
+def _width(row: Row, column: str) -> Any:
+    if column in _WIDTH_SWITCHES:
+        return row.optional_flag(column)
+    return row.optional_integer(column, minimum=0 if column in _ZERO_MEANS_ABSENT else 1)
+
+
+def _positive(row: Row, column: str) -> float | None:
+    value = row.optional_number(column)
+    if value == 0:
+        raise row.error(column, "0 is not a measurement. Leave the cell empty if there is none.")
+    return value
+
+
+def _counts(row: Row, column: str) -> tuple[int, ...]:
+    text = re.sub(r"\A(\d+)\.0+\Z", r"\1", row.text(column).strip("[]() "))
+    if not re.fullmatch(r"\d{1,9}(?:[,;|\s]+\d{1,9})*", text):
+        raise row.error(column, f'{text[:40]!r} is not a list of whole numbers. Write it as "8,9,7".')
+    return tuple(map(int, re.findall(r"\d+", text)))
+
+
+def _recompute(row: Row) -> str | None:
+    if not row.has("recompute"):
+        return None
+    word = keyword(row.text("recompute"))
+    if word in ("none", "selective", "full"):
+        return word
+    try:
+        return ",".join(map(str, _counts(row, "recompute")))
+    except InputError:
+        raise row.error(
+            "recompute", f"{row.cell('recompute')[:40]!r} is not none, selective, full or a count of layers."
+        ) from None

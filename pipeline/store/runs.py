@@ -1,0 +1,133 @@
+"""Stores measured training runs, each once, with the candidate that it carried out."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from pipeline.spec.model import model_from_dict, model_to_dict
+from pipeline.spec.run import MeasuredRun, Measurement, RunSetup, StoredRun, Widths
+from pipeline.store.labels import Labels, Outcome, relabel
+from pipeline.store.names import LAST, Match, UnknownName, _Item, _match
+from pipeline.store.rows import content_id, insert_records, select_records, utc_now
+from pipeline.store.store import Store
+
+_RUN_LABELS = ("name", "model", "cluster")
+_SETUP_LABELS = ("device", "devices_per_node", "framework", "framework_version")
+_AS_READ = ("source", "sweep", "note", "origin")
+_SELECT = """
+    SELECT r.* REPLACE (v.search_id AS search_id, v.rank AS rank, v.profile_id AS profile_id)
+    FROM raw.measured_runs AS r JOIN main.measured_runs AS v USING (run_id)
+"""
+"""The view drops the links to searches and profiles that have been deleted."""
+
+
+class RunLink(NamedTuple):
+    """What a run is known to belong to. None leaves a stored value as it is."""
+
+    search_id: str | None = None
+    rank: int | None = None
+    profile_id: str | None = None
+
+
+def run_ids(runs: Iterable[MeasuredRun]) -> list[str]:
+    """Rows of one file that say the same are repeats, and each gets an id of its own."""
+    seen: Counter[str] = Counter()
+    ids = []
+    for run in runs:
+        stated = {name: value for name, value in run.measured._asdict().items() if value is not None}
+        said = [run.model, run.source, run.sweep, run.cluster, run.arguments]
+        content = content_id([_setup_record(run.setup), stated, said])
+        ids.append(content_id([content, seen[content]]))
+        seen[content] += 1
+    return ids
+
+
+def save_runs(
+    store: Store, runs: Sequence[MeasuredRun], labels: Labels, links: Sequence[RunLink]
+) -> list[tuple[str, Outcome]]:
+    """Store the runs of one file as it describes them, with what the user typed as `labels`."""
+    typed = {name: value for name, value in labels.typed().items() if name in _RUN_LABELS + _SETUP_LABELS}
+    if labels.shape:
+        typed["shape"] = model_to_dict(labels.shape)
+    saved, new, now = [], [], utc_now()
+    with store.write() as connection:
+        stored = {row["run_id"]: row for row in select_records(connection, "FROM raw.measured_runs")}
+        for position, (run_id, run, link) in enumerate(zip(run_ids(runs), runs, links, strict=True)):
+            given = typed | {name: value for name, value in link._asdict().items() if value is not None}
+            if before := stored.get(run_id):
+                before["shape"] = before["shape"] and json.loads(before["shape"])
+                after = given | {"tags": labels.merged_tags(before["tags"])}
+                before = {name: before[name] for name in after}
+                saved.append((run_id, relabel(connection, "raw.measured_runs", before, after, run_id=run_id)))
+            else:
+                own = {"run_id": run_id, "stored_at": now, "position": position}
+                new.append(_record(run) | own | given | {"tags": labels.merged_tags(run.tags)})
+                saved.append((run_id, Outcome("stored")))
+        insert_records(connection, "raw.measured_runs", new)
+    return saved
+
+
+def match_run(store: Store, reference: str) -> Match:
+    """`reference` is an id or the start of one, a name (the newest of that name), or `last`."""
+    query = "SELECT run_id, name FROM raw.measured_runs ORDER BY stored_at DESC, position DESC"
+    with store.read() as connection:
+        items = connection.execute(query).fetchall()
+    if reference == LAST and items:
+        return Match((items[0][0],))
+    if match := _match("run", reference, [_Item(*item) for item in items]):
+        return match
+    raise UnknownName(
+        f"No measured run has the name or id {reference!r}. "
+        'List them with stagewise sql "SELECT run_id, name, origin FROM measured_runs".'
+    )
+
+
+def find_run(store: Store, reference: str) -> StoredRun:
+    with store.read():
+        return _select(store, "run_id = ?", match_run(store, reference).id)[0]
+
+
+def list_runs(store: Store) -> list[StoredRun]:
+    """In the order in which they were ingested."""
+    return _select(store, "true")
+
+
+def runs_of_search(store: Store, search_id: str) -> list[StoredRun]:
+    return _select(store, "v.search_id = ?", search_id)
+
+
+def _select(store: Store, condition: str, *parameters: str) -> list[StoredRun]:
+    with store.read() as connection:
+        query = f"{_SELECT} WHERE {condition} ORDER BY r.stored_at, r.position"
+        return [_stored_run(record) for record in select_records(connection, query, parameters)]
+
+
+def _setup_record(setup: RunSetup) -> dict[str, Any]:
+    """What is not stated is left out, so that a column added later changes no id."""
+    values = setup._asdict() | {"shape": None}
+    values["widths"] = {name: value for name, value in setup.widths._asdict().items() if value is not None}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _record(run: MeasuredRun) -> dict[str, Any]:
+    return {
+        **{name: getattr(run, name) for name in (*_RUN_LABELS, *_AS_READ, "arguments")},
+        **{name: getattr(run.setup, name) for name in _SETUP_LABELS},
+        **run.measured._asdict(),
+        **RunLink()._asdict(),
+        "shape": run.setup.shape and model_to_dict(run.setup.shape),
+        "setup": _setup_record(run.setup),
+    }
+
+
+def _stored_run(record: dict[str, Any]) -> StoredRun:
+    values = json.loads(record["setup"]) | {name: record[name] for name in _SETUP_LABELS}
+    values["widths"] = Widths(**values["widths"])
+    values["shape"] = record["shape"] and model_from_dict(json.loads(record["shape"]))
+    if "layers_per_stage" in values:
+        values["layers_per_stage"] = tuple(values["layers_per_stage"])
+    run = MeasuredRun(RunSetup(**values), Measurement(*(record[name] for name in Measurement._fields)))
+    run = replace(run, **{name: record[name] for name in (*_RUN_LABELS, *_AS_READ, "arguments", "tags")})
+    return StoredRun(record["run_id"], run, record["search_id"], record["rank"], record["profile_id"])

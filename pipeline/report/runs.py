@@ -1,0 +1,37 @@
+"""A measured run in one line, and as JSON."""
+
+from typing import Any
+
+from pipeline.report.terminal import duration
+from pipeline.spec.run import MeasuredRun, RunSetup
+from pipeline.spec.units import MIB
+
+_ENDINGS = {"oom": "out of memory", "failed": "failed", "unfinished": "no finished step"}
+
+
+def describe_layout(setup: RunSetup) -> str:
+    """What a run states of its layout, as 'tp4 pp2 dp8 mb1'."""
+    degrees = {"tp": setup.tp, "cp": setup.cp, "ep": setup.ep, "pp": setup.pp, "vpp": setup.vpp}
+    shown = {name: size for name, size in degrees.items() if size != 1 or name in ("tp", "pp")}
+    shown |= {"dp": setup.dp, "mb": setup.micro_batch, "zero": setup.zero or None}
+    return " ".join(f"{name}{size}" for name, size in shown.items() if size is not None)
+
+
+def describe_run(run: MeasuredRun) -> str:
+    measured = run.measured
+    parts = [describe_layout(run.setup), f"global batch {run.setup.global_batch}"]
+    if measured.step_time_s:
+        over = f" (median of {measured.steps:,})" if measured.steps else ""
+        parts.append(f"{duration(measured.step_time_s)} a step{over}")
+    if measured.peak_memory_bytes:
+        parts.append(f"{measured.peak_memory_bytes / MIB:,.2f} MiB {measured.memory_kind or 'at the peak'}")
+    if measured.status in _ENDINGS:
+        parts.append(_ENDINGS[measured.status])
+    return ", ".join(parts)
+
+
+def run_json(run: MeasuredRun) -> dict[str, Any]:
+    """The keys are columns of the view `measured_runs`."""
+    setup = {name: value for name, value in run.setup._asdict().items() if name not in ("widths", "shape")}
+    labels = {name: getattr(run, name) for name in ("name", "origin", "source", "sweep", "model", "cluster")}
+    return labels | setup | run.measured._asdict()

@@ -1,0 +1,53 @@
+"""A model's blocks, arranged for splitting: layers move between chunks, all else is pinned to an end."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.spec.profile import LAYER_ROLES, LEADING_ROLES, Block
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+
+
+class Chain:
+    """`kinds` has each block name once, with its total count. The kinds of layer come first."""
+
+    def __init__(self, blocks: Sequence[Block]) -> None:
+        totals: dict[str, Block] = {}
+        for block in sorted(blocks, key=lambda block: block.role not in LAYER_ROLES):
+            earlier = totals[block.name].count if block.name in totals else 0
+            totals[block.name] = replace(block, count=earlier + block.count)
+        self.kinds = tuple(totals.values())
+        self.counts = np.array([kind.count for kind in self.kinds])
+        self.layer_kinds = sum(kind.role in LAYER_ROLES for kind in self.kinds)
+        index = {name: position for position, name in enumerate(totals)}
+        runs = [block for block in blocks if block.role in LAYER_ROLES]
+        order = np.repeat([index[block.name] for block in runs], [block.count for block in runs])
+        self.layers = len(order)
+        self._before = np.zeros((self.layer_kinds, self.layers + 1), dtype=np.int64)
+        self._before[:, 1:] = np.cumsum(order == np.arange(self.layer_kinds)[:, None], axis=1)
+
+    def pinned(self, chunks: int) -> Floats:
+        """[chunk, kind]: how many blocks of each kind that is not a layer."""
+        counts = np.zeros((chunks, len(self.kinds)))
+        for index, kind in enumerate(self.kinds[self.layer_kinds :], self.layer_kinds):
+            counts[0 if kind.role in LEADING_ROLES else -1, index] = kind.count
+        return counts
+
+    def among(self, kind: int, start: Ints, layers: Ints) -> Ints:
+        """How many of the `layers` layers from `start` on are of this kind."""
+        if self.layer_kinds == 1:
+            return layers
+        before = self._before[kind]
+        return np.asarray(before.take(start + layers, mode="clip") - before.take(start, mode="clip"))
+
+    def first(self, role: str) -> int | None:
+        return next((index for index, kind in enumerate(self.kinds) if kind.role == role), None)
+
+
+def starts_of(splits: Ints) -> Ints:
+    """The first layer of each chunk. Chunks run along axis 1."""
+    return np.asarray(np.cumsum(splits, axis=1) - splits)

@@ -1,0 +1,107 @@
+"""The one function that prices a strategy. The search prices its candidates with the same code."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pipeline.search.chain import Floats, Ints, starts_of
+from pipeline.search.cost_model import CostModel
+from pipeline.search.figures import Figure, LayoutCosts
+from pipeline.search.load import Load, over_laps, pipeline_s, rank_load
+from pipeline.spec.problem import Problem
+from pipeline.spec.profile import weakest
+from pipeline.spec.result import Candidate, Stage
+from pipeline.spec.strategy import Strategy
+
+
+def price(problem: Problem, strategy: Strategy) -> Candidate:
+    """Time and memory of a strategy, whether or not it fits or any framework would launch it."""
+    model = CostModel(problem)
+    return price_all(model, model.costs([strategy.layout]), [strategy])[0]
+
+
+def price_all(model: CostModel, costs: LayoutCosts, strategies: Sequence[Strategy]) -> list[Candidate]:
+    """One strategy per row of `costs`."""
+    splits = np.array([strategy.layers_per_chunk for strategy in strategies])
+    counts = np.array([strategy.recompute_counts * costs.vpp for strategy in strategies])
+    load = rank_load(costs, starts_of(splits), splits, counts)
+    stages = _stages(costs, splits, counts, load, model.problem.runtime.step_overhead_s)
+    pipeline = pipeline_s(costs, load)
+    rows = zip(
+        strategies,
+        stages,
+        load.after_s.argmax(axis=1).tolist(),
+        pipeline.tolist(),
+        np.maximum(pipeline - costs.micro_batches * load.time_s.max(axis=1), 0).tolist(),
+        load.memory_bytes.max(axis=1).tolist(),
+        strict=True,
+    )
+    return [_candidate(model, *row) for row in rows]
+
+
+def blocks_held(costs: LayoutCosts, splits: Ints, layers: Ints) -> Floats:
+    """[layout, chunk, kind]: the kinds of each chunk's first `layers` layers. Pinned blocks count 0."""
+    held = np.zeros((*splits.shape, len(costs.chain.kinds)))
+    for kind in range(costs.chain.layer_kinds):
+        held[:, :, kind] = costs.chain.among(kind, starts_of(splits), layers)
+    return held
+
+
+def _stages(
+    costs: LayoutCosts, splits: Ints, counts: Ints, load: Load, overhead_s: float
+) -> list[tuple[Stage, ...]]:
+    held = blocks_held(costs, splits, splits) + costs.chain.pinned(costs.chunks)
+    sums = over_laps(costs, held @ costs.figures).transpose(2, 0, 1)
+    layers = [
+        over_laps(costs, counted.astype(np.float64)) for counted in (splits, np.minimum(counts, splits))
+    ]
+    times = [
+        sums[Figure.FORWARD_S],
+        sums[Figure.BACKWARD_S],
+        sums[Figure.SELECTIVE_S] + load.rerun_s,
+        over_laps(costs, costs.send_s),
+        sums[Figure.SYNC_S],
+        sums[Figure.OPTIMIZER_S] + overhead_s,
+    ]
+    sizes = [*sums[Figure.WEIGHT_BYTES : Figure.ACTIVATION_BYTES], load.activation_bytes]
+    sizes += [load.working_bytes, load.workspace_bytes]
+    # Python's own integers: an absurd plan can pass 2**63 bytes.
+    whole = [[map(int, row) for row in column.tolist()] for column in (*layers, *sizes)]
+    columns = [*whole[:2], *(column.tolist() for column in times), *whole[2:]]
+    return [tuple(map(Stage, range(costs.pp), *row)) for row in zip(*columns, strict=True)]
+
+
+def _candidate(
+    model: CostModel,
+    strategy: Strategy,
+    stages: tuple[Stage, ...],
+    heaviest: int,
+    pipeline_time_s: float,
+    bubble_s: float,
+    peak_bytes: float,
+) -> Candidate:
+    problem, last = model.problem, stages[heaviest]
+    job, runtime = problem.job, problem.runtime
+    step_time_s = pipeline_time_s + last.gradient_sync_s + last.optimizer_s
+    device_s = max(step_time_s, 1e-12) * job.devices
+    flops, peak_flops = problem.model_flops_per_step, problem.peak_flops_per_device_s
+    evidence = model.evidence(strategy.layout)
+    return Candidate(
+        strategy=strategy,
+        step_time_s=step_time_s,
+        pipeline_time_s=pipeline_time_s,
+        bubble_s=bubble_s,
+        gradient_sync_s=last.gradient_sync_s,
+        optimizer_s=last.optimizer_s,
+        peak_memory_bytes=int(peak_bytes),
+        fits=peak_bytes <= job.memory_limit_bytes,
+        tokens_per_device_s=job.global_batch * job.seq_len / device_s,
+        mfu=flops / device_s / peak_flops if flops and peak_flops else None,
+        label=weakest(evidence.block_label, evidence.link_label),
+        block_label=evidence.block_label,
+        link_label=evidence.link_label,
+        stages=stages,
+        step_time_low_s=step_time_s / (1 + runtime.time_error),
+        step_time_high_s=step_time_s * (1 + runtime.time_error),
+        at_risk=peak_bytes <= job.memory_limit_bytes < peak_bytes * (1 + runtime.memory_error),
+    )

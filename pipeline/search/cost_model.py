@@ -1,0 +1,138 @@
+"""Reads a problem's curves, and turns layouts into the figures that the cost function and the search use."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.curves.blocks import BlockCurves, Gap, Reading
+from pipeline.search import terms
+from pipeline.search.chain import Chain, Floats
+from pipeline.search.figures import LayoutCosts
+from pipeline.search.traffic import Group, Traffic
+from pipeline.spec.errors import InputError
+from pipeline.spec.problem import Problem
+from pipeline.spec.profile import Block, BlockCost, Label, Setting, weakest
+from pipeline.spec.strategy import Layout
+
+VERSION = 1
+"""Stored with each search. Raise it with any change that moves a prediction."""
+
+
+class Point(NamedTuple):
+    """Every kind of block at one setting and micro-batch size."""
+
+    costs: tuple[BlockCost, ...]
+    values: Floats
+    label: Label
+    send_bytes: float
+    dense_gradient_bytes: float
+    expert_gradient_bytes: float
+    has_selective: bool
+
+
+class Evidence(NamedTuple):
+    block_label: Label
+    link_label: Label
+    notes: list[str]
+
+
+class CostModel:
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.chain = Chain(problem.profile.blocks)
+        if not self.chain.layers:
+            raise InputError(f"The profile {problem.profile.name} has no block of role layer or moe_layer.")
+        moe = [kind.name for kind in self.chain.kinds if kind.role == "moe_layer"]
+        self.curves = BlockCurves(problem.curves.blocks, moe)
+        self.has_experts = any(kind.name in self.curves.expert_blocks for kind in self.chain.kinds)
+        self.traffic = Traffic(problem)
+        self.point = cache(self._point)
+
+    def reading(self, block: Block, setting: Setting, micro_batch: int) -> Reading | Gap:
+        """One block as the cost model sees it."""
+        job = self.problem.job
+        found = self.curves.at(block.name, setting, micro_batch, job.seq_len, job.extrapolate)
+        if isinstance(found, Gap) or block.name not in self.curves.expert_blocks:
+            return found
+        # Where the profile does not single out the experts, the safe side is that they are the whole block.
+        cost = found.cost
+        whole = {
+            "expert_weight_bytes": cost.weight_bytes,
+            "expert_us": cost.forward_us + cost.backward_us,
+            "expert_activation_bytes": cost.activation_bytes,
+        }
+        missing = {name: value for name, value in whole.items() if getattr(cost, name) is None}
+        return found._replace(cost=cost._replace(**missing)) if missing else found
+
+    def _point(self, setting: Setting, micro_batch: int) -> Point | Gap:
+        readings = []
+        for kind in self.chain.kinds:
+            found = self.reading(kind, setting, micro_batch)
+            if isinstance(found, Gap):
+                return found
+            readings.append(found)
+        costs = tuple(reading.cost for reading in readings)
+        trained = [
+            (kind.count, cost) for kind, cost in zip(self.chain.kinds, costs, strict=True) if not kind.frozen
+        ]
+        weight, gradient, _ = terms.state_bytes(self.problem.profile.dtype, self.problem.runtime)
+        everything = sum(count * cost.weight_bytes for count, cost in trained) * gradient / weight
+        expert = sum(count * (cost.expert_weight_bytes or 0) for count, cost in trained) * gradient / weight
+        layers = costs[: self.chain.layer_kinds]
+        return Point(
+            costs,
+            np.array(costs, dtype=np.float64),
+            weakest(*{reading.label for reading in readings}),
+            max(cost.output_bytes for cost in layers),
+            everything - expert,
+            expert,
+            all(cost.selective_us is not None and cost.selective_bytes is not None for cost in layers),
+        )
+
+    def point_of(self, layout: Layout) -> Point:
+        found = self.point(layout.setting, layout.micro_batch)
+        if isinstance(found, Gap):
+            raise InputError(f"Cannot price {layout.describe()}: {found.detail}.")
+        return found
+
+    def groups(self, layout: Layout, point: Point) -> tuple[Group, Group]:
+        """The data-parallel groups of dense weights and of routed experts."""
+        expert_dp = layout.expert_dp if point.expert_gradient_bytes else 1
+        return (
+            self.traffic.group(layout.dp * layout.cp, layout.pp, point.dense_gradient_bytes),
+            self.traffic.group(expert_dp, layout.pp, point.expert_gradient_bytes),
+        )
+
+    def evidence(self, layout: Layout) -> Evidence:
+        point = self.point_of(layout)
+        return Evidence(
+            point.label, *self.traffic.evidence(layout, self.groups(layout, point), point.send_bytes)
+        )
+
+    def costs(self, layouts: Sequence[Layout]) -> LayoutCosts:
+        """The layouts must share pp and vpp."""
+        pp, vpp = layouts[0].pp, layouts[0].vpp
+        # Layouts that differ only in ZeRO stage, recompute and overlap share their curves and links.
+        distinct: dict[tuple[int, ...], int] = {}
+        which = [distinct.setdefault(layout[:9], len(distinct)) for layout in layouts]
+        shared = [Layout._make((*key, 0, False, False)) for key in distinct]
+        points = [self.point_of(layout) for layout in shared]
+        rates = np.array(
+            [
+                [self.traffic.rates(group) for group in self.groups(layout, point)]
+                for layout, point in zip(shared, points, strict=True)
+            ]
+        )[which]
+        dense, expert = (terms.Replicas(*rates[:, grid].T[:, :, None]) for grid in (0, 1))
+        grids = terms.Grids(dense, expert, np.array(self.traffic.tied_s_per_byte(pp)))
+        blocks = terms.Blocks(*np.array([point.values for point in points])[which].transpose(2, 0, 1))
+        columns = terms.Layouts(*np.array(layouts, dtype=np.float64).T[:, :, None])
+        micro_batches = self.problem.job.global_batch // (columns.dp * columns.micro_batch)
+        figures = terms.block_figures(self.problem, self.chain, blocks, columns, grids, micro_batches)
+        hop_s = self.traffic.hop_s(pp, vpp, terms.boundary_bytes(self.chain, blocks), columns.overlap)
+        send_s = np.zeros((len(layouts), pp * vpp))
+        send_s[:, :-1] += hop_s
+        send_s[:, 1:] += hop_s
+        return LayoutCosts(self.chain, pp, vpp, micro_batches[:, 0].astype(np.int64), figures, send_s)

@@ -1,0 +1,64 @@
+"""A step time, split by block, pass and link."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from pipeline.curves.links import scope
+from pipeline.search.chain import Floats, starts_of
+from pipeline.search.cost import blocks_held
+from pipeline.search.cost_model import CostModel
+from pipeline.search.figures import Figure, LayoutCosts
+from pipeline.search.load import Load, rank_load
+from pipeline.spec.problem import Problem
+from pipeline.spec.result import Contribution, Term
+from pipeline.spec.strategy import Strategy
+
+
+def contributions(problem: Problem, strategy: Strategy) -> list[Contribution]:
+    """Shares that sum to the step time, largest first."""
+    model, layout = CostModel(problem), strategy.layout
+    costs = model.costs([layout])
+    split, counts = np.array([strategy.layers_per_chunk]), np.array([strategy.recompute_counts * layout.vpp])
+    load = rank_load(costs, starts_of(split), split, counts)
+    held = blocks_held(costs, split, split)[0] + costs.chain.pinned(costs.chunks)
+    passes = _passes_on_critical_path(costs, load)
+    run, rerun = passes @ held, passes @ blocks_held(costs, split, np.minimum(split, counts))[0]
+    heaviest = held[int(load.after_s[0].argmax()) :: layout.pp].sum(axis=0)
+    figure = costs.figures[0].T
+
+    by_block: dict[Term, Floats] = {
+        "forward": run * figure[Figure.FORWARD_S],
+        "backward": run * figure[Figure.BACKWARD_S],
+        "recompute": run * figure[Figure.SELECTIVE_S] + rerun * figure[Figure.FORWARD_S],
+        "optimizer": heaviest * figure[Figure.OPTIMIZER_S],
+    }
+    shares: dict[tuple[str, Term], float] = defaultdict(float)
+    for term, times_s in by_block.items():
+        for kind, time_s in zip(costs.chain.kinds, times_s.tolist(), strict=True):
+            shares[kind.name, term] += time_s
+    shares["step overhead", "optimizer"] = problem.runtime.step_overhead_s
+
+    point = model.point_of(layout)
+    hops_s = model.traffic.hop_s(
+        layout.pp, layout.vpp, np.array([point.send_bytes]), np.array([[layout.overlap]])
+    )
+    for chunk, crosses in enumerate(model.traffic.crossings(layout.pp, layout.vpp)):
+        shares[f"send_recv {scope(1 + crosses)}", "send"] += float(
+            hops_s[0, chunk] * passes[chunk : chunk + 2].sum()
+        )
+    op = "reduce_scatter + all_gather" if layout.zero else "all_reduce"
+    nodes = max(group.nodes for group in model.groups(layout, point))
+    shares[f"{op} {scope(nodes)}", "gradient_sync"] = float(heaviest @ figure[Figure.SYNC_S])
+    found = [Contribution(block, term, time_s) for (block, term), time_s in shares.items() if time_s]
+    return sorted(found, key=lambda share: -share.time_s)
+
+
+def _passes_on_critical_path(costs: LayoutCosts, load: Load) -> Floats:
+    """How many times each chunk's time counts in `load.pipeline_s`."""
+    slowest, micro_batches = int(load.time_s[0].argmax()), int(costs.micro_batches[0])
+    passes = np.full(costs.chunks, float(costs.vpp == 1))
+    passes[slowest :: costs.pp] = micro_batches
+    if costs.vpp > 1:
+        passes[load.chunk_s[0].argmax()] += costs.pp - 1
+    return passes

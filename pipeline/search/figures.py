@@ -1,0 +1,104 @@
+"""What each kind of block costs under each of many layouts. Every figure adds up over a stage's blocks."""
+
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cached_property
+
+import numpy as np
+
+from pipeline.search.chain import Chain, Floats, Ints
+from pipeline.search.schedule import in_flight
+
+
+class Figure(IntEnum):
+    FORWARD_S = 0
+    BACKWARD_S = 1
+    SELECTIVE_S = 2
+    """Rerun under selective recompute."""
+    SYNC_S = 3
+    """Gradient and parameter traffic per step that overlap does not hide."""
+    OPTIMIZER_S = 4
+    WEIGHT_BYTES = 5
+    GRADIENT_BYTES = 6
+    OPTIMIZER_BYTES = 7
+    ACTIVATION_BYTES = 8
+    DROPPED_BYTES = 9
+    """The activations that recomputing the whole block gives up: all but its input."""
+    WORKING_BYTES = 10
+    """Rebuilt at once under selective recompute. A stage needs the largest, not the sum."""
+    WORKSPACE_BYTES = 11
+    """A stage needs the largest, not the sum."""
+
+
+class Total(IntEnum):
+    """The sums of figures that decide a split."""
+
+    TIME_S = 0
+    AFTER_S = 1
+    """Spent once per step, after the pipeline."""
+    STATE_BYTES = 2
+    ACTIVATION_BYTES = 3
+
+
+_TOTALS = np.zeros((len(Figure), len(Total)))
+_TOTALS[Figure.FORWARD_S : Figure.SELECTIVE_S + 1, Total.TIME_S] = 1
+_TOTALS[Figure.SYNC_S : Figure.OPTIMIZER_S + 1, Total.AFTER_S] = 1
+_TOTALS[Figure.WEIGHT_BYTES : Figure.OPTIMIZER_BYTES + 1, Total.STATE_BYTES] = 1
+_TOTALS[Figure.ACTIVATION_BYTES, Total.ACTIVATION_BYTES] = 1
+
+
+@dataclass(frozen=True)
+class LayoutCosts:
+    """Layouts with the same pp and vpp, one per row. Bytes are whole numbers, so their sums are exact."""
+
+    chain: Chain
+    pp: int
+    vpp: int
+    micro_batches: Ints
+    figures: Floats
+    """[row, kind, Figure]"""
+    send_s: Floats
+    """[row, chunk]: its sends to both neighbours, per micro-batch."""
+
+    def __len__(self) -> int:
+        return len(self.micro_batches)
+
+    @property
+    def chunks(self) -> int:
+        return self.pp * self.vpp
+
+    def take(self, rows: Ints | slice) -> "LayoutCosts":
+        return replace(
+            self, micro_batches=self.micro_batches[rows], figures=self.figures[rows], send_s=self.send_s[rows]
+        )
+
+    @cached_property
+    def totals(self) -> Floats:
+        """[row, kind, Total]"""
+        return self.figures @ _TOTALS
+
+    @cached_property
+    def pinned_totals(self) -> Floats:
+        """[row, chunk, Total] of a chunk without layers: its pinned blocks and its sends."""
+        totals = self.chain.pinned(self.chunks) @ self.totals
+        totals[:, :, Total.TIME_S] += self.send_s
+        return totals
+
+    @cached_property
+    def pinned_peaks(self) -> Floats:
+        """[row, chunk, 2]: the largest working set and workspace among the pinned blocks."""
+        peaks = np.zeros((len(self), self.chunks, 2))
+        present = self.chain.pinned(self.chunks) > 0
+        for chunk in {0, self.chunks - 1}:
+            peaks[:, chunk] = self.figures[:, present[chunk], Figure.WORKING_BYTES :].max(axis=1, initial=0)
+        return peaks
+
+    @cached_property
+    def in_flight(self) -> Floats:
+        """[row, stage, moment, lap]; see `schedule.in_flight`."""
+        if self.vpp == 1:
+            ahead = in_flight(self.pp, 1, self.pp)
+            return np.asarray(np.minimum(ahead, self.micro_batches[:, None, None, None]))
+        # By three groups of micro-batches every rank has shown its whole pattern.
+        distinct, which = np.unique(np.minimum(self.micro_batches, 3 * self.pp), return_inverse=True)
+        return np.stack([in_flight(self.pp, self.vpp, int(count)) for count in distinct])[which]

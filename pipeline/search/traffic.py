@@ -1,0 +1,75 @@
+"""The links that a layout's sends and gradient traffic use, and how fast they are."""
+
+from functools import cache
+from math import log2
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.curves.links import LinkCurves, LinkReading
+from pipeline.search.chain import Floats
+from pipeline.search.placement import crossings, replica_nodes
+from pipeline.spec.problem import Problem
+from pipeline.spec.profile import Label, LinkOp, weakest
+from pipeline.spec.strategy import Layout
+
+_COLLECTIVES: tuple[LinkOp, ...] = ("all_reduce", "reduce_scatter", "all_gather")
+
+
+class Group(NamedTuple):
+    ranks: int
+    nodes: int
+    message_bytes: int
+
+
+class Traffic:
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self._read = cache(LinkCurves(problem.curves.links).at)
+        self._largest_bytes = max((point.bytes for point in problem.curves.links), default=2**30)
+        shape = problem.profile.shape
+        self._tied = bool(shape and shape.tied_embeddings)
+        self.rates = cache(self._rates)
+
+    def group(self, ranks: int, pp: int, gradient_bytes: float) -> Group:
+        """Gradients move in a few large buffers, so one bandwidth serves however the layers are split."""
+        job = self._problem.job
+        size = min(2 ** round(log2(max(gradient_bytes / pp, 1))), self._largest_bytes)
+        return Group(ranks, replica_nodes(ranks, pp, job.devices, job.devices_per_node), size)
+
+    def _rates(self, group: Group) -> tuple[float, ...]:
+        """The fields of `terms.Replicas`."""
+        times_us = (self._read(op, *group).time_us for op in _COLLECTIVES)
+        return (group.ranks, *(time_us * 1e-6 / group.message_bytes for time_us in times_us))
+
+    def _tied_reading(self, pp: int) -> list[LinkReading]:
+        nodes = min(2, self._problem.job.nodes)
+        return [self._read("all_reduce", 2, nodes, self._largest_bytes)] if self._tied and pp > 1 else []
+
+    def tied_s_per_byte(self, pp: int) -> float:
+        return sum(reading.time_us for reading in self._tied_reading(pp)) * 1e-6 / self._largest_bytes
+
+    def crossings(self, pp: int, vpp: int) -> tuple[bool, ...]:
+        return crossings(pp, vpp, self._problem.job.devices, self._problem.job.devices_per_node)
+
+    def hop_s(self, pp: int, vpp: int, size_bytes: Floats, overlap: Floats) -> Floats:
+        """[layout, chunk boundary]: one send over it. Only interleaved schedules can hide their sends."""
+        runtime = self._problem.runtime
+        sizes, which = np.unique(size_bytes, return_inverse=True)
+        times_us = [
+            [self._read("send_recv", 2, nodes, size).time_us for nodes in (1, 2)] for size in sizes.tolist()
+        ]
+        exposed = runtime.send_scale * (1 - runtime.hidden_share * overlap * (vpp > 1))
+        links = np.array(self.crossings(pp, vpp), dtype=np.int64)
+        return np.asarray(np.array(times_us)[which.ravel()][:, links] * 1e-6 * exposed)
+
+    def evidence(
+        self, layout: Layout, groups: tuple[Group, ...], send_bytes: float
+    ) -> tuple[Label, list[str]]:
+        """The weakest label among the links that a layout uses, and what was assumed for them."""
+        ops = _COLLECTIVES[1:] if layout.zero else _COLLECTIVES[:1]
+        readings = [self._read(op, *group) for group in groups for op in ops] + self._tied_reading(layout.pp)
+        for crosses in sorted(set(self.crossings(layout.pp, layout.vpp))):
+            readings.append(self._read("send_recv", 2, 1 + crosses, send_bytes))
+        label = weakest("measured", *{reading.label for reading in readings})
+        return label, [reading.note for reading in readings if reading.note]

@@ -4,6 +4,15 @@ from dataclasses import dataclass
 
 from pipeline.spec.errors import InputError
 
+PEAK_KEYS = {
+    "fp32": "fp32_tflops",
+    "bf16": "bf16_tflops",
+    "fp16": "fp16_tflops",
+    "fp8": "fp8_tflops",
+    "int8": "int8_tops",
+}
+"""Each type's key in a device file."""
+
 
 @dataclass(frozen=True)
 class Device:

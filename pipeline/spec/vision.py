@@ -37,6 +37,10 @@ class Vision:
     norm: Literal["layernorm", "rmsnorm"] = "layernorm"
     patch_bias: bool = True
     final_norm: bool = False
+    class_token: bool = False
+    """One more token beside the patches, and a norm in front of the first layer (CLIP)."""
+    pooling_head: bool = False
+    """Weights that pool an image into one vector (SigLIP). The text model never uses them."""
     window: int = 0
     """Pixels along the side of an attention window, in all layers but `full_layers`."""
     full_layers: tuple[int, ...] = ()

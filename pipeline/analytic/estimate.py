@@ -1,0 +1,138 @@
+"""A profile without a cluster: every block of a model, priced from a device's spec sheet."""
+
+from collections.abc import Iterable
+
+from pipeline.analytic.images import image_notes
+from pipeline.analytic.links import estimate_links
+from pipeline.analytic.operations import block_table
+from pipeline.analytic.roofline import Roofline
+from pipeline.analytic.settings import check_setting, default_settings
+from pipeline.analytic.table import Work
+from pipeline.spec.checks import check_size
+from pipeline.spec.device import PEAK_KEYS, Device
+from pipeline.spec.efficiency import Efficiency
+from pipeline.spec.errors import InputError
+from pipeline.spec.kernels import Kernels
+from pipeline.spec.limits import MAX_DEVICES, check_limit
+from pipeline.spec.model import Model
+from pipeline.spec.profile import Block, BlockSample, Profile, ProfileInfo, Setting
+from pipeline.spec.units import DTYPE_BYTES
+from pipeline.spec.vision import Images
+
+MICRO_BATCHES = (1, 2, 4, 8)
+_WITHOUT_FLASH = ("volta", "turing")
+
+
+def choose_dtype(device: Device, dtype: str | None) -> str:
+    """The type asked for, if the device can train in it; by default the device's usual one."""
+    chosen = device.default_dtype if dtype is None else dtype.strip().lower()
+    if chosen not in DTYPE_BYTES:
+        raise InputError(f"Unknown --dtype {dtype!r}. Use one of {', '.join(DTYPE_BYTES)}.")
+    device.peak_flops_per_s(chosen)
+    return chosen
+
+
+def choose_kernels(
+    device: Device, dtype: str, attention: str | None, kernels: Kernels | None = None
+) -> Kernels:
+    """`attention` wins over `kernels`. With neither, flash attention is used wherever it runs."""
+    if attention is None:
+        has_flash = device.generation not in _WITHOUT_FLASH and dtype != "fp32"
+        return kernels or Kernels("flash" if has_flash else "unfused")
+    if attention.strip().lower() not in ("flash", "unfused"):
+        raise InputError(f"Unknown --attention {attention!r}. Use flash or unfused.")
+    return (kernels or Kernels())._replace(attention="flash" if "flash" in attention.lower() else "unfused")
+
+
+def estimate_profile(
+    model: Model,
+    device: Device,
+    seq_len: int,
+    *,
+    dtype: str | None = None,
+    attention: str | None = None,
+    kernels: Kernels | None = None,
+    settings: Iterable[Setting] | None = None,
+    micro_batches: Iterable[int] = MICRO_BATCHES,
+    devices_per_node: int | None = None,
+    images: Images | None = None,
+    efficiency: Efficiency | None = None,
+    links: bool = True,
+) -> Profile:
+    """Blocks without experts are sampled only at ep 1 and etp = tp. `links=False` leaves the links out."""
+    check_size("--seq-len", seq_len)
+    per_node = device.devices_per_node if devices_per_node is None else devices_per_node
+    check_size("--devices-per-node", per_node)
+    check_limit("A node", per_node, MAX_DEVICES, "devices")
+    batches = list(dict.fromkeys(micro_batches))
+    for batch in batches:
+        check_size("--micro-batch", batch)
+    dtype = choose_dtype(device, dtype)
+    kernels = choose_kernels(device, dtype, attention, kernels)
+    chosen = (
+        default_settings(model, seq_len, per_node, kernels=kernels) if settings is None else list(settings)
+    )
+    for setting in chosen:
+        check_setting(model, setting, seq_len, kernels)
+    images = images if images and images.count and model.vision else None
+    efficiency = efficiency or Efficiency()
+    blocks = model.blocks(images)
+    work = Work(1, seq_len, Setting(), DTYPE_BYTES[dtype], kernels, images)
+    samples = _samples(model, blocks, chosen, batches, work, Roofline(device, dtype, efficiency, per_node))
+    info = ProfileInfo(
+        name=f"{model.name}-{device.name}-s{seq_len}",
+        model=model.name,
+        blocks=blocks,
+        dtype=dtype,
+        source="estimated",
+        device=device.name,
+        attention=kernels.attention,
+        device_memory_bytes=device.memory_bytes,
+        devices_per_node=per_node,
+        cluster=device.cluster,
+        notes=_notes(model, device, work, dtype),
+        shape=model,
+    )
+    return Profile(info, samples, estimate_links(device, per_node, efficiency) if links else ())
+
+
+def _samples(
+    model: Model,
+    blocks: Iterable[Block],
+    settings: list[Setting],
+    batches: list[int],
+    work: Work,
+    roofline: Roofline,
+) -> tuple[BlockSample, ...]:
+    dense = [setting._replace(ep=1, etp=setting.tp) for setting in settings]
+    samples = []
+    for block in {block.name: block for block in blocks}.values():
+        for setting in dict.fromkeys(settings if model.has_experts(block) else dense):
+            for batch in batches:
+                table = block_table(model, block, work._replace(batch=batch, setting=setting))
+                cost = roofline.block_cost(table, block.frozen)
+                samples.append(BlockSample(block.name, setting, batch, work.tokens, cost))
+    return tuple(samples)
+
+
+def _notes(model: Model, device: Device, work: Work, dtype: str) -> tuple[str, ...]:
+    notes = [
+        f"These figures are estimates from the spec sheet of {device.name} ({dtype}, "
+        f"{work.kernels.attention} attention), not measurements. `stagewise profile` measures them."
+    ]
+    if device.inter_node_assumed:
+        notes.append(
+            f"The inter-node link is assumed: {device.inter_node_bytes_per_s * 8 / 1e9:g} Gbit/s a device. "
+            "Give yours in a device file, or ingest nccl-tests output."
+        )
+    unused = [key for other, key in PEAK_KEYS.items() if other != dtype]
+    if doubtful := [key for key in device.doubtful if key not in unused]:
+        notes.append(f"Doubtful for {device.name}: {', '.join(doubtful)}. {device.note}".strip())
+    if work.kernels.attention == "flash" and (device.generation in _WITHOUT_FLASH or dtype == "fp32"):
+        notes.append(f"FlashAttention does not run in {dtype} on {device.name}; a kernel like it is assumed.")
+    if model.position == "learned" and work.tokens > model.max_positions > 0:
+        notes.append(
+            f"{model.name} has {model.max_positions:,} learned positions; to train on {work.tokens:,} tokens "
+            "its table must grow, which is not counted."
+        )
+    return (*notes, *image_notes(model.vision, work.images, work.tokens))

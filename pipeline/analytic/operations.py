@@ -1,0 +1,124 @@
+"""The table of operations: what each block holds, computes, moves, keeps and sends.
+
+Parameter counts, FLOPs, estimated profiles and inference all read it. It knows nothing of devices.
+What is kept for the backward pass follows megatron-core with Transformer Engine.
+"""
+
+from pipeline.analytic.attention import add_attention
+from pipeline.analytic.mlp import add_experts, add_mlp
+from pipeline.analytic.table import FP32_BYTES, Table, Transfer, Work, share
+from pipeline.analytic.vision import vision_table
+from pipeline.spec.model import LayerKind, Model
+from pipeline.spec.profile import Block
+
+
+def block_table(model: Model, block: Block, work: Work) -> Table:
+    """One of `block`'s copies, on one device. A frozen block's table is the same as a trained one's."""
+    if block.role in ("vision_layer", "projector"):
+        assert model.vision and work.images, "vision blocks exist only with a tower and images"
+        return vision_table(model.vision, model.hidden, block, work, work.images)
+    table = Table(work, work.batch * share(work.tokens, work.setting.cp))
+    table.output_bytes = table.local_rows * model.hidden * work.element_bytes
+    if block.role == "embedding":
+        _add_embedding(table, model)
+    elif block.role == "mtp":
+        _add_mtp(table, model)
+    elif block.role == "final_norm":
+        _add_final_norm(table, model)
+    elif block.role == "head":
+        _add_head(table, model)
+        table.output_bytes = table.rows * FP32_BYTES
+    else:
+        _add_layer(table, model, model.layer_kind(block.name))
+    return table
+
+
+def _vocab_share(model: Model, work: Work) -> int:
+    multiple = work.kernels.vocab_multiple
+    return share(model.vocab, work.setting.tp * multiple) * multiple
+
+
+def _add_lookup(table: Table, model: Model, owns_table: bool = True) -> None:
+    width, size = model.embedding_dim or model.hidden, table.work.element_bytes
+    entries, looked_up = _vocab_share(model, table.work) * width, table.rows * width
+    # The backward pass fills a gradient of the whole table, and adds it to the fp32 one.
+    dense_gradient = entries * (2 + 2 * FP32_BYTES / size)
+    table.elementwise("lookup", "embedding", looked_up, looked_up + dense_gradient)
+    table.amend(
+        parameters=entries * owns_table,
+        parameters_read=min(entries, looked_up),
+        workspace_bytes=entries * size,
+    )
+    table.leave("lookup", width)
+
+
+def _add_embedding(table: Table, model: Model) -> None:
+    _add_lookup(table, model)
+    if model.embedding_dim:
+        table.linear("project_in", "embedding", model.embedding_dim, model.hidden, "replicated")
+    if model.position == "learned" or model.hidden_dropout:
+        table.residual("positions", model.hidden, model.hidden_dropout, "embedding")
+    if model.position == "learned":
+        table.amend(parameters=(model.max_positions + model.extra_positions) * model.hidden)
+    if model.embedding_norm:
+        table.norm("embedding_norm", model.norm, model.hidden)
+
+
+def _add_layer(table: Table, model: Model, kind: LayerKind) -> None:
+    hidden = model.hidden
+    table.norm("attention_norm", model.norm, hidden)
+    add_attention(table, model, kind.window)
+    table.residual("attention_residual", hidden, model.hidden_dropout)
+    # A layer with one norm feeds attention and the MLP side by side; one with four norms their outputs too.
+    for index in range(1, model.norms_per_layer):
+        table.norm("mlp_norm" if index == 1 else "output_norm", model.norm, hidden)
+    if kind.moe and model.experts:
+        add_experts(table, model, model.experts)
+    else:
+        add_mlp(table, "mlp", "mlp", hidden, model.ffn_hidden, model.gated_mlp, model.mlp_bias)
+    table.residual("mlp_residual", hidden, model.hidden_dropout)
+
+
+def _add_final_norm(table: Table, model: Model) -> None:
+    if model.final_norm:
+        table.norm("final_norm", model.norm, model.hidden)
+    if model.embedding_dim:
+        table.linear("project_out", "head", model.hidden, model.embedding_dim, "replicated")
+
+
+def _add_head(table: Table, model: Model, owns_table: bool = True) -> None:
+    """The operation named `loss` is for training only."""
+    work = table.work
+    width, vocab = model.embedding_dim or model.hidden, _vocab_share(model, work)
+    table.enter("logits", width)
+    table.linear("logits", "head", width, vocab, "column", model.head_bias)
+    if not owns_table:
+        table.amend(parameters=0)
+    logits = table.rows * vocab
+    if work.kernels.fused_cross_entropy:
+        # It overwrites the logits with their gradient, so that is no longer a second buffer.
+        table.amend(workspace_bytes=(table.rows + vocab) * width * work.element_bytes)
+        table.elementwise("loss", "head", 3 * logits, 2 * logits, logits)
+    else:
+        # The logits are copied to fp32, and passed over for the maximum, shift, exponent, sum and quotient.
+        wide = logits * FP32_BYTES / work.element_bytes
+        table.elementwise("loss", "head", logits + 9 * wide, logits + 3 * wide, wide)
+        table.amend(workspace_bytes=logits * work.element_bytes)
+    table.transfer(Transfer("loss", "tp", "all_reduce", work.setting.tp, 1, table.rows * FP32_BYTES, 3, 0))
+
+
+def _add_mtp(table: Table, model: Model) -> None:
+    """A further layer on the hidden state and the next token. It borrows the embedding and the head."""
+    hidden = model.hidden
+    _add_lookup(table, model, owns_table=False)
+    table.norm("token_norm", model.norm, hidden)
+    table.norm("hidden_norm", model.norm, hidden)
+    table.enter("mtp_projection", 2 * hidden)
+    table.linear(
+        "mtp_projection", "mtp_projection", 2 * hidden, share(hidden, table.work.setting.tp), "column"
+    )
+    size = table.rows * hidden * table.work.element_bytes
+    table.transfer(Transfer("mtp_projection", "tp", "all_gather", table.work.setting.tp, 1, size, 1, 1))
+    _add_layer(table, model, model.layer_kind("mtp"))
+    table.norm("final_norm", model.norm, hidden)
+    _add_head(table, model, owns_table=False)

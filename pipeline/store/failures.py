@@ -1,6 +1,8 @@
 """Says what went wrong with a store, in terms of what the user can do about it."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import duckdb
@@ -16,11 +18,18 @@ _NEWER = re.compile(r"with version number|newer version of duckdb|storage versio
 _DAMAGED = re.compile(
     r"corrupt|checksum|not a valid duckdb|could not read (enough|all)|replaying wal", re.IGNORECASE
 )
+_FILE_ERRORS = (OSError, duckdb.OperationalError, duckdb.FatalException, duckdb.InternalError)
 _UNSTORABLE = (duckdb.ConversionException, duckdb.OutOfRangeException, UnicodeError)
 
 
 def is_held(error: Exception) -> bool:
     return bool(_HELD.search(str(error)))
+
+
+def is_damage(error: Exception) -> bool:
+    if isinstance(error, duckdb.SerializationException):
+        return True
+    return isinstance(error, _FILE_ERRORS) and bool(_DAMAGED.search(str(error)))
 
 
 def first_line(error: Exception) -> str:
@@ -48,19 +57,13 @@ def explain(error: Exception, path: Path) -> StagewiseError | None:
         return InputError(f"A value is too large to store, or is not valid text ({first_line(error)[:200]}).")
     if isinstance(error, duckdb.OutOfMemoryException):
         return StagewiseError(f"There is not enough memory to work on {path} ({first_line(error)}).")
-    if not isinstance(
-        error,
-        OSError
-        | duckdb.OperationalError
-        | duckdb.FatalException
-        | duckdb.InternalError
-        | duckdb.PermissionException,
-    ):
+    if not (isinstance(error, _FILE_ERRORS) or is_damage(error)):
         return None
     if is_held(error):
         holder = re.search(r"held in (.+? \(PID \d+\))", text)
+        named = f": {holder[1]}" if holder else ""
         return StagewiseError(
-            f"The store {path} is held by another program{f': {holder[1]}' if holder else ''}. Close it there "
+            f"The store {path} is held by another program{named}. Close it there "
             "and try again. Give SQL clients and notebooks a copy instead: stagewise snapshot FILE."
         )
     if _FULL.search(text):
@@ -75,6 +78,20 @@ def explain(error: Exception, path: Path) -> StagewiseError | None:
         )
     if _NEWER.search(text):
         return newer_store(path, "its DuckDB file format is unknown here")
-    if _DAMAGED.search(text) or isinstance(error, duckdb.SerializationException):
+    if is_damage(error):
         return damaged_store(path, first_line(error))
     return StagewiseError(f"Could not use {path}: {first_line(error)}.")
+
+
+@contextmanager
+def writing_to(target: Path) -> Iterator[None]:
+    """Report a failure to write one of the user's files against that file, not against the store."""
+    if not target.parent.is_dir():
+        raise InputError(f"The folder {target.parent} does not exist. Create it, or give another path.")
+    try:
+        yield
+    except (OSError, duckdb.IOException) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise StagewiseError(
+            f"Could not write {target}: {cause}. Free some space, or give another path."
+        ) from None

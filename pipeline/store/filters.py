@@ -22,6 +22,9 @@ class Filters:
     tags: Mapping[str, str] = field(default_factory=dict)
     profile_id: str | None = None
 
+    def __bool__(self) -> bool:
+        return self != Filters()
+
     def condition(self, time_column: str) -> tuple[str, list[object]]:
         """A WHERE clause over the view `profiles` or `searches`, and its parameters."""
         clauses = ["true"]

@@ -160,7 +160,7 @@ def load_candidate(store: Store, reference: str, rejections: bool = True) -> tup
     if not candidates:
         raise InputError(
             f"Search {match.id} has no candidates: nothing fit. "
-            f"See why with stagewise sql --named rejections --param search={match.id}"
+            f"See why with stagewise sql --named rejection_reasons --param search={match.id}"
         )
     raise InputError(f"Search {match.id} has no rank {rank}. Its ranks run from 1 to {len(candidates)}.")
 

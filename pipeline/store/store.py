@@ -43,6 +43,11 @@ def connect(path: Path | None, read_only: bool = False) -> DuckDBPyConnection:
     return connection
 
 
+def log_of(path: Path) -> Path:
+    """DuckDB's write-ahead log for a file."""
+    return path.with_name(f"{path.name}.wal")
+
+
 class Store:
     """A handle on a home's store. It holds nothing open: each `read` or `write` is one short connection."""
 
@@ -140,7 +145,7 @@ class Store:
                 connection.execute("CHECKPOINT")
             if not self.path.exists():
                 # A log without its store is left from one that was deleted, and must not be replayed here.
-                Path(f"{self.path}.wal").unlink(missing_ok=True)
+                log_of(self.path).unlink(missing_ok=True)
                 _publish(draft, self.path)
         finally:
             for leftover in self.home.glob(f"{draft.name}*"):

@@ -1,0 +1,115 @@
+"""`profiles` and `searches`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from pipeline.commands.filters import (
+    ClusterFilter,
+    DeviceFilter,
+    ModelFilter,
+    Since,
+    TagFilter,
+    Until,
+    VersionFilter,
+    build_filters,
+)
+from pipeline.commands.options import Home, Json
+
+TABLE_LIMIT = 50
+Limit = Annotated[
+    int | None,
+    typer.Option(
+        "--limit", min=1, metavar="N", help=f"Only the newest N. Default: {TABLE_LIMIT}, or all as JSON."
+    ),
+]
+Item = TypeVar("Item")
+
+
+def profiles(
+    model: ModelFilter = None,
+    cluster: ClusterFilter = None,
+    device: DeviceFilter = None,
+    framework_version: VersionFilter = None,
+    since: Since = None,
+    until: Until = None,
+    tags: TagFilter = None,
+    limit: Limit = None,
+    as_json: Json = False,
+    home: Home = None,
+) -> None:
+    """List the stored profiles, newest first.
+
+    Example: stagewise profiles --model 'llama*' --since 2026-03-01
+    """
+    from pipeline.report.listing import print_profiles, profile_json
+    from pipeline.store.profiles import list_profiles
+    from pipeline.store.store import Store
+
+    store = Store(home)
+    filters = build_filters(model, cluster, device, framework_version, since, until, tags)
+    empty = f"No profiles in {store.home}. Add one with stagewise ingest, estimate or profile."
+    found = list_profiles(store, filters)
+    _show(found, limit, as_json, profile_json, print_profiles, "No profile matches." if filters else empty)
+
+
+def searches(
+    profile: Annotated[
+        str | None, typer.Option("--profile", metavar="NAME", help="Only searches of this profile.")
+    ] = None,
+    model: ModelFilter = None,
+    cluster: ClusterFilter = None,
+    device: DeviceFilter = None,
+    framework_version: VersionFilter = None,
+    since: Since = None,
+    until: Until = None,
+    tags: TagFilter = None,
+    limit: Limit = None,
+    as_json: Json = False,
+    home: Home = None,
+) -> None:
+    """List the stored searches with their best plans, newest first.
+
+    Example: stagewise searches --cluster east --tag team=vision
+    """
+    from pipeline.report.listing import print_searches, search_summary_json
+    from pipeline.report.terminal import notice
+    from pipeline.store.profiles import find_profile
+    from pipeline.store.searches import list_searches
+    from pipeline.store.store import Store
+
+    store = Store(home)
+    filters = build_filters(model, cluster, device, framework_version, since, until, tags)
+    if profile is not None:
+        chosen = find_profile(store, profile)
+        filters = replace(filters, profile_id=chosen.profile_id)
+        for text in chosen.notices:
+            notice(text)
+    empty = f"No searches in {store.home}. Run stagewise search, or stagewise demo."
+    found = list_searches(store, filters)
+    _show(
+        found, limit, as_json, search_summary_json, print_searches, "No search matches." if filters else empty
+    )
+
+
+def _show(
+    items: Sequence[Item],
+    limit: int | None,
+    as_json: bool,
+    to_json: Callable[[Item], Any],
+    print_items: Callable[[Sequence[Item]], None],
+    empty: str,
+) -> None:
+    from pipeline.report.terminal import notice, print_json
+
+    shown = items[: limit or (None if as_json else TABLE_LIMIT)]
+    if as_json:
+        print_json([to_json(item) for item in shown])
+    elif shown:
+        print_items(shown)
+    if not items:
+        notice(empty)
+    elif len(shown) < len(items):
+        notice(f"These are the newest {len(shown):,} of {len(items):,}. Add a filter, or raise --limit.")

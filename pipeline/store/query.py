@@ -1,0 +1,107 @@
+"""Runs users' SQL: one query, on a read-only connection that can reach no other file."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import duckdb
+from duckdb import DuckDBPyConnection, StatementType
+
+from pipeline.spec.errors import InputError, did_you_mean
+from pipeline.store.failures import is_damage
+from pipeline.store.schema import describe_views
+from pipeline.store.store import Store
+
+# A read-only connection alone still lets COPY, ATTACH and read_csv at the file system.
+_LOCK_DOWN = "SET TimeZone = 'UTC'; SET enable_external_access = false; SET lock_configuration = true"
+_COMMENTS = r"(?:\s|--[^\n]*\n|/\*.*?\*/)*+"
+_EXPLAIN = re.compile(rf"{_COMMENTS}explain\s+(?:analy[sz]e\s+)?", re.IGNORECASE | re.DOTALL)
+_PIVOT = re.compile(rf"{_COMMENTS}(?:\(|(?:select|from|with|pivot)\b)", re.IGNORECASE | re.DOTALL)
+_BATCH_ROWS = 10_000
+
+
+class Rows(NamedTuple):
+    columns: tuple[str, ...]
+    """Unique: a repeated name gets _1, _2 and so on."""
+    rows: Iterator[tuple[Any, ...]]
+
+
+@contextmanager
+def open_query(store: Store, sql: str, parameters: Mapping[str, str | None]) -> Iterator[Rows]:
+    """Stream a query's rows. Writers wait meanwhile, so do not wait for anything else inside it."""
+    with store.read() as connection:
+        connection.execute(_LOCK_DOWN)
+        try:
+            _check(connection, sql, parameters)
+            result = connection.execute(sql, dict(parameters))
+            yield Rows(_unique([column[0] for column in result.description]), _rows(result))
+        except duckdb.PermissionException:
+            raise InputError(
+                "Queries cannot read or write files. Redirect --csv or --json to a file, or open a copy of the "
+                "store in your own client: stagewise snapshot"
+            ) from None
+        except duckdb.Error as error:
+            if is_damage(error):
+                raise
+            raise InputError(f"The query failed. {_explain(connection, error)}") from None
+
+
+def _check(connection: DuckDBPyConnection, sql: str, parameters: Mapping[str, str | None]) -> None:
+    statements = connection.extract_statements(sql)
+    if len(statements) != 1:
+        raise InputError(f"Give one query; this text holds {len(statements)}.")
+    if not _only_reads(connection, statements[0]):
+        raise InputError(
+            "stagewise sql is read-only: it runs SELECT, DESCRIBE, SHOW, SUMMARIZE and EXPLAIN. "
+            "Change the store with stagewise label and stagewise delete."
+        )
+    used = {name.lower() for name in statements[0].named_parameters}
+    given = {name.lower() for name in parameters}
+    if missing := sorted(used - given):
+        raise InputError(f"The query uses ${missing[0]}. Give it with --param {missing[0]}=VALUE.")
+    if unused := sorted(given - used):
+        raise InputError(f"--param {unused[0]} is given, but the query has no ${unused[0]}.")
+
+
+def _only_reads(connection: DuckDBPyConnection, statement: Any) -> bool:
+    # EXPLAIN ANALYZE runs what it explains.
+    if statement.type == StatementType.EXPLAIN and (prefix := _EXPLAIN.match(statement.query)):
+        explained = connection.extract_statements(statement.query[prefix.end() :])
+        return all(each.type == StatementType.SELECT for each in explained)
+    if statement.type == StatementType.MULTI:
+        return bool(_PIVOT.match(statement.query))
+    return bool(statement.type == StatementType.SELECT)
+
+
+def _rows(result: DuckDBPyConnection) -> Iterator[tuple[Any, ...]]:
+    is_json = [str(column[1]) == "JSON" for column in result.description]
+    while batch := result.fetchmany(_BATCH_ROWS):
+        if not any(is_json):
+            yield from batch
+            continue
+        for row in batch:
+            yield tuple(
+                json.loads(cell) if parse and cell else cell for cell, parse in zip(row, is_json, strict=True)
+            )
+
+
+def _unique(names: list[str]) -> tuple[str, ...]:
+    taken: dict[str, None] = {}
+    for name in names:
+        candidate, repeat = name, 0
+        while candidate in taken:
+            repeat += 1
+            candidate = f"{name}_{repeat}"
+        taken[candidate] = None
+    return tuple(taken)
+
+
+def _explain(connection: DuckDBPyConnection, error: duckdb.Error) -> str:
+    """DuckDB's message, but for an unknown table, where it would suggest our private ones."""
+    unknown = re.search(r'Table with name "?(.+?)"? does not exist', str(error))
+    if not unknown:
+        return str(error).strip()
+    views = [view.name for view in describe_views(connection)]
+    return f"There is no view {unknown[1]!r}.{did_you_mean(unknown[1], views)} The views: {', '.join(views)}."

@@ -1,7 +1,7 @@
 """A deployment that serves a model, the constants of its engine, and what is estimated for it."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pipeline.spec.device import Device
 from pipeline.spec.model import Model
@@ -41,10 +41,11 @@ class EngineConstants(NamedTuple):
     """Sampling and scheduling, for each sequence in each pass."""
     context_overhead_ns: float = 2.0
     """In each layer, for each cached token: the part of attention that walks one sequence serially."""
-    intra_node_latency_us: float = 10.0
-    """Of a collective, for each doubling of its ranks inside a node."""
-    inter_node_latency_us: float = 30.0
-    """The same, for each doubling of its nodes."""
+    collective_us: float = 10.0
+    """What each collective costs to start."""
+    intra_node_latency_us: float = 1.5
+    inter_node_latency_us: float = 12.0
+    """For each hop of a collective."""
 
 
 EFFICIENCIES = EngineConstants._fields[:4]
@@ -88,6 +89,11 @@ class Deployment:
         return self.zero == 3 and self.dp > 1
 
 
+def total_latency(first_token: Any, later_token: Any, generate_len: Any) -> Any:
+    """The prompt's pass yields the first token. Takes numbers or arrays, in any one unit of time."""
+    return first_token + (generate_len - 1) * later_token
+
+
 class StageMemory(NamedTuple):
     """One device of a pipeline stage."""
 
@@ -117,8 +123,6 @@ class Phase(NamedTuple):
 
     time_s: float
     time_s_by_part: dict[str, float]
-    flops_by_part: dict[str, float]
-    """Of one replica's batch, over all its devices."""
     operations: tuple[OperationTime, ...]
 
 
@@ -135,8 +139,7 @@ class InferenceEstimate:
 
     @property
     def total_s(self) -> float:
-        """The prompt's pass yields the first token."""
-        return self.prefill.time_s + (self.deployment.generate_len - 1) * self.decode.time_s
+        return float(total_latency(self.prefill.time_s, self.decode.time_s, self.deployment.generate_len))
 
     @property
     def tokens_per_s(self) -> float:

@@ -1,30 +1,31 @@
 """Measured inference runs, and the engine constants fitted to them."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from pipeline.spec.inference import EngineConstants
+from pipeline.spec.inference import EngineConstants, total_latency
 
 
 class InferenceSetup(NamedTuple):
     """All that a prediction may read of a run. None is a cell that the source left empty."""
 
-    engine: str | None
-    device: str | None
-    model: str | None
-    dtype: str | None
-    gated_mlp: bool | None
-    tp: int | None
-    pp: int | None
-    batch: int | None
-    input_len: int | None
-    output_len: int | None
-    layers: int | None
-    hidden: int | None
-    ffn_hidden: int | None
-    heads: int | None
-    kv_heads: int | None
-    vocab: int | None
+    engine: str | None = None
+    device: str | None = None
+    model: str | None = None
+    dtype: str | None = None
+    gated_mlp: bool | None = None
+    tp: int | None = None
+    pp: int | None = None
+    batch: int | None = None
+    input_len: int | None = None
+    output_len: int | None = None
+    layers: int | None = None
+    hidden: int | None = None
+    ffn_hidden: int | None = None
+    heads: int | None = None
+    kv_heads: int | None = None
+    vocab: int | None = None
     head_dim: int | None = None
     devices_per_node: int | None = None
 
@@ -51,7 +52,7 @@ class InferenceRun:
             return total_ms
         if output_len == 1:
             return ttft_ms
-        return None if tpot_ms is None else ttft_ms + (output_len - 1) * tpot_ms
+        return None if tpot_ms is None else float(total_latency(ttft_ms, tpot_ms, output_len))
 
 
 class EngineFit(NamedTuple):
@@ -68,6 +69,23 @@ class EngineFit(NamedTuple):
 @dataclass(frozen=True)
 class InferenceCalibration:
     name: str
-    created_at: str
-    """ISO 8601, in UTC."""
     fits: tuple[EngineFit, ...]
+
+
+def fits_to_json(fits: Iterable[EngineFit]) -> list[dict[str, Any]]:
+    return [
+        {**fit._asdict(), "constants": fit.constants._asdict(), "devices": list(fit.devices)} for fit in fits
+    ]
+
+
+def fits_from_json(values: Iterable[Mapping[str, Any]]) -> tuple[EngineFit, ...]:
+    return tuple(
+        EngineFit(
+            fit["engine"],
+            EngineConstants(**fit["constants"]),
+            fit["runs"],
+            tuple(fit["devices"]),
+            fit["error"],
+        )
+        for fit in values
+    )

@@ -1,0 +1,238 @@
+"""The forward passes that serve a batch, read from the table of operations.
+
+What a pass asks of the hardware is worked out once, at the spec sheet's peaks. `seconds` then applies an
+engine's constants to whole arrays, so that an estimate and a fit to hundreds of runs share one formula.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.analytic.links import collective_us, nodes_spanned
+from pipeline.analytic.operations import block_table
+from pipeline.analytic.parameters import UNPADDED
+from pipeline.analytic.table import Op, Table, Work, share
+from pipeline.spec.device import Device
+from pipeline.spec.efficiency import Efficiency
+from pipeline.spec.inference import SHARES, Deployment, EngineConstants
+from pipeline.spec.model import Model
+from pipeline.spec.profile import LAYER_ROLES, Block, LinkOp, Setting
+from pipeline.spec.units import DTYPE_BYTES
+
+_PARTS = {"attention_projections": "attention", "attention_core": "attention", "residual": "norm"} | {
+    part: "mlp" for part in ("router", "routed_experts", "shared_experts")
+}
+_DECODE_SAMPLES = 8
+_WIDEST_REREAD = 8
+"""A kernel serves more query heads than this from one read."""
+
+
+class Demand(NamedTuple):
+    """Seconds at the hardware's peaks; then, from `steps` on, how often each of the engine's delays is paid."""
+
+    compute_s: float = 0
+    memory_s: float = 0
+    reread_s: float = 0
+    intra_node_s: float = 0
+    inter_node_s: float = 0
+    known_latency_s: float = 0
+    """Where a device file gives its own latencies."""
+    steps: float = 0
+    layers: float = 0
+    sequences: float = 0
+    context_tokens: float = 0
+    collectives: float = 0
+    intra_node_hops: float = 0
+    inter_node_hops: float = 0
+
+
+class Task(NamedTuple):
+    """An operation, a transfer or an overhead, and how many times it lies on the path of a pass."""
+
+    name: str
+    part: str
+    count: float  # type: ignore[assignment]
+    demand: Demand
+    flops: float = 0
+    moved_bytes: float = 0
+
+
+class Pass(NamedTuple):
+    tokens: int
+    cached_tokens: int
+    weight: float = 1
+    """The share of a phase's passes that this one stands for."""
+
+
+class Terms(NamedTuple):
+    compute_s: NDArray[np.float64]
+    memory_s: NDArray[np.float64]
+    link_s: NDArray[np.float64]
+    latency_s: NDArray[np.float64]
+
+    @property
+    def seconds(self) -> NDArray[np.float64]:
+        # Arithmetic and memory traffic overlap, but not perfectly: the roofline's corner is rounded.
+        return np.hypot(self.compute_s, self.memory_s) + self.link_s + self.latency_s
+
+
+def demands(tasks: Sequence[Task]) -> NDArray[np.float64]:
+    """One row for each field of `Demand`, and one column for each task, its count included."""
+    counts = np.array([task.count for task in tasks], dtype=float)
+    return np.ascontiguousarray(np.array([task.demand for task in tasks], dtype=float).T * counts)
+
+
+def terms(demand: NDArray[np.float64], constants: EngineConstants) -> Terms:
+    compute_s, memory_s, reread_s, intra_s, inter_s, known_latency_s = demand[: Demand._fields.index("steps")]
+    delays = list(zip(EngineConstants._fields, constants, strict=True))[len(SHARES) :]
+    delays_s = np.array([delay * (1e-9 if name.endswith("_ns") else 1e-6) for name, delay in delays])
+    return Terms(
+        compute_s / constants.flops_efficiency,
+        (memory_s + constants.cache_reread * reread_s) / constants.memory_efficiency,
+        np.maximum(intra_s / constants.intra_node_efficiency, inter_s / constants.inter_node_efficiency),
+        known_latency_s + delays_s @ demand[-len(delays) :],
+    )
+
+
+def prefill_pass(deployment: Deployment) -> Pass:
+    return Pass(deployment.seq_len, 0)
+
+
+def decode_passes(deployment: Deployment) -> list[Pass]:
+    """Passes whose weighted mean is that of all later tokens. One is enough while the cost is linear."""
+    steps, window = max(1, deployment.generate_len - 1), deployment.model.window
+    is_linear = deployment.kv_cache and not (
+        window and deployment.seq_len < window.size < deployment.total_len
+    )
+    samples = 1 if is_linear else min(steps, _DECODE_SAMPLES)
+    before = [deployment.seq_len + int((index + 0.5) * steps / samples) for index in range(samples)]
+    if deployment.kv_cache:
+        return [Pass(1, tokens, 1 / samples) for tokens in before]
+    return [Pass(tokens + 1, 0, 1 / samples) for tokens in before]
+
+
+def micro_batch(batch: int, pp: int) -> int:
+    """A pipeline cuts the batch into one part for each stage, so that all stages have work."""
+    return share(batch, pp)
+
+
+@lru_cache(maxsize=64)
+def served_blocks(model: Model) -> tuple[Block, ...]:
+    """Each kind of block once, with its whole count. MTP is for training, and no images are served."""
+    counts: Counter[Block] = Counter()
+    for block in model.blocks():
+        if block.role != "mtp":
+            counts[Block(block.name, block.role, 1)] += block.count
+    return tuple(Block(block.name, block.role, count) for block, count in counts.items())
+
+
+def forward_table(deployment: Deployment, block: Block, batch: int, step: Pass) -> Table:
+    """A block's table with sizes at the deployment's widths. Only a sequence's last token needs logits."""
+    tokens = 1 if block.role in ("final_norm", "head") else step.tokens
+    setting = Setting(tp=deployment.tp, sp=deployment.sp, etp=deployment.tp)
+    width = DTYPE_BYTES.get(deployment.dtype, 2)
+    work = Work(batch, tokens, setting, width, UNPADDED, cached_tokens=step.cached_tokens)
+    table = block_table(deployment.model, block, work)
+    table.operations = [
+        op._replace(moved_bytes=op.moved_bytes * deployment.norm_bytes / width) if op.part == "norm" else op
+        for op in table.operations
+        if op.name != "loss"
+    ]
+    table.transfers = [
+        transfer for transfer in table.transfers if transfer.forward and transfer.name != "loss"
+    ]
+    return table
+
+
+def part_of(op: Op) -> str:
+    return _PARTS.get(op.part, op.part)
+
+
+def phase_tasks(deployment: Deployment) -> tuple[list[Task], list[Task]]:
+    """What the first token waits for, and what each later token does on average."""
+    batch, pp, layers = deployment.batch, deployment.pp, deployment.model.layers
+    parts, slowest = min(batch, pp), share(layers, pp) / layers
+    # The prompts' parts follow each other through the stages. Later the parts circle, each in another stage.
+    prefill = list(_tasks(deployment, prefill_pass(deployment), 1 + (parts - 1) * slowest))
+    circle = max(1, parts * slowest)
+    decode = [task for step in decode_passes(deployment) for task in _tasks(deployment, step, circle)]
+    return prefill, decode
+
+
+def _tasks(deployment: Deployment, step: Pass, repeats: float) -> Iterator[Task]:
+    device, tp, pp = deployment.device, deployment.tp, deployment.pp
+    batch, weight = micro_batch(deployment.batch, pp), step.weight * repeats
+    per_node, sent_bytes = device.devices_per_node, 0.0
+    for block in served_blocks(deployment.model):
+        table, count = forward_table(deployment, block, batch, step), block.count * weight
+        for op in table.operations:
+            yield _operation(deployment, op, count, step)
+        for transfer in table.transfers:
+            nodes = nodes_spanned(tp, 1, per_node)
+            demand = _link_demand(device, transfer.op, transfer.ranks, nodes, transfer.bytes)
+            yield Task(f"tp_{transfer.op}", "tp_traffic", count * transfer.forward, demand, 0, transfer.bytes)
+        if deployment.shards_weights:
+            size = sum(op.parameters for op in table.operations) * deployment.bytes_per_param
+            nodes = nodes_spanned(deployment.dp, tp, per_node)
+            demand = _link_demand(device, "all_gather", deployment.dp, nodes, size)
+            yield Task("weight_all_gather", "zero_traffic", count, demand, 0, size)
+        if block.role in LAYER_ROLES:
+            sent_bytes = table.output_bytes / (1 if deployment.sp else tp)
+    # A node holds as many whole stages as it can. Each rank sends its share of the hidden state onwards.
+    crossings = share(pp, max(1, per_node // tp)) - 1
+    for nodes, sends in ((1, pp - 1 - crossings), (2, crossings)):
+        if sends:
+            demand = _link_demand(device, "send_recv", 2, nodes, sent_bytes)
+            yield Task("stage_send", "pp_traffic", sends * weight, demand, 0, sent_bytes)
+    yield Task("kernel_launches", "overhead", weight, Demand(layers=deployment.model.layers))
+    yield Task("scheduling", "overhead", step.weight, Demand(steps=1, sequences=deployment.batch))
+
+
+def _operation(deployment: Deployment, op: Op, count: float, step: Pass) -> Task:
+    device, model = deployment.device, deployment.model
+    cache_bytes = op.cache_elements * deployment.kv_bytes * deployment.kv_cache
+    moved_bytes = op.moved_bytes + op.parameters_read * deployment.bytes_per_param + cache_bytes
+    # Attention stays in 16 bits when the weights' products are narrower.
+    is_narrow = op.kind == "attention" and deployment.dtype not in DTYPE_BYTES
+    peak = device.peak_flops_per_s(device.default_dtype if is_narrow else deployment.dtype)
+    demand = Demand(op.flops / peak, moved_bytes / device.memory_bytes_per_s)
+    if cache_bytes and step.cached_tokens and op.shape:
+        readers = (
+            1 if model.mla else share(model.heads // deployment.tp, share(model.kv_heads, deployment.tp))
+        )
+        reread_s = (min(readers, _WIDEST_REREAD) - 1) * cache_bytes / device.memory_bytes_per_s
+        demand = demand._replace(reread_s=reread_s, context_tokens=op.shape.n)
+    return Task(op.name, part_of(op), count, demand, op.flops, moved_bytes)
+
+
+def _link_demand(device: Device, op: LinkOp, ranks: int, nodes: int, size_bytes: float) -> Demand:
+    byte = _byte_demand(device, op, ranks, nodes)
+    return byte._replace(
+        intra_node_s=byte.intra_node_s * size_bytes, inter_node_s=byte.inter_node_s * size_bytes
+    )
+
+
+@lru_cache(maxsize=256)
+def _byte_demand(device: Device, op: LinkOp, ranks: int, nodes: int) -> Demand:
+    """Takes the training estimate's collective apart, by pricing it with one of its costs at a time."""
+    size_bytes = 1e9
+    free = {"intra_node": inf, "inter_node": inf}
+    free |= {"collective_us": 0, "intra_node_latency_us": 0, "inter_node_latency_us": 0}
+    known_us = collective_us(device, op, ranks, nodes, size_bytes, Efficiency(**free))
+    intra_us, inter_us, starts, intra_hops, inter_hops = (
+        collective_us(device, op, ranks, nodes, size_bytes, Efficiency(**free | {name: 1})) - known_us
+        for name in free
+    )
+    return Demand(
+        intra_node_s=intra_us / 1e6 / size_bytes,
+        inter_node_s=inter_us / 1e6 / size_bytes,
+        known_latency_s=known_us / 1e6,
+        collectives=starts,
+        intra_node_hops=intra_hops,
+        inter_node_hops=inter_hops,
+    )

@@ -14,7 +14,7 @@ from pipeline.spec.efficiency import Efficiency
 from pipeline.spec.errors import InputError
 from pipeline.spec.kernels import Kernels
 from pipeline.spec.limits import MAX_DEVICES, check_limit
-from pipeline.spec.model import Model
+from pipeline.spec.model import Model, distinct_blocks
 from pipeline.spec.profile import Block, BlockSample, Profile, ProfileInfo, Setting
 from pipeline.spec.units import DTYPE_BYTES
 from pipeline.spec.vision import Images
@@ -106,7 +106,7 @@ def _samples(
 ) -> tuple[BlockSample, ...]:
     dense = [setting._replace(ep=1, etp=setting.tp) for setting in settings]
     samples = []
-    for block in {block.name: block for block in blocks}.values():
+    for block in distinct_blocks(blocks):
         for setting in dict.fromkeys(settings if model.has_experts(block) else dense):
             for batch in batches:
                 table = block_table(model, block, work._replace(batch=batch, setting=setting))
@@ -130,6 +130,8 @@ def _notes(model: Model, device: Device, work: Work, dtype: str) -> tuple[str, .
         notes.append(f"Doubtful for {device.name}: {', '.join(doubtful)}. {device.note}".strip())
     if work.kernels.attention == "flash" and (device.generation in _WITHOUT_FLASH or dtype == "fp32"):
         notes.append(f"FlashAttention does not run in {dtype} on {device.name}; a kernel like it is assumed.")
+    if work.kernels.fused_cross_entropy:
+        notes.append("The loss is taken to be fused: launch with Transformer Engine's cross-entropy.")
     if model.position == "learned" and work.tokens > model.max_positions > 0:
         notes.append(
             f"{model.name} has {model.max_positions:,} learned positions; to train on {work.tokens:,} tokens "

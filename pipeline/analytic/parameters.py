@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pipeline.analytic.operations import block_table
 from pipeline.analytic.table import Work
 from pipeline.spec.kernels import Kernels
-from pipeline.spec.model import Model
+from pipeline.spec.model import Model, distinct_blocks
 from pipeline.spec.vision import Images
 
 UNPADDED = Kernels(vocab_multiple=1)
@@ -29,7 +29,7 @@ def count_parameters(model: Model) -> Parameters:
     work = Work(1, 1, kernels=UNPADDED, images=Images())
     parts: Counter[str] = Counter()
     mtp = 0
-    for block in model.blocks(work.images):
+    for block in distinct_blocks(model.blocks(work.images)):
         for op in block_table(model, block, work).operations:
             count = op.parameters
             if op.name == "logits" and op.shape and count and model.tied_embeddings:

@@ -102,6 +102,8 @@ def default_settings(
     def sizes(given: Sequence[int], default: Sequence[int]) -> Sequence[int]:
         return list(dict.fromkeys(given)) or [size for size in default if not devices or devices % size == 0]
 
+    check_size("--seq-len", seq_len)
+    check_size("--devices-per-node", devices_per_node)
     experts = model.experts
     axes = (
         sizes(tp, _divisors(devices_per_node)),

@@ -1,5 +1,6 @@
-"""Checks on the sizes and switches that describe a model, whichever file they came from."""
+"""Checks on sizes and switches, whichever file or option they came from."""
 
+import re
 from dataclasses import fields
 from typing import Any, Literal, get_args, get_origin
 
@@ -33,3 +34,17 @@ def check_fields(part: Any, prefix: str = "") -> None:
                 check_size(f"Each of {name}", index, least=0)
         elif get_origin(field.type) is Literal and value not in get_args(field.type):
             raise InputError(f"{name} must be one of {', '.join(get_args(field.type))}, not {value!r}.")
+
+
+def parse_sizes(text: str | None, option: str, least: int = 1) -> tuple[int, ...]:
+    """Read an option's list of whole numbers, as '2,4,8'. None gives an empty one."""
+    if text is None:
+        return ()
+    words = text.replace(",", " ").split()
+    if not words or not all(re.fullmatch(r"[-+]?[0-9]{1,18}", word) for word in words):
+        raise InputError(f"{option} {text!r} is not a whole number, or a list of them such as 2,4,8.")
+    if any(re.fullmatch(r"0[0-9]+", word) for word in words):
+        raise InputError(f"{option} {text!r}: a comma separates values here. Write 8000, not 8,000.")
+    for word in words:
+        check_size(option, int(word), least)
+    return tuple(map(int, words))

@@ -1,7 +1,7 @@
 """One description of a model's architecture, whatever file or preset it came from."""
 
-from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, fields, is_dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import MISSING, dataclass, fields, is_dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
@@ -146,6 +146,15 @@ class Model:
         if self.mtp_layers:
             blocks.append(Block("mtp", "mtp", self.mtp_layers))
         return (*blocks, Block("final_norm", "final_norm", 1), Block("head", "head", 1))
+
+
+def distinct_blocks(blocks: Iterable[Block]) -> list[Block]:
+    """Each name once, in order, with the count of all its runs."""
+    merged: dict[str, Block] = {}
+    for block in blocks:
+        earlier = merged[block.name].count if block.name in merged else 0
+        merged[block.name] = replace(block, count=earlier + block.count)
+    return list(merged.values())
 
 
 _PARTS: dict[str, type] = {"experts": Experts, "mla": LatentAttention, "window": Window, "vision": Vision}

@@ -4,6 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -51,6 +52,10 @@ def preset_model(text: str) -> Model | None:
     """A preset only: this never looks at a path or the network."""
     name = _match(text, model_names())
     return model_from_dict(_model_values(name)) if name else None
+
+
+def list_models() -> list[Model]:
+    return [model_from_dict(_model_values(name)) for name in model_names()]
 
 
 def find_model(text: str) -> Model:
@@ -124,9 +129,25 @@ def find_device(text: str, home: Path | None = None) -> Device:
     )
 
 
+def list_devices(home: Path | None = None) -> tuple[list[Device], list[str]]:
+    """The presets and then the home's own, with a warning for each file that cannot be used by its name."""
+    devices = [build_device(name, values) for name, values in _presets("devices").items()]
+    warnings = []
+    for name, path in own_device_files(home).items():
+        try:
+            if _match(name, device_names()):
+                raise InputError(
+                    f'{path} has the name of a preset. Rename it, and set base = "{name}" in it.'
+                )
+            devices.append(replace(read_device(path), name=name))
+        except InputError as error:
+            warnings.append(f"Left out: {error}")
+    return devices, warnings
+
+
 def parse_image_size(text: str) -> tuple[int, int]:
     """Width and height from '1024x768', or from '1024' for a square."""
-    match = re.fullmatch(r"\s*(\d{1,9})\s*(?:[x×*,]\s*(\d{1,9})\s*)?", text.lower())
+    match = re.fullmatch(r"\s*(-?\d{1,18})\s*(?:[x×*,]\s*(-?\d{1,18})\s*)?", text.lower())
     if not match:
         raise InputError(f"--image-size {text!r} is not a size in pixels. Write it as 1024x768.")
     return int(match[1]), int(match[2] or match[1])

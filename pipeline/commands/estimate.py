@@ -1,0 +1,90 @@
+"""`stagewise estimate`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pipeline.commands import image_options, options
+
+
+def _axis(text: str) -> Any:
+    return typer.Option(metavar="N[,N...]", help=text)
+
+
+def estimate(
+    model: options.Model,
+    device: options.Device,
+    seq_len: Annotated[str, _axis("Tokens per sequence.")],
+    dtype: options.Dtype = None,
+    attention: options.Attention = None,
+    fused_cross_entropy: Annotated[
+        bool, typer.Option("--fused-cross-entropy", help="The loss works in place on the logits.")
+    ] = False,
+    devices_per_node: options.DevicesPerNode = None,
+    tp: Annotated[str | None, _axis("Tensor-parallel sizes. Default: those that divide a node.")] = None,
+    sp: Annotated[
+        bool | None, typer.Option("--sp/--no-sp", help="Sequence parallelism. Default: both.")
+    ] = None,
+    cp: Annotated[str | None, _axis("Context-parallel sizes. Default: down to 2048 tokens a rank.")] = None,
+    ep: Annotated[str | None, _axis("Expert-parallel sizes. Default: all that divide the experts.")] = None,
+    etp: Annotated[str | None, _axis("Tensor-parallel sizes of the experts. Default: 1 and tp.")] = None,
+    micro_batch: Annotated[str | None, _axis("Default: 1,2,4,8.")] = None,
+    images: image_options.ImageCount = None,
+    image_size: image_options.ImageSize = None,
+    image_min_pixels: image_options.ImageMinPixels = None,
+    image_max_pixels: image_options.ImageMaxPixels = None,
+    train_vision: image_options.TrainVision = None,
+    name: Annotated[
+        str | None, typer.Option(help="The profile's name. Default: MODEL-DEVICE-sLENGTH.")
+    ] = None,
+    cluster: options.Cluster = None,
+    tag: options.Tags = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Also write the profile to this folder.")
+    ] = None,
+    as_json: options.Json = False,
+    home: options.Home = None,
+) -> None:
+    """Estimate a profile from a device's spec sheet, and store it.
+
+    It needs no device. `search` and `simulate` can also estimate one on the spot.
+
+    Example: stagewise estimate --model llama3-70b --device h100-sxm-80gb --seq-len 8192
+    """
+    from pipeline.report.estimate import estimate_json, print_estimate
+    from pipeline.report.terminal import notice, print_json
+    from pipeline.spec.checks import parse_sizes
+    from pipeline.store.store import Store
+    from pipeline.workflows.catalog import find_device, find_model, images_from_options
+    from pipeline.workflows.estimate import EstimateRequest, run_estimate
+
+    assert model is not None and device is not None, "options without a default are required"
+    shape = find_model(model)
+    request = EstimateRequest(
+        seq_lens=parse_sizes(seq_len, "--seq-len"),
+        dtype=dtype,
+        attention=attention,
+        fused_cross_entropy=fused_cross_entropy,
+        devices_per_node=devices_per_node,
+        images=images_from_options(
+            shape, images, image_size, image_min_pixels, image_max_pixels, train_vision
+        ),
+        tp=parse_sizes(tp, "--tp"),
+        sp=() if sp is None else (sp,),
+        cp=parse_sizes(cp, "--cp"),
+        ep=parse_sizes(ep, "--ep"),
+        etp=parse_sizes(etp, "--etp"),
+        micro_batches=parse_sizes(micro_batch, "--micro-batch"),
+        name=name,
+        cluster=cluster,
+        tags=options.parse_pairs(tag, "--tag"),
+        output=output,
+    )
+    saved, profile = run_estimate(Store(home), shape, find_device(device, home), request)
+    if as_json:
+        print_json(estimate_json(saved.profile_id, saved.outcome.status, profile))
+    else:
+        print_estimate(saved.profile_id, str(saved.outcome), profile)
+    for note in profile.info.notes:
+        notice(note)

@@ -1,0 +1,87 @@
+"""Estimates a profile from a device's spec sheet, and stores it like any other."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from pipeline.accuracy.defaults import default_efficiency
+from pipeline.analytic.estimate import MICRO_BATCHES, choose_dtype, choose_kernels, estimate_profile
+from pipeline.analytic.settings import default_settings
+from pipeline.curves.derive import derive_curves
+from pipeline.spec.device import Device
+from pipeline.spec.errors import InputError
+from pipeline.spec.model import Model
+from pipeline.spec.profile import Profile
+from pipeline.spec.vision import Images
+from pipeline.store.labels import Labels
+from pipeline.store.profiles import Saved, find_profile, save_profile
+from pipeline.store.store import Store
+
+
+@dataclass(frozen=True)
+class EstimateRequest:
+    """An empty axis takes its default values."""
+
+    seq_lens: Sequence[int]
+    dtype: str | None = None
+    attention: str | None = None
+    fused_cross_entropy: bool = False
+    devices_per_node: int | None = None
+    images: Images | None = None
+    tp: Sequence[int] = ()
+    sp: Sequence[bool] = ()
+    cp: Sequence[int] = ()
+    ep: Sequence[int] = ()
+    etp: Sequence[int] = ()
+    micro_batches: Sequence[int] = ()
+    name: str | None = None
+    cluster: str | None = None
+    tags: Mapping[str, str] = field(default_factory=dict)
+    output: Path | None = None
+    """A folder that also gets the profile, in the native format."""
+
+
+def run_estimate(
+    store: Store, model: Model, device: Device, request: EstimateRequest
+) -> tuple[Saved, Profile]:
+    """The profile comes back with its labels as they are stored."""
+    lengths = sorted(set(request.seq_lens))
+    if not lengths:
+        raise InputError("Give --seq-len: one length, or several, as 4096,8192.")
+    parts = [_estimate_length(model, device, request, length) for length in lengths]
+    info = replace(
+        parts[0].info,
+        name=parts[0].info.name + "".join(f"-{length}" for length in lengths[1:]),
+        notes=tuple(dict.fromkeys(note for part in parts for note in part.info.notes)),
+    )
+    profile = Profile(info, tuple(sample for part in parts for sample in part.samples), parts[0].links)
+    labels = Labels(name=request.name, cluster=request.cluster, tags=request.tags)
+    curves = derive_curves(profile)
+    with store.write():  # A folder that cannot be written leaves nothing stored.
+        saved = save_profile(store, profile, curves, labels)
+        profile = replace(profile, info=find_profile(store, saved.profile_id).info)
+        if request.output is not None:
+            from pipeline.ingest.native import write_folder
+
+            write_folder(replace(profile, info=replace(info, name=profile.info.name)), request.output)
+    return saved, profile
+
+
+def _estimate_length(model: Model, device: Device, request: EstimateRequest, seq_len: int) -> Profile:
+    per_node = device.devices_per_node if request.devices_per_node is None else request.devices_per_node
+    dtype = choose_dtype(device, request.dtype)
+    kernels = choose_kernels(device, dtype, request.attention)
+    kernels = kernels._replace(fused_cross_entropy=request.fused_cross_entropy)
+    axes = {axis: getattr(request, axis) for axis in ("tp", "sp", "cp", "ep", "etp")}
+    return estimate_profile(
+        model,
+        device,
+        seq_len,
+        dtype=dtype,
+        kernels=kernels,
+        settings=default_settings(model, seq_len, per_node, kernels=kernels, **axes),
+        micro_batches=request.micro_batches or MICRO_BATCHES,
+        devices_per_node=per_node,
+        images=request.images,
+        efficiency=default_efficiency(device),
+    )

@@ -1,22 +1,85 @@
-"""The constants that ship with Stagewise, by device generation and framework."""
+"""The constants that ship with Stagewise, by device generation and framework, and calibrations over them."""
 
-from dataclasses import replace
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
 
+from pipeline.accuracy.frameworks import Framework, framework_of
 from pipeline.spec.calibration import Calibration
 from pipeline.spec.device import Device
 from pipeline.spec.efficiency import Efficiency
+from pipeline.spec.kernels import Kernels
 from pipeline.spec.profile import Source
 from pipeline.spec.runtime import Runtime
+
+CONSTANTS_FILE = Path(__file__).with_name("constants.toml")
+BASE = "base"
+
+_EFFICIENCY = frozenset(field.name for field in fields(Efficiency))
+_RUNTIME = frozenset(field.name for field in fields(Runtime))
+_OF_MEMORY = frozenset({"allocator_slack", "outside_torch_bytes"})
+"""The only fitted constants that also apply to a measured profile."""
+_SHARES = ("matmul", "attention", "memory", "grouped", "intra_node", "concurrent_hidden", "overlap_hidden")
+_MOST_SHARE = 0.98
+
+
+@dataclass(frozen=True)
+class Constants:
+    """A constant is its base value, times a factor for the device's generation and one for the framework.
+
+    A generation or framework that the fit never saw has no factors, and so gets the middle of those it saw.
+    """
+
+    tables: Mapping[str, Mapping[str, float]]
+
+    def values(self, device: Device | None, framework: Framework) -> dict[str, float]:
+        values = dict(self.tables[BASE])
+        for table in (device.generation if device else "", framework.name):
+            for name, factor in self.tables.get(table, {}).items():
+                values[name] *= factor
+        return values | {name: min(values[name], _MOST_SHARE) for name in _SHARES if name in values}
+
+    def efficiency(self, device: Device, framework: Framework) -> Efficiency:
+        values = self.values(device, framework)
+        return Efficiency(**{name: values[name] for name in _EFFICIENCY.intersection(values)})
+
+    def runtime(self, device: Device | None, framework: Framework, source: Source) -> Runtime:
+        values = self.values(device, framework)
+        used = _RUNTIME if source == "estimated" else _OF_MEMORY
+        chosen: dict[str, Any] = {name: values[name] for name in used.intersection(values)}
+        seen = (
+            device is not None and device.generation in self.tables["seen"] and framework.name in self.tables
+        )
+        errors = self.tables[
+            "error." + ("measured" if source != "estimated" else "seen" if seen else "unseen")
+        ]
+        return Runtime(**{**framework.runtime, **chosen, **errors})
+
+    def unstated_network(self, framework: Framework) -> float:
+        """The share of a device's typical network that a run is taken to have had, if it does not say."""
+        return self.values(None, framework).get("unstated_network", 1.0)
+
+
+@cache
+def shipped_constants() -> Constants:
+    return Constants(tomllib.loads(CONSTANTS_FILE.read_text(encoding="utf-8")))
 
 
 def default_efficiency(device: Device, framework: str | None = None) -> Efficiency:
     """Without a framework, current megatron-core."""
-    return Efficiency()
+    return shipped_constants().efficiency(device, framework_of(framework))
+
+
+def default_kernels(framework: str | None = None) -> Kernels:
+    return framework_of(framework).kernels
 
 
 def default_runtime(device: Device | None, framework: str | None, source: Source) -> Runtime:
     """`source` is the profile's: times that were measured are taken as they are."""
-    return Runtime()
+    return shipped_constants().runtime(device, framework_of(framework), source)
 
 
 def calibrated(runtime: Runtime, calibration: Calibration | None) -> Runtime:
@@ -26,6 +89,7 @@ def calibrated(runtime: Runtime, calibration: Calibration | None) -> Runtime:
     return replace(
         runtime,
         compute_scale=runtime.compute_scale * by.compute,
+        block_overhead_s=runtime.block_overhead_s + by.block_overhead_s,
         send_scale=runtime.send_scale * by.send,
         sync_scale=runtime.sync_scale * by.sync,
         step_overhead_s=runtime.step_overhead_s + by.step_overhead_s,

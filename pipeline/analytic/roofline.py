@@ -2,11 +2,17 @@
 
 from pipeline.analytic.attention import selective_bytes
 from pipeline.analytic.links import collective_us, nodes_spanned
-from pipeline.analytic.table import FP32_BYTES, Op, Table, Transfer
+from pipeline.analytic.table import FP32_BYTES, Op, Table, Transfer, share
 from pipeline.spec.device import Device
 from pipeline.spec.efficiency import Efficiency
 from pipeline.spec.profile import BlockCost
 from pipeline.spec.units import DTYPE_BYTES
+
+
+_ALIGNMENT = 8
+"""Tensor cores' fast paths need the sides of a 16-bit matrix to be multiples of this."""
+_HEAD_PADDING = 32
+"""Flash attention pads a head to a multiple of this."""
 
 
 class Roofline:
@@ -26,37 +32,57 @@ class Roofline:
         efficiency = self.efficiency
         if op.shape is None:
             return 1.0, 1.0
-        _, m, k, n = op.shape
+        count, m, k, n = op.shape
         if op.kind == "attention":
-            # The kernel pads a head to a multiple of 32.
-            filled = m / (m + efficiency.attention_half_length) * k / (-(-k // 32) * 32)
-            return efficiency.attention * filled, efficiency.attention_backward * filled
-        reached = efficiency.matmul / (1 + efficiency.matmul_half_side * (1 / m + 1 / k + 1 / n))
-        reached *= efficiency.misaligned if k % 8 or n % 8 else 1
-        return reached, reached
+            filled = (
+                m / (m + efficiency.attention_half_length) * k / (share(k, _HEAD_PADDING) * _HEAD_PADDING)
+            )
+            return (
+                efficiency.attention * filled,
+                efficiency.attention * efficiency.attention_backward * filled,
+            )
+        reached = efficiency.matmul * (efficiency.grouped if op.part == "routed_experts" else 1)
+        if self.weight_bytes < FP32_BYTES and (k % _ALIGNMENT or n % _ALIGNMENT):
+            reached *= efficiency.misaligned
+
+        def slowdown(outputs: float, depth: float) -> float:
+            return (1 + efficiency.matmul_half_depth / depth) * (1 + efficiency.matmul_half_outputs / outputs)
+
+        # The backward pass has two products: one for the input's gradient, one for the weights'.
+        backward = (slowdown(count * m * k, n) + slowdown(count * k * n, m)) / 2
+        return reached / slowdown(count * m * n, k), reached / backward
 
     def operation_us(self, op: Op) -> tuple[float, float]:
         """Forward and backward."""
+        efficiency = self.efficiency
         forward_share, backward_share = self.peak_shares(op)
         weights = op.parameters_read * self.weight_bytes
-        # The backward pass reads the weights again, and adds to their fp32 gradient.
-        backward_bytes = op.backward_moved_bytes + weights + 2 * FP32_BYTES * op.parameters_read
+        passes = 1.0
+        if op.kind == "elementwise":
+            passes = efficiency.loss_passes if op.name == "loss" else efficiency.elementwise_passes
         forward = max(
-            op.flops / (self.flops_per_us * forward_share), (op.moved_bytes + weights) / self.bytes_per_us
+            op.flops / (self.flops_per_us * forward_share),
+            (op.moved_bytes * passes + weights) / self.bytes_per_us,
         )
         backward = max(
-            op.backward_flops / (self.flops_per_us * backward_share), backward_bytes / self.bytes_per_us
+            op.backward_flops / (self.flops_per_us * backward_share),
+            (op.backward_moved_bytes * passes + 2 * weights) / self.bytes_per_us,
         )
-        kernel_us = self.efficiency.kernel_us
-        return forward + kernel_us, backward + (2 if op.flops else 1) * kernel_us
+        backward += op.parameters_read * efficiency.accumulation_bytes / self.bytes_per_us
+        return forward + efficiency.kernel_us, backward + (2 if op.flops else 1) * efficiency.kernel_us
 
     def transfer_us(self, transfer: Transfer) -> float:
-        """What one run of it adds to the block's time."""
-        nodes = nodes_spanned(transfer.ranks, transfer.stride, self.devices_per_node)
-        return collective_us(self.device, transfer.op, transfer.ranks, nodes, transfer.bytes, self.efficiency)
+        """What one run of it takes."""
+        if transfer not in self._transfer_us:
+            op, ranks = transfer.op, transfer.ranks
+            nodes = nodes_spanned(ranks, transfer.stride, self.devices_per_node)
+            self._transfer_us[transfer] = collective_us(
+                self.device, op, ranks, nodes, transfer.bytes, self.efficiency
+            )
+        return self._transfer_us[transfer]
 
     def block_cost(self, table: Table, frozen: bool = False) -> BlockCost:
-        forward = backward = saved = workspace = parameters = 0.0
+        forward = backward = saved = parameters = 0.0
         core_us = core_saved = expert_us = expert_saved = expert_parameters = 0.0
         for op in table.operations:
             times = self._operation_us.get(op) or self._operation_us.setdefault(op, self.operation_us(op))
@@ -64,8 +90,6 @@ class Roofline:
             backward += times[1]
             saved += op.saved_bytes
             parameters += op.parameters
-            if op.workspace_bytes > workspace:
-                workspace = op.workspace_bytes
             if op.part == "routed_experts":
                 expert_us += times[0] + times[1]
                 expert_saved += op.saved_bytes
@@ -73,25 +97,31 @@ class Roofline:
             elif op.part == "attention_core":
                 core_us += times[0]
                 core_saved += selective_bytes(op)
-        compute_us, hideable_us = forward + backward, 0.0
+        compute_us, hideable_forward, hideable_backward = forward + backward, 0.0, 0.0
         for transfer in table.transfers:
-            each = self._transfer_us.get(transfer) or self._transfer_us.setdefault(
-                transfer, self.transfer_us(transfer)
-            )
-            runs = transfer.forward + transfer.backward
+            each, runs = self.transfer_us(transfer), transfer.forward + transfer.backward
             if transfer.concurrent:
-                each -= self.efficiency.concurrent_hidden * min(each, compute_us / 4 / runs)
+                # A ring hides behind attention; a matrix's traffic behind its weight gradient.
+                cover_us = 3 * core_us if transfer.axis == "cp" else compute_us / 8
+                each -= self.efficiency.concurrent_hidden * min(each, cover_us / runs)
             forward += transfer.forward * each
             backward += transfer.backward * each
             if transfer.axis == "cp":
                 core_us += transfer.forward * each
             elif transfer.axis != "tp":
                 expert_us += runs * each
-            if transfer.axis == "ep" or (transfer.axis == "tp" and table.work.setting.sp):
-                hideable_us += runs * each
-        host_us = (len(table.operations) + len(table.transfers)) * self.efficiency.launch_us
-        forward, backward = max(forward, host_us), max(backward, host_us)
+            if transfer.axis == "tp" and table.work.setting.sp:
+                hideable_forward += transfer.forward * each
+                hideable_backward += transfer.backward * each
+        hidden = self.efficiency.overlap_hidden * min(
+            1, compute_us / (hideable_forward + hideable_backward or 1)
+        )
+        overlapped = self._with_host(
+            table, forward - hidden * hideable_forward, backward - hidden * hideable_backward
+        )
+        forward, backward = self._with_host(table, forward, backward)
         weight_bytes = parameters * self.weight_bytes
+        workspace = max((op.workspace_bytes for op in table.operations), default=0.0)
         if frozen:
             return BlockCost(forward, 0.0, table.output_bytes, weight_bytes, 0.0, workspace, *[0.0] * 7)
         return BlockCost(
@@ -107,5 +137,20 @@ class Roofline:
             selective_bytes=core_saved,
             expert_us=expert_us,
             expert_activation_bytes=expert_saved,
-            overlap_us=min(hideable_us, compute_us, forward + backward - 2 * host_us),
+            overlap_us=forward + backward - sum(overlapped),
         )
+
+    def _with_host(self, table: Table, forward_us: float, backward_us: float) -> tuple[float, float]:
+        """A pass is never quicker than the host can issue it. Near the crossing, each waits for the other."""
+        efficiency = self.efficiency
+        calls = len(table.operations) + efficiency.transfer_launch * len(table.transfers)
+        host_us = calls * efficiency.launch_us
+        return (
+            _rounded_max(forward_us, host_us, efficiency.host_sharpness),
+            _rounded_max(backward_us, host_us * efficiency.backward_launch, efficiency.host_sharpness),
+        )
+
+
+def _rounded_max(first: float, second: float, sharpness: float) -> float:
+    low, high = (first, second) if first < second else (second, first)
+    return float(high * (1 + (low / high) ** sharpness) ** (1 / sharpness)) if high else 0.0

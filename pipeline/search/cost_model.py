@@ -131,7 +131,8 @@ class CostModel:
         columns = terms.Layouts(*np.array(layouts, dtype=np.float64).T[:, :, None])
         micro_batches = self.problem.job.global_batch // (columns.dp * columns.micro_batch)
         figures = terms.block_figures(self.problem, self.chain, blocks, columns, grids, micro_batches)
-        hop_s = self.traffic.hop_s(pp, vpp, terms.boundary_bytes(self.chain, blocks), columns.overlap)
+        sent = terms.sent_bytes(self.problem.runtime, self.chain, blocks, columns)
+        hop_s = self.traffic.hop_s(pp, vpp, sent, columns.overlap)
         send_s = np.zeros((len(layouts), pp * vpp))
         send_s[:, :-1] += hop_s
         send_s[:, 1:] += hop_s

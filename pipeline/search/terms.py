@@ -3,6 +3,7 @@
 Each function works on arrays of [layout, kind of block].
 """
 
+from math import log2
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from pipeline.spec.units import DTYPE_BYTES
 
 # Gradient and Adam bytes per parameter (Megatron-LM, docs/user-guide/features/dist_optimizer.md).
 _MEGATRON_STATE_BYTES = {"bf16": (4, 12), "fp16": (2, 16), "fp32": (4, 8)}
+_LEAST_STRETCH = 0.1
+"""No correction takes a block's time below this share of itself."""
 
 
 class Blocks(NamedTuple):
@@ -83,6 +86,12 @@ def boundary_bytes(chain: Chain, blocks: Blocks) -> Floats:
     return np.asarray(blocks.output_bytes[:, : chain.layer_kinds].max(axis=1, keepdims=True))
 
 
+def sent_bytes(runtime: Runtime, chain: Chain, blocks: Blocks, layouts: Layouts) -> Floats:
+    """[layout, 1]: what each rank sends to the next stage."""
+    split_over = np.where(layouts.sp, 1, layouts.tp) if runtime.splits_sends else 1
+    return np.asarray(boundary_bytes(chain, blocks) / split_over)
+
+
 def block_figures(
     problem: Problem, chain: Chain, blocks: Blocks, layouts: Layouts, grids: Grids, micro_batches: Floats
 ) -> Floats:
@@ -120,8 +129,10 @@ def _add_compute(
     both_us = blocks.forward_us + blocks.backward_us
     change_us = _extra_routed(problem, layouts) * _given(blocks.expert_us)
     change_us -= layouts.overlap * _given(blocks.overlap_us)
-    scale = 1e-6 * problem.runtime.compute_scale
-    stretch = scale * (1 + change_us / np.maximum(both_us, 1e-12))
+    runtime = problem.runtime
+    scale = 1e-6 * runtime.compute_scale * (1 + runtime.straggling * log2(problem.job.nodes))
+    stretch = scale + (scale * change_us + runtime.block_overhead_s) / np.maximum(both_us, 1e-12)
+    stretch = np.maximum(stretch, scale * _LEAST_STRETCH)
     figures[..., Figure.FORWARD_S] = blocks.forward_us * stretch
     figures[..., Figure.BACKWARD_S] = blocks.backward_us * stretch * trained
     figures[..., Figure.SELECTIVE_S] = _given(blocks.selective_us) * scale * layouts.selective * trained
@@ -170,7 +181,9 @@ def _add_state(
         return np.asarray(parameters / np.where(layouts.zero >= sharded_from, replicas.size, 1))
 
     figures[..., Figure.WEIGHT_BYTES] += held(3) * weight
-    figures[..., Figure.GRADIENT_BYTES] += held(2) * gradient * trained
+    runtime = problem.runtime
+    buffers = np.where(layouts.zero == 0, runtime.replica_buffer_bytes, runtime.shard_buffer_bytes)
+    figures[..., Figure.GRADIENT_BYTES] += held(2) * (gradient + buffers * (replicas.size > 1)) * trained
     figures[..., Figure.OPTIMIZER_BYTES] += held(1) * optimizer * trained
     timed = blocks.optimizer_us * 1e-6 * weight / np.maximum(blocks.weight_bytes, 1)
     per_parameter = np.where(np.isnan(timed), problem.runtime.optimizer_s_per_parameter, timed)

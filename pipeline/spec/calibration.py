@@ -9,8 +9,6 @@ class Corrections(NamedTuple):
 
     compute: float = 1.0
     """Multiplies the time of every block."""
-    block_traffic: float = 1.0
-    """Multiplies, on top of that, the traffic inside blocks (tp, cp, ep), where a profile sets it apart."""
     send: float = 1.0
     """Multiplies the time of sends between stages."""
     sync: float = 1.0

@@ -11,8 +11,14 @@ class Runtime:
 
     compute_scale: float = 1.0
     """Multiplies every block's time."""
+    straggling: float = 0.0
+    """The share by which blocks slow down with each doubling of the nodes, as all wait for the slowest."""
+    block_overhead_s: float = 0.0
+    """Added to each block's forward plus backward pass."""
     send_scale: float = 1.0
     """Multiplies the time of sends between stages."""
+    splits_sends: bool = False
+    """Without sequence parallelism, the ranks of a tp group each send only their share between stages."""
     sync_scale: float = 1.0
     """Multiplies the time of gradient and parameter traffic."""
     step_overhead_s: float = 0.0
@@ -25,6 +31,9 @@ class Runtime:
     """Per parameter. None follows Megatron for the dtype."""
     optimizer_bytes: float | None = None
     """Per parameter, before sharding. None follows Megatron for the dtype."""
+    replica_buffer_bytes: float = 0.0
+    shard_buffer_bytes: float = 0.0
+    """Per parameter: further copies made for data-parallel traffic, at ZeRO 0 and at ZeRO 1."""
     activation_scale: float = 1.0
     """Multiplies saved activations and workspace."""
     allocator_slack: float = 0.04
@@ -37,3 +46,11 @@ class Runtime:
     """Two plans for one job that are closer than this cannot be told apart."""
     memory_error: float = 0.04
     """A plan within this share of the memory limit is at risk."""
+
+    def reserved_bytes(self, allocated_bytes: float) -> float:
+        """What the allocator holds when that much is in use."""
+        return allocated_bytes * (1 + self.allocator_slack)
+
+    def allocatable_bytes(self, device_bytes: float) -> int:
+        """The most that can be in use on a device of that size: the default memory limit."""
+        return int((device_bytes - self.outside_torch_bytes) / (1 + self.allocator_slack))

@@ -1,0 +1,233 @@
+"""`--framework megatron`: megatron-core, with Transformer Engine's layers wherever it is installed."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import sys
+from typing import Any
+
+import torch
+
+from pipeline.profiler.worker.adapter import Adapter, Workload
+from pipeline.profiler.worker.cpu_shim import install_cpu_shim
+from pipeline.profiler.worker.hardware import Hardware, is_installed
+from pipeline.profiler.worker.megatron_blocks import cut_block, megatron_adam, random_batch
+from pipeline.profiler.worker.plan import BlockShape, Plan, Point
+from pipeline.profiler.worker.torch_blocks import TorchBlock
+from pipeline.profiler.worker.transformers_layers import load_transformers, transformers_version
+
+_VOCAB_MULTIPLE = 128
+
+
+def _uses_engine(plan: Plan, device_kind: str) -> bool:
+    wanted = plan.options.get("transformer_impl") != "local" and not plan.trace
+    return wanted and device_kind == "cuda" and is_installed("transformer_engine")
+
+
+def _expert_fields(experts: dict[str, int], engine: bool) -> dict[str, Any]:
+    return {
+        "num_moe_experts": experts["count"],
+        "moe_router_topk": experts["top_k"],
+        "moe_router_pre_softmax": experts["top_k"] == 1,
+        "moe_ffn_hidden_size": experts["ffn_hidden"],
+        "moe_shared_expert_intermediate_size": experts["shared_ffn_hidden"] or None,
+        "moe_token_dispatcher_type": "alltoall",
+        "moe_router_force_load_balancing": True,
+        "moe_grouped_gemm": engine,
+        "moe_permute_fusion": engine,
+    }
+
+
+def _latent_fields(mla: dict[str, int]) -> dict[str, Any]:
+    return {
+        "q_lora_rank": mla["q_lora_rank"] or None,
+        "kv_lora_rank": mla["kv_lora_rank"],
+        "qk_head_dim": mla["qk_nope_head_dim"],
+        "qk_pos_emb_head_dim": mla["qk_rope_head_dim"],
+        "v_head_dim": mla["v_head_dim"],
+        "kv_channels": mla["v_head_dim"],
+        "qk_layernorm": True,
+        "rope_type": "rope",
+        "apply_rope_fusion": False,
+    }
+
+
+def megatron_config(shape: BlockShape, point: Point, hardware: Hardware, engine: bool, **changes: Any) -> Any:
+    """With the fusions that Megatron-LM's launcher turns on by default."""
+    from megatron.core.transformer import transformer_config
+
+    functional = torch.nn.functional
+    fields = {
+        "num_layers": 1,
+        "hidden_size": shape.hidden,
+        "num_attention_heads": shape.heads,
+        "num_query_groups": shape.kv_heads,
+        "kv_channels": shape.head_dim,
+        "ffn_hidden_size": shape.ffn_hidden or shape.heads,
+        "gated_linear_unit": shape.gated_mlp,
+        "activation_func": functional.silu if shape.gated_mlp else functional.gelu,
+        "normalization": "RMSNorm" if shape.norm == "rmsnorm" else "LayerNorm",
+        "qk_layernorm": shape.qk_norm,
+        "add_bias_linear": shape.mlp_bias,
+        "add_qkv_bias": shape.qkv_bias,
+        "hidden_dropout": shape.hidden_dropout,
+        "attention_dropout": shape.attention_dropout,
+        "window_size": (shape.window - 1, 0) if shape.window and engine else None,
+        "mtp_num_layers": 1 if shape.kind == "mtp" else None,
+        "tensor_model_parallel_size": point.tp,
+        "sequence_parallel": point.sp,
+        "context_parallel_size": point.cp,
+        "expert_model_parallel_size": point.ep,
+        "expert_tensor_parallel_size": point.etp,
+        "params_dtype": hardware.dtype,
+        "bf16": hardware.dtype_name == "bf16",
+        "fp16": hardware.dtype_name == "fp16",
+        "use_cpu_initialization": hardware.kind == "cpu",
+        "attention_softmax_in_fp32": False,
+        "bias_activation_fusion": shape.gated_mlp or shape.mlp_bias,
+        "bias_dropout_fusion": True,
+        "apply_rope_fusion": engine and shape.rope,
+        "gradient_accumulation_fusion": engine and is_installed("fused_weight_gradient_mlp_cuda"),
+        **(_expert_fields(shape.experts, engine) if shape.experts else {}),
+        **(_latent_fields(shape.mla) if shape.mla else {}),
+        **changes,
+    }
+    kind = transformer_config.MLATransformerConfig if shape.mla else transformer_config.TransformerConfig
+    # Older cores lack some fields. `describe` says so where that matters.
+    known = {field.name for field in dataclasses.fields(kind)}
+    return kind(**{name: value for name, value in fields.items() if name in known})
+
+
+def layer_spec(config: Any, engine: bool) -> Any:
+    from megatron.core.models.gpt import gpt_layer_specs as specs
+
+    make = specs.get_gpt_layer_with_transformer_engine_spec if engine else specs.get_gpt_layer_local_spec
+    arguments = {
+        "num_experts": config.num_moe_experts,
+        "moe_grouped_gemm": config.moe_grouped_gemm,
+        "qk_layernorm": config.qk_layernorm,
+        "multi_latent_attention": getattr(config, "multi_latent_attention", False),
+        "normalization": config.normalization,
+    }
+    return make(
+        **{name: value for name, value in arguments.items() if name in inspect.signature(make).parameters}
+    )
+
+
+def padded_vocab(vocab: int, tp: int) -> int:
+    return -(-vocab // (_VOCAB_MULTIPLE * tp)) * _VOCAB_MULTIPLE * tp
+
+
+class MegatronAdapter(Adapter):
+    def __init__(self, plan: Plan, hardware: Hardware) -> None:
+        super().__init__(plan, hardware)
+        import megatron.core  # noqa: F401
+
+        self.engine = _uses_engine(plan, hardware.kind)
+        self.has_vision = any(shape.images for shape in plan.shapes.values())
+        if self.has_vision and transformers_version():
+            load_transformers()
+        if hardware.kind == "cpu":
+            install_cpu_shim()
+
+    @classmethod
+    def refusal(cls, plan: Plan, point: Point, device_kind: str) -> str | None:
+        shape = plan.shapes[point.block]
+        if shape.experts and point.tp > 1 and not point.sp:
+            return "Megatron trains experts under tp only with sequence parallelism"
+        if shape.experts and shape.mlp_bias and point.etp > 1:
+            return "Megatron's experts can have biases only at etp 1"
+        if shape.experts and plan.trace:
+            return "Megatron's token dispatcher reads real values, so trace experts with --framework torch"
+        wants = "context parallelism" if point.cp > 1 else "latent attention" if shape.mla else None
+        wants = wants or ("flash attention" if plan.attention == "flash" else None)
+        if wants and not _uses_engine(plan, device_kind):
+            return f"Megatron's {wants} needs Transformer Engine on CUDA"
+        return None
+
+    def describe(self) -> dict[str, Any]:
+        from megatron.core import __version__
+        from megatron.core.transformer.transformer_config import TransformerConfig
+
+        shapes, versions, notes = self.plan.shapes.values(), {"megatron-core": __version__}, []
+        tags = {"layer_spec": "transformer_engine" if self.engine else "local"}
+        for package in ("transformer_engine", "flash_attn"):
+            if self.engine and package in sys.modules:
+                versions[package] = sys.modules[package].__version__
+        if any(shape.experts for shape in shapes):
+            even = hasattr(TransformerConfig, "moe_router_force_load_balancing")
+            tags["routing"] = "forced even" if even else "random weights"
+        if not self.engine:
+            notes.append("Measured in Megatron's local layer spec, so train with --transformer-impl local.")
+        if self.has_vision:
+            notes.append("The vision tower and its projector were measured as plain torch layers.")
+        flash = self.engine and self.plan.attention != "unfused" and self.hardware.dtype_name != "fp32"
+        return {
+            "framework_version": __version__,
+            "library_versions": versions,
+            "attention": "flash" if flash else "unfused",
+            "tags": tags,
+            "notes": notes,
+        }
+
+    def enter(self, point: Point) -> None:
+        from megatron.core import parallel_state, tensor_parallel
+
+        parallel_state.destroy_model_parallel()
+        sizes = {"context_parallel_size": point.cp, "expert_model_parallel_size": point.ep}
+        if point.etp != point.tp:
+            sizes["expert_tensor_parallel_size"] = point.etp
+        if self.plan.trace:
+            sizes["create_gloo_process_groups"] = False
+        parallel_state.initialize_model_parallel(point.tp, 1, **sizes)
+        if self.hardware.api:
+            tensor_parallel.model_parallel_cuda_manual_seed(0)
+
+    def _config_changes(self, shape: BlockShape) -> dict[str, Any]:
+        changes = dict(self.plan.options.get("config", {}))
+        if self.engine and self.plan.attention == "unfused":
+            from megatron.core.transformer.enums import AttnBackend
+
+            changes["attention_backend"] = AttnBackend.unfused
+        if not self.engine:
+            changes.update(
+                moe_grouped_gemm=False, moe_permute_fusion=False, cross_entropy_fusion_impl="native"
+            )
+        return {
+            name: value for name, value in changes.items() if shape.experts or not name.startswith("moe_")
+        }
+
+    def build(self, shape: BlockShape, point: Point) -> Workload:
+        from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+
+        hardware = self.hardware
+        if shape.images:
+            return TorchBlock(self.plan, hardware, shape, point).build()
+        config = megatron_config(shape, point, hardware, self.engine, **self._config_changes(shape))
+        spec, extra = layer_spec(config, self.engine), {}
+        if shape.kind == "mtp":
+            extra["mtp_block_spec"] = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, self.engine)
+        model = GPTModel(
+            config,
+            spec,
+            padded_vocab(shape.vocab, point.tp),
+            max(shape.positions, point.seq_len),
+            pre_process=shape.kind in ("embedding", "mtp"),
+            post_process=shape.kind != "embedding" and shape.kind != "layer",
+            position_embedding_type="rope"
+            if shape.rope
+            else "learned_absolute"
+            if shape.positions
+            else "none",
+            **extra,
+        )
+        # As Float16Module does. Module.to cannot move fake tensors.
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(hardware.device, hardware.dtype)
+        batch = random_batch(shape.vocab, point, hardware.device, with_mask=not self.engine)
+        gradient_dtype = torch.float16 if config.fp16 else torch.float32
+        return cut_block(model, shape, point, batch, gradient_dtype)
+
+    def optimizer(self, parameters: list[Any]) -> Any:
+        return megatron_adam(parameters) or super().optimizer(parameters)

@@ -1,0 +1,202 @@
+"""Each kind of block as plain torch modules, sharded for one point."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+
+from pipeline.profiler.worker.adapter import Workload, tensor_bytes
+from pipeline.profiler.worker.hardware import Hardware
+from pipeline.profiler.worker.links import own_group
+from pipeline.profiler.worker.plain_layers import PlainLayer, plain_norm
+from pipeline.profiler.worker.plan import BlockShape, Plan, Point
+from pipeline.profiler.worker.torch_sharding import (
+    EvenExperts,
+    Sharded,
+    TensorGroup,
+    sharded_lookup,
+    sharded_loss,
+)
+from pipeline.profiler.worker.transformers_layers import (
+    transformers_layer,
+    transformers_norm,
+    transformers_version,
+)
+
+
+def strided_group(size: int, stride: int) -> Any:
+    """This rank's group of `size` ranks that lie `stride` apart."""
+    span, ranks = size * stride, torch.distributed.get_world_size()
+    firsts = [block + offset for block in range(0, ranks, span) for offset in range(stride)]
+    return (
+        own_group(tuple(tuple(range(first, first + span, stride)) for first in firsts))[0]
+        if size > 1
+        else None
+    )
+
+
+class TorchBlock:
+    """Each method named after a `BlockShape.kind` builds that kind."""
+
+    def __init__(self, plan: Plan, hardware: Hardware, shape: BlockShape, point: Point) -> None:
+        self.plan, self.hardware, self.shape, self.point = plan, hardware, shape, point
+        self.tensor = TensorGroup(
+            strided_group(point.tp, 1), point.tp, torch.distributed.get_rank() % point.tp, point.sp
+        )
+        self.batch, self.tokens = point.micro_batch, point.seq_len
+        if shape.images:
+            self.batch, self.tokens = point.micro_batch * shape.images, shape.patches
+            if point.sp:
+                self.tokens = self.tensor.share(self.tokens) * point.tp
+        self.hidden_shape = (self.batch, self.tensor.local_tokens(self.tokens), shape.hidden)
+        self.flash = plan.attention != "unfused"
+
+    def build(self) -> Workload:
+        workload: Workload = getattr(self, self.shape.kind)()
+        return workload
+
+    def _made(self, make: Callable[[], Any]) -> Any:
+        """Lay the module out without memory, then give it random weights of the right type on the device."""
+        with torch.device("meta"):
+            module = make()
+        for part in module.modules():
+            for name, parameter in list(part.named_parameters(recurse=False)):
+                setattr(part, name, torch.nn.Parameter(self._random(*parameter.shape).mul_(0.02)))
+            for name, buffer in list(part.named_buffers(recurse=False)):
+                setattr(
+                    part, name, torch.zeros(buffer.shape, dtype=buffer.dtype, device=self.hardware.device)
+                )
+        return module
+
+    def _random(self, *sizes: int) -> Any:
+        return torch.randn(sizes, dtype=self.hardware.dtype, device=self.hardware.device)
+
+    def _ids(self) -> Any:
+        same_on_all_ranks = torch.Generator().manual_seed(0)
+        ids = torch.randint(self.shape.vocab, (self.batch, self.tokens), generator=same_on_all_ranks)
+        return ids.to(self.hardware.device)
+
+    def _norm(self, width: int) -> Any:
+        return (transformers_norm if transformers_version() else plain_norm)(self.shape.norm, width)
+
+    def embedding(self) -> Workload:
+        shape, ids = self.shape, self._ids()
+        rows = [
+            self.tensor.share(shape.vocab),
+            *([max(shape.positions, self.tokens)] if shape.positions else []),
+        ]
+        tables = self._made(
+            lambda: torch.nn.ModuleList(torch.nn.Embedding(count, shape.hidden) for count in rows)
+        )
+        positions = torch.arange(self.hidden_shape[1], device=self.hardware.device)
+
+        def forward(_: None) -> Any:
+            hidden = sharded_lookup(tables[0], ids, self.tensor)
+            if shape.positions:
+                hidden = hidden + tables[1](positions)
+            return torch.nn.functional.dropout(hidden, shape.hidden_dropout)
+
+        return Workload(tables, forward, None)
+
+    def final_norm(self) -> Workload:
+        norm = self._made(lambda: self._norm(self.shape.hidden))
+        return Workload(norm, norm, self.hidden_shape)
+
+    def head(self) -> Workload:
+        shape, labels = self.shape, self._ids()
+        head = self._made(lambda: torch.nn.Linear(shape.hidden, self.tensor.share(shape.vocab), bias=False))
+        return Workload(
+            head, lambda hidden: sharded_loss(head, hidden, labels, self.tensor), self.hidden_shape
+        )
+
+    def _local_layer(self) -> Any:
+        shape, share, ep = self.shape, self.tensor.share, self.point.ep
+        widths = {key: share(value) for key, value in (shape.experts or {}).items() if key.endswith("hidden")}
+        local = shape._replace(
+            heads=share(shape.heads),
+            kv_heads=share(shape.kv_heads),
+            ffn_hidden=share(shape.ffn_hidden),
+            experts={**shape.experts, **widths} if shape.experts else None,
+        )
+        if not transformers_version():
+            return PlainLayer(local)
+        local_experts = shape.experts["count"] // ep if shape.experts else 0
+        layer = transformers_layer(local, local_experts, self.flash, self.plan.trace)
+        if shape.experts:
+            layer.mlp.experts = EvenExperts(
+                layer.mlp.experts, local_experts, strided_group(ep, self.point.tp), ep
+            )
+        return layer
+
+    def _mask(self) -> Any:
+        """None where the kernel needs none."""
+        window = self.shape.window if self.shape.window < self.tokens else 0
+        if self.shape.images or (self.flash and not window):
+            return None
+        hardware = self.hardware
+        hidden = torch.full(
+            (1, 1, self.tokens, self.tokens), -1e4, dtype=hardware.dtype, device=hardware.device
+        )
+        return hidden.triu(1) + hidden.tril(-window) if window else hidden.triu(1)
+
+    def layer(self) -> Workload:
+        shape, layer = self.shape, self._made(self._local_layer)
+        attention, experts = layer.self_attn.core, layer.mlp.experts.local if shape.experts else None
+        layer.self_attn, layer.mlp = Sharded(layer.self_attn, self.tensor), Sharded(layer.mlp, self.tensor)
+        if shape.hidden_dropout:
+            drop = torch.nn.Dropout(shape.hidden_dropout)
+            layer.self_attn.register_forward_hook(lambda _, __, output: (drop(output[0]), None))
+            layer.mlp.register_forward_hook(lambda _, __, output: drop(output))
+        angles = self._random(1, self.tokens, shape.mla["qk_rope_head_dim"] if shape.mla else shape.head_dim)
+        rotation, mask = (angles.cos(), angles.sin()), self._mask()
+
+        def forward(hidden: Any) -> Any:
+            return layer(hidden, attention_mask=mask, position_embeddings=rotation)
+
+        held_bytes = tensor_bytes(mask, *rotation)
+        return Workload(layer, forward, self.hidden_shape, attention, experts, lambda: held_bytes)
+
+    def mtp(self) -> Workload:
+        """It predicts one token further, with the model's own table and head, whose weights are not its."""
+        embedding, layer, head, width = self.embedding(), self.layer(), self.head(), self.shape.hidden
+        norms = self._made(lambda: torch.nn.ModuleList(self._norm(width) for _ in range(3)))
+        mix = self._made(lambda: torch.nn.Linear(2 * width, width, bias=False))
+
+        def forward(hidden: Any) -> Any:
+            mixed = mix(torch.cat((norms[0](embedding.forward(None)), norms[1](hidden)), dim=-1))
+            return hidden + head.forward(norms[2](layer.forward(mixed))).mean().to(hidden.dtype)
+
+        return layer._replace(module=torch.nn.ModuleList([norms, mix, layer.module]), forward=forward)
+
+    def patches(self) -> Workload:
+        pixels = self._random(*self.hidden_shape[:2], self.shape.widths[0])
+        rows = self.shape.positions
+        parts = self._made(
+            lambda: torch.nn.ModuleList(
+                [
+                    torch.nn.Linear(*self.shape.widths),
+                    *([torch.nn.Embedding(rows, self.shape.hidden)] if rows else []),
+                ]
+            )
+        )
+        places = torch.arange(self.hidden_shape[1], device=self.hardware.device) % max(1, rows)
+        return Workload(
+            parts, lambda _: parts[0](pixels) + parts[1](places) if rows else parts[0](pixels), None
+        )
+
+    def projector(self) -> Workload:
+        """`patches` is the merged ones, and the first width is that of one merged patch."""
+        first, *inner, last = self.shape.widths
+
+        def make() -> Any:
+            if not inner:
+                return torch.nn.Sequential(self._norm(first), torch.nn.Linear(first, last, bias=False))
+            width = self.tensor.share(inner[0])
+            mlp = torch.nn.Sequential(
+                torch.nn.Linear(first, width), torch.nn.GELU(), torch.nn.Linear(width, last)
+            )
+            return torch.nn.Sequential(self._norm(first), Sharded(mlp, self.tensor))
+
+        projector = self._made(make)
+        return Workload(projector, projector, (*self.hidden_shape[:2], first))

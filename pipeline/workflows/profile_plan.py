@@ -1,0 +1,244 @@
+"""Turns the options of `stagewise profile` into the plan that the worker follows."""
+
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pipeline.analytic.images import image_notes
+from pipeline.analytic.settings import default_settings
+from pipeline.profiler.arguments import megatron_options, mindspeed_arguments
+from pipeline.profiler.shapes import block_shapes, left_out_note
+from pipeline.profiler.worker.mindspeed_versions import entry_points_of
+from pipeline.profiler.worker.plan import Plan, SweepError
+from pipeline.spec.checks import check_size
+from pipeline.spec.errors import InputError
+from pipeline.spec.model import Model, model_to_dict
+from pipeline.spec.profile import Setting
+from pipeline.spec.units import DTYPE_BYTES, parse_size_bytes
+from pipeline.spec.vision import Images
+from pipeline.workflows.catalog import find_model, images_from_options
+
+_MICRO_BATCHES = (1, 2, 4)
+_LARGEST_NODE = 16
+"""The default tp goes up to the devices of a node, which the worker counts for itself."""
+_TINKERS_VERSION = "1.1"
+
+
+@dataclass(frozen=True)
+class ProfileRequest:
+    """The options of `stagewise profile`, by name. An empty axis means all that is legal."""
+
+    model: str | None = None
+    script: Path | None = None
+    variables: Mapping[str, str] = field(default_factory=dict)
+    seq_lens: tuple[int, ...] = ()
+    framework: str | None = None
+    framework_version: str | None = None
+    framework_path: Path | None = None
+    full_tune: bool = False
+    tp: tuple[int, ...] = ()
+    sp: tuple[bool, ...] = ()
+    cp: tuple[int, ...] = ()
+    ep: tuple[int, ...] = ()
+    etp: tuple[int, ...] = ()
+    micro_batches: tuple[int, ...] = ()
+    dtype: str | None = None
+    attention: str | None = None
+    images: int | None = None
+    image_size: str | None = None
+    image_min_pixels: int | None = None
+    image_max_pixels: int | None = None
+    train_vision: bool | None = None
+    devices: int | None = None
+    repeats: int = 10
+    timeout: int = 600
+    memory_limit: str | None = None
+    links: bool = True
+    trace_only: bool = False
+    name: str | None = None
+    device: str | None = None
+    cluster: str | None = None
+    tags: Mapping[str, str] = field(default_factory=dict)
+    output: Path | None = None
+
+    def command(self) -> str:
+        """As one would type it, without the options that are at their defaults."""
+        spelled = {"variables": "set", "seq_lens": "seq-len", "micro_batches": "micro-batch", "tags": "tag"}
+        words, defaults = ["stagewise", "profile"], vars(ProfileRequest())
+        for name, value in vars(self).items():
+            option = spelled.get(name, name.replace("_", "-"))
+            value = (value[0] if len(value) == 1 else ()) if name == "sp" else value
+            if value == defaults[name] or (name == "train_vision" and not value):
+                continue
+            if isinstance(value, bool):
+                words.append(f"--{option}" if value else f"--no-{option}")
+            elif isinstance(value, Mapping):
+                words += [word for key, text in value.items() for word in (f"--{option}", f"{key}={text}")]
+            else:
+                words += [
+                    f"--{option}",
+                    ",".join(map(str, value)) if isinstance(value, tuple) else str(value),
+                ]
+        return shlex.join(words)
+
+
+class Subject(NamedTuple):
+    """What is to be profiled, from the options and the script together."""
+
+    model: Model
+    images: Images | None
+    seq_lens: tuple[int, ...]
+    framework: str
+    dtype: str | None
+    attention: str | None
+    script_words: tuple[str, ...] | None
+    notes: tuple[str, ...]
+
+
+def _choice(option: str, text: str | None, known: Sequence[str]) -> str | None:
+    if text is not None and text.strip().lower() not in known:
+        raise InputError(f"Unknown {option} {text!r}. Use one of {', '.join(known)}.")
+    return text and text.strip().lower()
+
+
+def _check_numbers(request: ProfileRequest) -> None:
+    axes = {axis: getattr(request, axis) for axis in ("tp", "cp", "ep", "etp")}
+    axes |= {"seq-len": request.seq_lens, "micro-batch": request.micro_batches}
+    axes |= {name: [getattr(request, name)] for name in ("devices", "repeats", "timeout")}
+    for option, values in axes.items():
+        for value in values:
+            if value is not None:
+                check_size(f"--{option}", value)
+
+
+def find_subject(request: ProfileRequest) -> Subject:
+    _check_numbers(request)
+    if (request.model is None) == (request.script is None):
+        raise InputError("Say what to profile with one of --model and --script.")
+    framework = request.framework and request.framework.strip().lower()
+    if not framework and (request.framework_path or request.full_tune or os.environ.get("ML_VERSION")):
+        framework = None if request.trace_only else "mindspeed"
+    dtype = _choice("--dtype", request.dtype, list(DTYPE_BYTES))
+    attention = _choice("--attention", request.attention, ["flash", "unfused"])
+    seq_lens, words, notes = tuple(dict.fromkeys(request.seq_lens)), None, tuple[str, ...]()
+    if request.script is None:
+        model = find_model(request.model or "")
+    else:
+        from pipeline.workflows.script import read_script
+
+        job = read_script(request.script, request.variables)
+        if job.model is None:
+            raise InputError(job.missing["model"])
+        if not seq_lens and job.seq_len is None:
+            raise InputError(job.missing["seq_len"])
+        model, words, notes = job.model, job.arguments, tuple(job.notes)
+        seq_lens, dtype = seq_lens or (job.seq_len or 0,), dtype or job.dtype
+        if not framework and not request.trace_only:
+            framework = job.target.framework if job.target else "megatron"
+        if framework in ("torch", None) or (framework == "megatron" and job.attention == "unfused"):
+            attention = attention or job.attention
+    if not seq_lens:
+        raise InputError(
+            "Give the sequence length to measure, as --seq-len 4096, or several: --seq-len 4096,8192."
+        )
+    sizes = request.image_size, request.image_min_pixels, request.image_max_pixels
+    images = images_from_options(model, request.images, *sizes, request.train_vision)
+    images = images if images and images.count else None
+    return Subject(model, images, seq_lens, framework or "torch", dtype, attention, words, notes)
+
+
+def _settings(request: ProfileRequest, subject: Subject, devices_per_node: int) -> list[Setting]:
+    """Those that suit every sequence length."""
+    axes = {axis: getattr(request, axis) for axis in ("tp", "sp", "cp", "ep", "etp")}
+    if request.sp == (True,) and (not request.tp or set(request.tp) != {1}):
+        axes["sp"] = ()  # Sequence parallelism wherever it exists; tp 1 has none.
+    lists = [
+        default_settings(subject.model, seq_len, devices_per_node, **axes) for seq_len in subject.seq_lens
+    ]
+    settings = [setting for setting in lists[0] if all(setting in others for others in lists)]
+    return [setting for setting in settings if setting.sp or setting.tp == 1 or request.sp != (True,)]
+
+
+def _mindspeed_options(request: ProfileRequest, subject: Subject, notes: list[str]) -> dict[str, Any]:
+    version = request.framework_version or os.environ.get("ML_VERSION")
+    if not version:
+        notes.append(f"MindSpeed version {_TINKERS_VERSION} was assumed: --framework-version was not given.")
+    version = version or _TINKERS_VERSION
+    full_tune = request.full_tune or os.environ.get("IS_TUNE", "0").strip().lower() not in ("0", "", "false")
+    try:
+        entry_points_of(version, full_tune)
+    except SweepError as error:
+        raise InputError(str(error)) from None
+    words, path = subject.script_words, request.framework_path
+    if full_tune and words is None:
+        raise InputError("Full fine-tuning takes its data from a launch script. Give it with --script.")
+    return {
+        "version": version,
+        "full_tune": full_tune,
+        "path": path and str(path.absolute()),
+        "arguments": mindspeed_arguments(
+            subject.model, words, max(subject.seq_lens), subject.dtype, subject.attention
+        ),
+        "reads_data": words is not None,
+    }
+
+
+def make_plan(request: ProfileRequest, subject: Subject, devices_per_node: int = _LARGEST_NODE) -> Plan:
+    model, images, framework = subject.model, subject.images, subject.framework
+    notes = image_notes(model.vision, images, min(subject.seq_lens))
+    if framework == "mindspeed":
+        options = _mindspeed_options(request, subject, notes)
+    elif request.framework_path or request.full_tune:
+        raise InputError(f"--framework-path and --full-tune are for mindspeed, not {framework}.")
+    else:
+        options = megatron_options(subject.script_words)
+    if framework != "mindspeed" or subject.script_words is None:
+        notes += left_out_note(model, images, framework)
+    settings = _settings(request, subject, devices_per_node)
+    dense = list(dict.fromkeys(setting._replace(ep=1, etp=setting.tp) for setting in settings))
+    blocks = model.blocks(images)
+    labels = {
+        "device": request.device,
+        "cluster": request.cluster,
+        "framework_version": request.framework_version,
+    }
+    info = {
+        "name": request.name or f"{model.name}-{'traced' if request.trace_only else framework}",
+        "model": model.name,
+        "blocks": [asdict(block) for block in blocks],
+        "shape": model_to_dict(model),
+        "command": request.command(),
+        "tags": dict(request.tags),
+        "notes": notes,
+        **{key: value for key, value in labels.items() if value},
+    }
+    return Plan(
+        framework=framework,
+        shapes=block_shapes(model, images),
+        settings={
+            block.name: [
+                (one.tp, one.sp, one.cp, one.ep, one.etp)
+                for one in (settings if model.has_experts(block) else dense)
+            ]
+            for block in blocks
+        },
+        micro_batches=list(
+            dict.fromkeys(request.micro_batches or ((1,) if request.trace_only else _MICRO_BATCHES))
+        ),
+        seq_lens=list(subject.seq_lens),
+        info=info,
+        options=options,
+        dtype=subject.dtype,
+        attention=subject.attention,
+        links=request.links and not request.trace_only,
+        trace=request.trace_only,
+        repeats=request.repeats,
+        warmup=min(3, request.repeats),
+        timeout_s=request.timeout,
+        memory_limit_bytes=parse_size_bytes(request.memory_limit, "--memory-limit")
+        if request.memory_limit
+        else None,
+    )

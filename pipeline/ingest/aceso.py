@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import cast
 
-from pipeline.ingest.block_rows import COST_COLUMNS, block_cost, dense_blocks, read_p2p, to_bytes
+from pipeline.ingest.block_rows import COST_COLUMNS, P2P_FILES, block_cost, dense_blocks, read_p2p, to_bytes
 from pipeline.ingest.native import check_all_measured
 from pipeline.ingest.reader import Hints, Reader, files_in
 from pipeline.ingest.table import Row, keyword, read_table
@@ -53,10 +53,8 @@ def _read_model(prefix: Path, hints: Hints) -> Profile:
     name = re.sub(r"(?<=\d)_(?=\d)", ".", prefix.name.lower()).replace("_", "-")
     hidden, seq_len = _sizes(costs) or (None, None)
     shape = _published_shape(prefix.name.lower(), name, hidden)
-    if shape:
-        hints.notify(
-            f"Aceso's files name no device. Its published ones are from a {_PUBLISHED_DEVICE}; --device corrects that."
-        )
+    if shape and not hints.device:
+        hints.notify(f"Aceso's files name no device; its authors' {_PUBLISHED_DEVICE} is assumed (--device).")
     layers = shape.layers if shape else _given_layers(prefix, hints, tables)
     seq_len = seq_len or hints.seq_len
     if seq_len is None:
@@ -183,13 +181,22 @@ def _read_collectives(files: Mapping[str, Path], model: str) -> list[LinkSample]
 
 def _source(file: Path) -> Path:
     match = _OPERATORS.fullmatch(file.name)
-    return file.with_name(match["model"]) if match else file
+    return file.with_name(f"{match['model']}_*") if match else file
 
 
-def _read(prefix: Path, hints: Hints) -> Sequence[Profile]:
-    return [_read_model(prefix, hints)]
+def _read(pattern: Path, hints: Hints) -> Sequence[Profile]:
+    return [_read_model(pattern.with_name(pattern.name.removesuffix("_*")), hints)]
+
+
+def _is_companion(pattern: Path, file: Path) -> bool:
+    name = file.name.lower()
+    return name in P2P_FILES or name.startswith("prim_" + pattern.name.lower().removesuffix("*"))
 
 
 READER = Reader(
-    "Aceso", lambda file: bool(_OPERATORS.fullmatch(file.name)), _read, source=_source, profile_folder=True
+    "Aceso",
+    lambda file: bool(_OPERATORS.fullmatch(file.name)),
+    _read,
+    source=_source,
+    companion=_is_companion,
 )

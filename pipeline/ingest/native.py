@@ -165,4 +165,10 @@ def _read(folder: Path, _: Hints) -> list[Profile | ClusterLinks]:
     return [read_folder(folder)]
 
 
-READER = Reader("native", _recognises, _read, source=lambda file: file.parent, profile_folder=True)
+READER = Reader(
+    "native",
+    _recognises,
+    _read,
+    source=lambda file: file.parent,
+    companion=lambda _, file: file.name.lower() == INFO,
+)

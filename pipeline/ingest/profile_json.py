@@ -63,7 +63,7 @@ def read_info(path: Path) -> ProfileInfo:
     document = validated(_Document, stated, path)
     blocks = tuple(Block(**block.model_dump()) for block in document.blocks)
     _check_blocks(path, blocks)
-    converted = {
+    converted: dict[str, Any] = {
         "blocks": blocks,
         "dtype": _dtype(path, document.dtype),
         "measured_at": _in_utc(document.measured_at) if document.measured_at else None,
@@ -71,7 +71,8 @@ def read_info(path: Path) -> ProfileInfo:
         "notes": tuple(document.notes),
         "shape": _shape(path, document.shape) if document.shape else None,
     }
-    info = ProfileInfo(**{key: None if value == "" else value for key, value in document} | converted)
+    plain: dict[str, Any] = {key: None if value == "" else value for key, value in document}
+    info = ProfileInfo(**plain | converted)
     if info.shape and info.shape.layers != info.layers:
         raise InputError(f"{path}: shape has {info.shape.layers} layers, but blocks has {info.layers}.")
     return info

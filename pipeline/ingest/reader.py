@@ -14,6 +14,7 @@ class Hints:
     """Facts that the user gives. A reader takes one only where the files leave it open."""
 
     shape: Model | None = None
+    device: str | None = None
     layers: int | None = None
     seq_len: int | None = None
     collective: LinkOp | None = None
@@ -33,7 +34,6 @@ class ClusterLinks:
     """A benchmark of a cluster's links, which belongs to no model."""
 
     samples: tuple[LinkSample, ...]
-    cluster: str | None = None
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,8 @@ class Reader:
     """The values in what `source` gives."""
     source: Callable[[Path], Path] = lambda file: file
     """What to read for a recognised file. Files with one source, as those of a profile, are read once."""
-    profile_folder: bool = False
+    companion: Callable[[Path, Path], bool] | None = None
+    """For a format of several files: whether a file that is not recognised by itself belongs to a source."""
 
 
 def files_in(folder: Path) -> dict[str, Path]:

@@ -94,10 +94,10 @@ def read_text(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def read_head(path: Path, limit: int = MAX_LOG_BYTES) -> str:
+def read_head(path: Path, size: int = HEAD_BYTES) -> str:
     """The start of a file, to recognise its format by."""
-    with open_text(path, limit) as stream:
-        return without_colours(UNDECODED.sub("\ufffd", stream.read(HEAD_BYTES)))
+    with open_text(path, MAX_LOG_BYTES) as stream:
+        return without_colours(UNDECODED.sub("\ufffd", stream.read(size)))
 
 
 def read_lines(path: Path, limit: int = MAX_LOG_BYTES) -> Iterator[tuple[int, str]]:

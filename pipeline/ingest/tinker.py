@@ -8,7 +8,7 @@ from statistics import median
 
 from pydantic import BaseModel
 
-from pipeline.ingest.block_rows import COST_COLUMNS, block_cost, dense_blocks, read_p2p
+from pipeline.ingest.block_rows import COST_COLUMNS, P2P_FILES, block_cost, dense_blocks, read_p2p
 from pipeline.ingest.document import Count, validated
 from pipeline.ingest.native import check_all_measured
 from pipeline.ingest.reader import Hints, Reader, files_in
@@ -19,6 +19,8 @@ from pipeline.spec.limits import MAX_BLOCKS, check_limit
 from pipeline.spec.profile import BlockSample, Profile, ProfileInfo, Setting
 
 _DATA = "profiled_data.csv"
+_MODEL_INFO = re.compile(r"model_info.*\.json")
+_TASK = re.compile(r"version_.*\.json")
 _FAILURE_MARK = 1e9
 _UNKNOWN_LAYERS = 1
 _BEIJING = timezone(timedelta(hours=8))
@@ -101,10 +103,10 @@ def _only(tables: Sequence[Path], folder: Path) -> Path:
 
 
 def _read_model_info(folder: Path, files: Mapping[str, Path], seq_len: int | None) -> _ModelInfo:
-    paths = [path for name, path in files.items() if re.fullmatch(r"model_info.*\.json", name)]
+    paths = [path for name, path in files.items() if _MODEL_INFO.fullmatch(name)]
     if not paths:
         raise InputError(
-            f"{folder} has no model_info_seq<LENGTH>.json, which gives the sequence length, dtype and layers. "
+            f"{folder} has no model_info_seq<LENGTH>.json, with the sequence length, dtype and layers. "
             f"Copy it from where Tinker wrote {_DATA}."
         )
     infos = [validated(_ModelInfo, read_json(path), path) for path in paths]
@@ -129,7 +131,7 @@ def _layers(folder: Path, stated: _ModelInfo, hints: Hints) -> int:
 
 
 def _read_task(files: Mapping[str, Path]) -> _Task:
-    paths = [path for name, path in files.items() if re.fullmatch(r"version_.*\.json", name)]
+    paths = [path for name, path in files.items() if _TASK.fullmatch(name)]
     return validated(_Task, read_json(paths[-1]), paths[-1]) if paths else _Task()
 
 
@@ -193,10 +195,15 @@ def _recognises(file: Path) -> bool:
     return header is not None and wanted <= set(header.columns)
 
 
+def _is_companion(_: Path, file: Path) -> bool:
+    name = file.name.lower()
+    return name in P2P_FILES or bool(_MODEL_INFO.fullmatch(name) or _TASK.fullmatch(name))
+
+
 READER = Reader(
     "Tinker",
     _recognises,
     lambda folder, hints: [read_tinker(folder, hints)],
     source=lambda file: file.parent,
-    profile_folder=True,
+    companion=_is_companion,
 )

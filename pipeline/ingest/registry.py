@@ -1,0 +1,149 @@
+"""Finds the format of each file under the paths given. A new format is one Reader in READERS."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from pipeline.ingest import aceso, link_benchmarks, native, tinker
+from pipeline.ingest.inference_runs import looks_like_inference_runs, read_inference_runs
+from pipeline.ingest.megatron_log import read_log
+from pipeline.ingest.megatron_log_scan import has_log_marks
+from pipeline.ingest.reader import Hints, Reader
+from pipeline.ingest.runs_csv import looks_like_runs, read_runs
+from pipeline.ingest.table import find_header
+from pipeline.ingest.text import HEAD_BYTES, read_head
+from pipeline.spec.errors import InputError
+from pipeline.spec.run import MeasuredRun
+from pipeline.spec.units import MIB
+
+_MOST_NAMED = 5
+_MEASUREMENTS = ("status", "step_time_s", "peak_memory_gib")
+_LOG_HEAD_BYTES = 64 * MIB
+
+
+def _notifying(
+    read: Callable[[Path], tuple[list[MeasuredRun], list[str]]],
+) -> Callable[[Path, Hints], list[MeasuredRun]]:
+    def read_and_notify(path: Path, hints: Hints) -> list[MeasuredRun]:
+        runs, notices = read(path)
+        for notice in notices:
+            hints.notify(notice)
+        return runs
+
+    return read_and_notify
+
+
+def _is_log(file: Path) -> bool:
+    """NCCL's and the launcher's chatter can push a log's first mark far down."""
+    head = read_head(file)
+    return has_log_marks(head) or (
+        len(head) > HEAD_BYTES // 2 and has_log_marks(read_head(file, _LOG_HEAD_BYTES))
+    )
+
+
+_LOG = Reader("Megatron log", _is_log, _notifying(read_log))
+_RUNS = Reader("training runs", lambda file: looks_like_runs(read_head(file)), _notifying(read_runs))
+
+READERS = (
+    native.READER,
+    tinker.READER,
+    aceso.READER,
+    link_benchmarks.READER,
+    _LOG,
+    Reader("inference runs", looks_like_inference_runs, lambda file, _: read_inference_runs(file)),
+    _RUNS,
+)
+"""The first that recognises a file reads it."""
+
+_FORMATS = (
+    "Stagewise reads native, Tinker and Aceso profile folders, the output of nccl-tests, rccl-tests and "
+    "hccl_test, Megatron training logs, and CSV files of measured runs (see docs/formats.md)."
+)
+
+
+class Source(NamedTuple):
+    reader: Reader
+    path: Path
+
+
+def find_sources(paths: Iterable[Path], notify: Callable[[str], None]) -> list[Source]:
+    """What there is to read, each thing once. A path that holds nothing is refused."""
+    sources: dict[tuple[str, Path], Source] = {}
+    for path in paths:
+        found = list(_in_folder(path, notify)) if os.path.isdir(path) else [_of_named_file(path)]  # noqa: PTH112
+        if not found:
+            raise InputError(f"{path} holds nothing to ingest. {_FORMATS}")
+        for source in found:
+            sources.setdefault((source.reader.name, source.path.resolve()), source)
+    return list(sources.values())
+
+
+def _of_file(file: Path) -> Source | None:
+    return next((Source(reader, reader.source(file)) for reader in READERS if reader.recognises(file)), None)
+
+
+def _of_named_file(file: Path) -> Source:
+    head = read_head(file)
+    if source := _of_file(file):
+        return source
+    if not head.strip():
+        raise InputError(f"{file} is empty.")
+    # A shell pattern such as profile/* also names the files that go with a profile's main table.
+    if owners := {source for source in _in_files(list(file.parent.iterdir()))[0] if _owns(source, file)}:
+        return min(owners, key=lambda source: source.path)
+    raise InputError(f"{file} is in no known format. {_FORMATS}")
+
+
+def _owns(source: Source, file: Path) -> bool:
+    return source.reader.companion is not None and source.reader.companion(source.path, file)
+
+
+def _in_folder(top: Path, notify: Callable[[str], None]) -> Iterator[Source]:
+    unread: list[Path] = []
+    seen = set()
+    for folder, subfolders, names in os.walk(top, onerror=_refuse, followlinks=True):
+        real = Path(folder).resolve()
+        subfolders[:] = [] if real in seen else sorted(filter(_is_visible, subfolders))
+        if real in seen:
+            continue
+        seen.add(real)
+        sources, others = _in_files([Path(folder, name) for name in sorted(filter(_is_visible, names))])
+        profiles = [source for source in sources if source.reader.companion]
+        unread += [file for file in others if not any(_owns(source, file) for source in profiles)]
+        for source in sources:
+            if source.reader is _RUNS and not find_header(read_head(source.path), _MEASUREMENTS):
+                unread.append(source.path)  # Some other table of layouts. Naming the file still reads it.
+            elif source.reader is _RUNS and profiles:
+                # Such a table may lack the model's shape: the profile beside it stands in, if asked to.
+                notify(f"To store the measured runs too: stagewise ingest {source.path} --profile PROFILE")
+            else:
+                yield source
+    if unread:
+        names = [str(file.relative_to(top)) for file in unread[:_MOST_NAMED]]
+        more = f" and {len(unread) - _MOST_NAMED:,} more" if len(unread) > _MOST_NAMED else ""
+        notify(f"Left out of {top}, as in no known format: {', '.join(names)}{more}.")
+
+
+def _in_files(files: Sequence[Path]) -> tuple[list[Source], list[Path]]:
+    """The sources among a folder's files, and the files that no reader knows."""
+    sources: dict[Source, None] = {}
+    others = []
+    for file in files:
+        try:
+            source = _of_file(file)
+        except InputError:  # An archive, a checkpoint or a socket: not text that we could be meant to read.
+            source = None
+        if source:
+            sources[source] = None
+        else:
+            others.append(file)
+    return list(sources), others
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith((".", "__MACOSX"))
+
+
+def _refuse(error: OSError) -> None:
+    raise InputError(f"{error.filename} cannot be read: {error.strerror}.")

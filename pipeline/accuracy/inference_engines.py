@@ -52,3 +52,19 @@ def choose_engine(name: str | None, calibration: InferenceCalibration | None = N
     known, wanted = {**engine_presets(), **own}, engine_key(name)
     key = next(key for key in engine_lineage(wanted) if key in known)
     return EngineChoice(known[key], calibration.name if calibration and key in own else None, key == wanted)
+
+
+def engine_notes(name: str | None, choice: EngineChoice, device: str) -> list[str]:
+    """Where the constants rest on runs that were not like this one."""
+    fit, notes = choice.fit, []
+    if not choice.is_exact:
+        notes.append(
+            f"Warning: no constants were fitted for the engine {name!r}, so those of {fit.engine} stand in. "
+            f"The presets are {', '.join(engine_presets())}."
+        )
+    if device not in fit.devices:
+        notes.append(
+            f"The {fit.engine} constants were fitted on {', '.join(fit.devices)}. On {device} they are "
+            "unchecked; `stagewise calibrate` fits them to your own runs."
+        )
+    return notes

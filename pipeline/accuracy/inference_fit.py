@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.accuracy.inference_engines import GENERIC, engine_lineage
+from pipeline.accuracy.inference_errors import summarise
 from pipeline.analytic.inference_passes import demands, phase_tasks, terms
 from pipeline.spec.inference import SHARES, Deployment, EngineConstants, total_latency
+from pipeline.spec.inference_run import EngineFit
 
 ROBUST_ERROR = 0.05
 """A run that misses by more than this pulls on the fit no harder for it."""
@@ -123,3 +125,21 @@ def left_out_errors(
             own = _nearest(observations[index].engine, fitted) or fitted[GENERIC]
             errors[:, index] = [run.ratios(constants)[0][0] - 1 for constants in (own, fitted[GENERIC])]
     return LeftOut(*errors)
+
+
+def fit_with_evidence(
+    observations: Sequence[Observation], priors: Mapping[str, EngineConstants] | None = None
+) -> tuple[tuple[EngineFit, ...], LeftOut | None]:
+    """The fit to all the runs, and the errors with a fifth of them left out at a time (None for one run)."""
+    count = len(observations)
+    left_out = left_out_errors(observations, row_folds(count), priors) if count > 1 else None
+    fits = []
+    for engine, constants in fit_engines(observations, priors).items():
+        own = [index for index, run in enumerate(observations) if engine in (run.engine, GENERIC)]
+        devices = tuple(sorted({observations[index].deployment.device.name for index in own}))
+        errors = (
+            (left_out.engine_unknown if engine == GENERIC else left_out.engine_known)[own] if left_out else ()
+        )
+        median = summarise(errors).median_error
+        fits.append(EngineFit(engine, constants, len(own), devices, median and round(median, 4)))
+    return tuple(fits), left_out

@@ -13,9 +13,7 @@ from pipeline.spec.model import Model
 _SHAPE = ("layers", "hidden", "ffn_hidden", "gated_mlp", "heads", "vocab")
 
 
-def deployment_of(
-    setup: InferenceSetup, device: Device, preset: Model | None, limit_bytes: int
-) -> Deployment:
+def deployment_of(setup: InferenceSetup, device: Device, preset: Model | None) -> Deployment:
     """`preset` is the model of the run's name, if there is one. Raises InputError if it cannot be priced."""
     batch, input_len, output_len = _stated(setup, ("batch", "input_len", "output_len"))
     dtype, bytes_per_param = choose_widths(device, setup.dtype, None)
@@ -23,7 +21,7 @@ def deployment_of(
         model=_model(setup, preset),
         device=replace(device, devices_per_node=setup.devices_per_node or device.devices_per_node),
         dtype=dtype,
-        memory_limit_bytes=limit_bytes,
+        memory_limit_bytes=device.memory_bytes,
         batch=batch,
         seq_len=input_len,
         generate_len=output_len,

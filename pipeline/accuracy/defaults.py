@@ -17,6 +17,7 @@ from pipeline.spec.runtime import Runtime
 
 CONSTANTS_FILE = Path(__file__).with_name("constants.toml")
 BASE = "base"
+SEEN = "runs_by_generation"
 
 _EFFICIENCY = frozenset(field.name for field in fields(Efficiency))
 _RUNTIME = frozenset(field.name for field in fields(Runtime))
@@ -50,12 +51,9 @@ class Constants:
         values = self.values(device, framework)
         used = _RUNTIME if source == "estimated" else _OF_MEMORY
         chosen: dict[str, Any] = {name: values[name] for name in used.intersection(values)}
-        seen = (
-            device is not None and device.generation in self.tables["seen"] and framework.name in self.tables
-        )
-        errors = self.tables[
-            "error." + ("measured" if source != "estimated" else "seen" if seen else "unseen")
-        ]
+        seen = device and device.generation in self.tables.get(SEEN, ()) and framework.name in self.tables
+        kind = "error_measured" if source != "estimated" else "error_seen" if seen else "error_unseen"
+        errors = self.tables.get(kind, {})
         return Runtime(**{**framework.runtime, **chosen, **errors})
 
     def unstated_network(self, framework: Framework) -> float:

@@ -24,7 +24,9 @@ class Framework:
     """Fields of `Runtime` in which it differs from Megatron."""
 
 
-MEGATRON_CORE = Framework("megatron-core", r"megatron|mcore|nemo|primus")
+MEGATRON_CORE = Framework(
+    "megatron-core", r"megatron|mcore|nemo|primus", runtime={"placeholder_gradients": True}
+)
 UNKNOWN = Framework("unknown", r"")
 FRAMEWORKS = (
     Framework("megatron-deepspeed", r"deepspeed", Kernels("unfused"), True, runtime={"splits_sends": True}),

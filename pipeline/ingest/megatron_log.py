@@ -67,6 +67,7 @@ def _setup(args: Arguments, remarks: list[str]) -> RunSetup:
         flash_attention=read_attention(args) == "flash",
         dtype=read_dtype(args),
         fused_cross_entropy=args.is_on("cross_entropy_loss_fusion"),
+        cross_entropy_fusion_impl=args.text("cross_entropy_fusion_impl") or "native",
         cp_type=None if strategy.layout.cp == 1 else "all_to_all" if by_heads else "ring",
         **layout,
     )

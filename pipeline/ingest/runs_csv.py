@@ -71,6 +71,7 @@ def _setup(row: Row) -> RunSetup:
         layers_per_stage=_counts(row, "layers_per_stage") if row.has("layers_per_stage") else None,
         recompute=_recompute(row),
         dtype=_word(row, "dtype", _DTYPES),
+        cross_entropy_fusion_impl=_word(row, "cross_entropy_fusion_impl", {}),
         cp_type=_word(row, "cp_type", _CP_TYPES),
         **values,
     )

@@ -40,13 +40,11 @@ def contributions(problem: Problem, strategy: Strategy) -> list[Contribution]:
     shares["step overhead", "optimizer"] = problem.runtime.step_overhead_s
 
     point = model.point_of(layout)
-    hops_s = model.traffic.hop_s(
-        layout.pp, layout.vpp, np.array([point.send_bytes]), np.array([[layout.overlap]])
-    )
+    hop_s = 0.0
     for chunk, crosses in enumerate(model.traffic.crossings(layout.pp, layout.vpp)):
-        shares[f"send_recv {scope(1 + crosses)}", "send"] += float(
-            hops_s[0, chunk] * passes[chunk : chunk + 2].sum()
-        )
+        # A chunk's sends are the hop before it and the hop after it.
+        hop_s = float(costs.send_s[0, chunk]) - hop_s
+        shares[f"send_recv {scope(1 + crosses)}", "send"] += hop_s * float(passes[chunk : chunk + 2].sum())
     op = "reduce_scatter + all_gather" if layout.zero else "all_reduce"
     nodes = max(group.nodes for group in model.groups(layout, point))
     shares[f"{op} {scope(nodes)}", "gradient_sync"] = float(heaviest @ figure[Figure.SYNC_S])

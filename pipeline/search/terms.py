@@ -11,6 +11,7 @@ import numpy as np
 from pipeline.search.chain import Chain, Floats
 from pipeline.search.figures import Figure
 from pipeline.spec.problem import Problem
+from pipeline.spec.profile import LEADING_ROLES
 from pipeline.spec.runtime import Runtime
 from pipeline.spec.units import DTYPE_BYTES
 
@@ -110,6 +111,8 @@ def block_figures(
     _hide_sync(figures, problem.runtime, layouts, micro_batches)
     _add_shared_table(figures, problem, chain, parameters * trained, grids)
     _add_gathered(figures, problem, layouts, parameters, trained)
+    if problem.runtime.placeholder_gradients and problem.profile.source == "estimated":
+        _add_placeholders(figures, chain, blocks)
     figures[..., Figure.WEIGHT_BYTES :] = np.rint(figures[..., Figure.WEIGHT_BYTES :])
     return figures
 
@@ -198,6 +201,7 @@ def _sync_s(
     scatters = np.where(layouts.zero >= 2, micro_batches, 1)
     gathers = np.where(layouts.zero == 3, 2 * micro_batches, 1)
     sharded = scatters * gradient * replicas.reduce_scatter + gathers * weight * replicas.all_gather
+    sharded = sharded * np.where(layouts.zero == 1, problem.runtime.sharded_sync_scale, 1)
     per_parameter = np.where(layouts.zero == 0, gradient * replicas.all_reduce, sharded)
     return np.asarray(parameters * per_parameter * problem.runtime.sync_scale)
 
@@ -225,6 +229,13 @@ def _add_shared_table(
     table_bytes = parameters[:, ends].min(axis=1, keepdims=True)
     table_bytes *= state_bytes(problem.profile.dtype, problem.runtime)[1]
     figures[:, ends, Figure.SYNC_S] += table_bytes * grids.tied_s_per_byte * problem.runtime.sync_scale
+
+
+def _add_placeholders(figures: Floats, chain: Chain, blocks: Blocks) -> None:
+    """All layers share one set. The embedding's own peak comes when little else is left in memory."""
+    dense_bytes = (blocks.weight_bytes - _given(blocks.expert_weight_bytes))[:, : chain.layer_kinds]
+    after_embedding = np.array([kind.role not in LEADING_ROLES for kind in chain.kinds])
+    figures[..., Figure.WORKSPACE_BYTES] += dense_bytes.max(axis=1, keepdims=True) * after_embedding
 
 
 def _add_gathered(

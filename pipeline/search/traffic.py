@@ -1,6 +1,6 @@
 """The links that a layout's sends and gradient traffic use, and how fast they are."""
 
-from functools import cache
+from functools import cache, lru_cache
 from math import log2
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ from pipeline.spec.profile import Label, LinkOp, weakest
 from pipeline.spec.strategy import Layout
 
 _COLLECTIVES: tuple[LinkOp, ...] = ("all_reduce", "reduce_scatter", "all_gather")
+# Validation prices thousands of runs over the same links.
+_link_curves = lru_cache(maxsize=32)(LinkCurves)
 
 
 class Group(NamedTuple):
@@ -25,7 +27,7 @@ class Group(NamedTuple):
 class Traffic:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        self._read = cache(LinkCurves(problem.curves.links).at)
+        self._read = cache(_link_curves(problem.curves.links).at)
         self._largest_bytes = max((point.bytes for point in problem.curves.links), default=2**30)
         shape = problem.profile.shape
         self._tied = bool(shape and shape.tied_embeddings)

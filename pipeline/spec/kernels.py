@@ -12,3 +12,5 @@ class Kernels(NamedTuple):
     cp_type: Literal["ring", "all_to_all"] = "ring"
     vocab_multiple: int = 128
     """Each tp rank's share of the vocabulary is padded to a multiple of this."""
+    compiled_loss: bool = False
+    """Megatron's `native` fusion of the loss. It is not in place, and briefly holds a second fp32 copy."""

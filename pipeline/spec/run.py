@@ -83,6 +83,8 @@ class RunSetup(NamedTuple):
     flash_attention: bool | None = None
     dtype: str | None = None
     fused_cross_entropy: bool | None = None
+    cross_entropy_fusion_impl: str | None = None
+    """As Megatron names it: te, or native."""
     cp_type: str | None = None
     overlap: bool | None = None
 

@@ -21,6 +21,8 @@ class Runtime:
     """Without sequence parallelism, the ranks of a tp group each send only their share between stages."""
     sync_scale: float = 1.0
     """Multiplies the time of gradient and parameter traffic."""
+    sharded_sync_scale: float = 1.0
+    """Multiplies it further at ZeRO 1, which frameworks implement with more or fewer copies."""
     step_overhead_s: float = 0.0
     """Per step: data loading, gradient norm and logging. It is counted with the optimizer."""
     hidden_share: float = 0.9
@@ -34,6 +36,8 @@ class Runtime:
     replica_buffer_bytes: float = 0.0
     shard_buffer_bytes: float = 0.0
     """Per parameter: further copies made for data-parallel traffic, at ZeRO 0 and at ZeRO 1."""
+    placeholder_gradients: bool = False
+    """Transformer Engine keeps a stand-in gradient for each shape of weight. A measured profile has them."""
     activation_scale: float = 1.0
     """Multiplies saved activations and workspace."""
     allocator_slack: float = 0.04

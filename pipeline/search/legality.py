@@ -42,6 +42,10 @@ def _plain_flags_only(target: Target) -> bool:
     return target.framework == "mindspeed" and target.core < (0, 12)
 
 
+def can_interleave(target: Target) -> bool:
+    return not _plain_flags_only(target)
+
+
 def setting_refusals(problem: Problem, setting: Setting, has_experts: bool) -> Iterator[Refusal]:
     """The rules that need only tp, sp, cp, ep and etp."""
     job, (tp, sp, cp, ep, etp) = problem.job, setting
@@ -118,7 +122,7 @@ def interleaving_refusals(problem: Problem, layout: Layout) -> Iterator[Refusal]
         count = job.global_batch // (layout.micro_batch * layout.dp)
         what = f"interleaving needs a multiple of pp {pp} micro-batches, not the {count} of global batch"
         yield Refusal("interleaving", f"{what} {_nearest(job.global_batch, unit)}")
-    if _plain_flags_only(job.target):
+    if not can_interleave(job.target):
         yield Refusal(TARGET, f"interleaving is not known to work on {job.target}")
 
 

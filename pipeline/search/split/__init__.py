@@ -1,0 +1,1 @@
+"""Finding the split of layers, and the recompute, with the least step time that fits."""

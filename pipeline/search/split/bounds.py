@@ -1,0 +1,112 @@
+"""Figures that no split of a layout can beat. They decide what is worth solving, and never drop a better plan."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.search.chain import Floats, Ints
+from pipeline.search.figures import Figure, LayoutCosts, Total
+from pipeline.search.load import over_laps
+
+_SLACK = 1 - 1e-9
+"""Keeps a bound below the exact figure despite rounding."""
+
+
+class Bounds(NamedTuple):
+    """All are [layout, recompute count]."""
+
+    step_s: Floats
+    level: Ints
+    """Some rank must hold at least this many layers."""
+    most: Ints
+    """No rank can hold more."""
+
+
+class Relaxed:
+    """Each layout made easier: only its bulkiest layers count for memory, each as the leanest among them."""
+
+    def __init__(self, costs: LayoutCosts) -> None:
+        self.costs, chain = costs, costs.chain
+        figures, totals = costs.figures[:, : chain.layer_kinds], costs.totals[:, : chain.layer_kinds]
+        bulk = totals[0, :, Total.STATE_BYTES]
+        order = np.argsort(-bulk)
+        kinds = order[: (np.cumsum(chain.counts[order]) * bulk[order]).argmax() + 1]
+        self.layers = int(chain.counts[kinds].sum())
+        self.layer = totals[:, kinds].min(axis=1)
+        self.any_layer = totals.min(axis=1)
+        kept = figures[..., Figure.ACTIVATION_BYTES] - figures[..., Figure.DROPPED_BYTES]
+        self.kept_bytes = kept[:, kinds].min(axis=1)
+        self.forward_s = figures[..., Figure.FORWARD_S].min(axis=1)
+        self.rebuilt_bytes = figures[..., Figure.DROPPED_BYTES].min(axis=1)
+        # A peak is at least any one moment, and at least their mean.
+        moments = costs.in_flight
+        self.held = np.maximum(moments.min(axis=3).max(axis=2), moments.mean(axis=2).min(axis=2))
+        self.pinned = over_laps(costs, costs.pinned_totals)
+        peaks = over_laps(costs, costs.pinned_peaks, np.maximum)
+        self.bare_bytes = (
+            self.pinned[..., Total.STATE_BYTES] + self.held * self.pinned[..., Total.ACTIVATION_BYTES]
+        )
+        transient = np.maximum(peaks[..., 1], figures[:, kinds, Figure.WORKSPACE_BYTES].min(axis=1)[:, None])
+        self.occupied_bytes = self.bare_bytes + transient
+        self.bare_bytes = self.bare_bytes + peaks[..., 1]
+        self.sum = (chain.counts @ costs.totals).T
+        self.sum[Total.TIME_S] += costs.send_s.sum(axis=1)
+
+    def bounds(self, limit_bytes: Floats, most_rerun: Ints, least_rerun: Ints) -> Bounds:
+        """For recompute counts between `least_rerun` and `most_rerun`, both [layout, column]."""
+        caps = np.sort(self._caps(limit_bytes, most_rerun, least_rerun > 0), axis=2)
+        below = np.cumsum(caps, axis=2) - caps
+        level = np.ceil((self.layers - below) / np.arange(self.costs.pp, 0, -1)).max(axis=2)
+        fits = (caps.sum(axis=2) >= self.layers) & (self.bare_bytes.max(axis=1) <= limit_bytes)[:, None]
+        step_s = np.where(fits, self._step_s(level, least_rerun) * _SLACK, np.inf)
+        most = caps[..., -1] + (self.costs.chain.layers - self.layers)
+        return Bounds(step_s, level.astype(np.int64), most.astype(np.int64))
+
+    def _caps(self, limit_bytes: Floats, count: Ints, reruns: NDArray[np.bool_]) -> Floats:
+        """[layout, column, stage]: the most layers that fit."""
+        state, saved = (self.layer[:, total, None] for total in (Total.STATE_BYTES, Total.ACTIVATION_BYTES))
+        kept = self.kept_bytes[:, None]
+        free = (limit_bytes[:, None] - self.occupied_bytes)[:, None]
+        free = free - (reruns * self.rebuilt_bytes[:, None])[..., None]
+        relief = (count * self.costs.vpp)[..., None] * (self.held * (saved - kept))[:, None]
+        all_rerun = free / np.maximum(state + self.held * kept, 1e-9)[:, None]
+        some_rerun = (free + relief) / np.maximum(state + self.held * saved, 1e-9)[:, None]
+        return np.asarray(np.clip(np.floor(np.minimum(all_rerun, some_rerun) + 1e-6), 0, self.layers))
+
+    def _step_s(self, level: Floats, count: Ints) -> Floats:
+        costs, (total_s, after_s) = self.costs, self.sum[:2, :, None]
+        pp, vpp, micro_batches = costs.pp, costs.vpp, costs.micro_batches[:, None]
+        low, high = self.pinned.min(axis=1).T[..., None], self.pinned.max(axis=1).T[..., None]
+        layer, forward_s = self.layer.T[..., None], self.forward_s[:, None]
+        # The fullest rank reruns its count, and so does every chunk between the ends, for at least one layer.
+        rerun_s = np.minimum(level, count + max(vpp - 2, 0) * (count > 0)) * forward_s
+        total_s = total_s + np.maximum(rerun_s, (count > 0) * max(costs.chunks - 2, 0) * forward_s)
+        slowest = np.maximum(level * layer[Total.TIME_S] + rerun_s + low[Total.TIME_S], total_s / pp)
+        slowest = np.maximum(slowest, high[Total.TIME_S])
+        heaviest = np.maximum(level * layer[Total.AFTER_S] + low[Total.AFTER_S], after_s / pp)
+        if vpp == 1:
+            return np.asarray(total_s + (micro_batches - 1) * slowest + heaviest)
+        chunk_s = np.maximum(slowest / vpp, np.ceil(level / vpp) * layer[Total.TIME_S])
+        return np.asarray(micro_batches * slowest + (pp - 1) * chunk_s + heaviest)
+
+    def widest(self, step_s: Floats) -> Floats:
+        """[layout]: a rank with more layers than this makes the step slower than `step_s`."""
+        costs = self.costs
+        repeats = costs.micro_batches - (costs.vpp == 1)
+        spare_s = step_s - self.sum[Total.TIME_S] * (costs.vpp == 1)
+
+        def most(layer: Floats) -> Floats:
+            each_s = repeats * layer[:, Total.TIME_S] + layer[:, Total.AFTER_S]
+            return np.asarray(np.floor(spare_s / np.maximum(each_s, 1e-30) + 1e-6))
+
+        return np.asarray(
+            np.minimum(most(self.any_layer), most(self.layer) + costs.chain.layers - self.layers)
+        )
+
+    def least_bytes(self, may_rerun: Floats) -> Floats:
+        """[layout]: no split has a lower peak. It is the level at which layers, as a fluid, just fit."""
+        saved = np.where(may_rerun, self.kept_bytes, self.layer[:, Total.ACTIVATION_BYTES])
+        each = np.maximum(self.layer[:, Total.STATE_BYTES, None] + self.held * saved[:, None], 1e-9)
+        fluid = (self.layers + (self.bare_bytes / each).sum(axis=1)) / (1 / each).sum(axis=1)
+        return np.asarray(np.maximum(fluid, self.bare_bytes.max(axis=1)) * _SLACK)

@@ -1,0 +1,105 @@
+"""The exact 1F1B split of any layers, with one recompute count or one per stage.
+
+The step time is the sum of the stage times, plus a multiple of the largest, plus the largest time spent
+after the pipeline. A dynamic program over (stage, first layer) finds the least that each of the three can be
+for the rest of the model. Together they bound every partial split from below, and a best-first walk
+under that bound reaches an optimal split, mostly without turning back.
+"""
+
+from heapq import heappop, heappush
+from math import inf
+
+import numpy as np
+
+from pipeline.search.chain import Floats, Ints
+from pipeline.search.figures import Total
+from pipeline.search.load import fitted_load
+from pipeline.search.split.task import Task
+
+_RERUN, _TIME, _AFTER, _MEMORY = range(4)
+
+
+def split_mixed(task: Task) -> Ints:
+    costs = task.costs
+    stages = _tabulate(task)
+    rest = _least_remaining(stages, costs.chain.layers)
+    fixed_s = costs.chain.counts @ costs.totals[..., Total.TIME_S].T + costs.send_s.sum(axis=1)
+    splits = np.zeros((len(costs), costs.pp), np.int64)
+    for row in np.flatnonzero(np.isfinite(rest[0, 0, _TIME])).tolist():
+        walk = _walk(
+            stages[..., row],
+            rest[..., row],
+            int(costs.micro_batches[row]) - 1,
+            task.cutoff_s[row] - fixed_s[row],
+        )
+        splits[row] = walk or 0
+    return splits
+
+
+def _tabulate(task: Task) -> Floats:
+    """[stage, first layer, layers, figure, row]; infinite where that stage cannot be."""
+    chain = task.costs.chain
+    # Identical layers cost the same wherever they start, so one start serves for all.
+    starts = np.arange(chain.layers + 1 if chain.layer_kinds > 1 else 1)[None, None, :, None]
+    sizes = np.arange(task.width + 1)[None, None, None]
+    load, _ = fitted_load(task.costs, starts, sizes, task.count, task.limit_bytes)
+    allowed = (load.memory_bytes <= task.limit_bytes[:, None, None, None]) & (
+        sizes >= task.least[:, None, None]
+    )
+    barrier = np.where(allowed, 0, np.inf)
+    stages = np.empty((*barrier.shape[1:], 4, len(barrier)))
+    for figure, values in enumerate((load.rerun_s, load.time_s, load.after_s, load.memory_bytes)):
+        np.add(values, barrier, out=stages[..., figure, :].transpose(3, 0, 1, 2))
+    return stages
+
+
+def _least_remaining(stages: Floats, layers: int) -> Floats:
+    """[stage, first layer, figure, row]: the least sum of reruns, and the least largest of the other figures."""
+    pp, starts, sizes = stages.shape[:3]
+    rest = np.full((pp + 1, layers + sizes, *stages.shape[3:]), np.inf)
+    rest[pp, layers] = 0
+    for stage in reversed(range(pp)):
+        # Only these starts can be reached from the front and still lead to the end.
+        low, high = max(0, layers - (pp - stage) * (sizes - 1)), min(layers, stage * (sizes - 1)) + 1
+        here = stages[stage, low:high] if starts > 1 else stages[stage]
+        later = rest[stage + 1, np.arange(low, high)[:, None] + np.arange(sizes)]
+        rerun = here[:, :, _RERUN] + later[:, :, _RERUN]
+        np.maximum(here, later, out=later)
+        later[:, :, _RERUN] = rerun
+        rest[stage, low:high] = later.min(axis=1)
+    return rest
+
+
+def _walk(stages: Floats, rest: Floats, repeats: int, cutoff_s: float) -> tuple[int, ...] | None:
+    """Best first; among equals, the deepest and then the leanest."""
+    pp, starts, sizes = stages.shape[:3]
+    least_rerun, slowest, heaviest, peak = rest[0, 0].tolist()
+    first_s = least_rerun + repeats * slowest + heaviest
+    # Rounding must not hide that two bounds are equal, or the walk would widen instead of going deep.
+    tick_s = max(first_s, 1e-30) * 1e-12
+    queue: list[tuple[int, int, float, int, float, float, float, tuple[int, ...]]]
+    queue = [(0, 0, peak, 0, 0.0, slowest, heaviest, ())] if first_s < cutoff_s else []
+    seen: dict[tuple[int, int, float, float], float] = {}
+    while queue:
+        _, depth, peak, start, rerun, slowest, heaviest, split = heappop(queue)
+        stage = -depth
+        if stage == pp:
+            return split
+        options = zip(
+            stages[stage, start if starts > 1 else 0].tolist(),
+            rest[stage + 1, start : start + sizes].tolist(),
+            strict=True,
+        )
+        for size, (here, later) in enumerate(options):
+            if here[_TIME] == inf or later[_TIME] == inf:
+                continue
+            slow = max(slowest, here[_TIME], later[_TIME]) if repeats else 0.0
+            heavy, redone = max(heaviest, here[_AFTER], later[_AFTER]), rerun + here[_RERUN]
+            bound_s = redone + later[_RERUN] + repeats * slow + heavy
+            state = (stage, start + size, slow, heavy)
+            if bound_s < cutoff_s and redone < seen.get(state, inf) - tick_s:
+                seen[state] = redone
+                memory = max(peak, here[_MEMORY], later[_MEMORY])
+                ticks = round((bound_s - first_s) / tick_s)
+                heappush(queue, (ticks, depth - 1, memory, start + size, redone, slow, heavy, (*split, size)))
+    return None

@@ -1,0 +1,160 @@
+"""Chooses the method for a group of layouts, and the recompute counts and table sizes worth trying."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from pipeline.search.chain import Floats, Ints
+from pipeline.search.figures import LayoutCosts, Total
+from pipeline.search.legality import SplitRule
+from pipeline.search.load import PER_STAGE
+from pipeline.search.split import listed
+from pipeline.search.split.bounds import Bounds, Relaxed
+from pipeline.search.split.interleaved import polish, split_by_rank
+from pipeline.search.split.mixed import split_mixed
+from pipeline.search.split.task import Plans, Task, evaluate, no_plans
+from pipeline.search.split.uniform import split_uniform
+
+ANY_COUNT = -2
+"""In place of a recompute count: the best single count for all stages."""
+_CELLS_AT_ONCE = 400_000
+"""Keeps each table to a few megabytes, whatever the model."""
+
+
+@dataclass(frozen=True)
+class Solver:
+    """Layouts of one pp and vpp."""
+
+    costs: LayoutCosts
+    rule: SplitRule
+    count: Ints
+    """Per layout: a recompute count, ANY_COUNT or PER_STAGE."""
+    quick: bool = False
+    """Settle for a good split where the exact one is slow to find."""
+
+    def take(self, rows: Ints) -> "Solver":
+        return replace(self, costs=self.costs.take(rows), count=self.count[rows])
+
+    @cached_property
+    def _least(self) -> Ints:
+        return np.array(self.rule.least_layers(self.costs.chunks))
+
+    @cached_property
+    def _relaxed(self) -> Relaxed:
+        return Relaxed(self.costs)
+
+    @property
+    def exact(self) -> bool:
+        few = listed.count_splits(self.costs.chain.layers, self._least) <= listed.FEW
+        return self.rule.form != "any" or few or (self.costs.vpp == 1 and not self.quick)
+
+    def least_bytes(self) -> Floats:
+        return self._relaxed.least_bytes((self.count != 0).astype(np.float64))
+
+    def least_step_s(self, limit_bytes: Floats) -> Floats:
+        """Infinite where the layout surely does not fit."""
+        return np.asarray(self._bounds(limit_bytes)[0].step_s.min(axis=1))
+
+    def _bounds(self, limit_bytes: Floats) -> tuple[Bounds, Ints]:
+        """A column per recompute count; the last stands for that count and all above it."""
+        layers, count = self.costs.chain.layers, self.count[:, None]
+        free = bool((count == ANY_COUNT).any())
+        columns = np.arange(min(-(-layers // self.costs.chunks) + 2, layers) + 1 if free else 1)
+        counts = np.where(count == ANY_COUNT, columns, count)
+        open_ended = (counts == PER_STAGE) | ((count == ANY_COUNT) & (columns == columns[-1]))
+        return self._relaxed.bounds(
+            limit_bytes, np.where(open_ended, layers, counts), np.maximum(counts, 0)
+        ), counts
+
+    def solve(self, limit_bytes: Floats, cutoff_s: float = np.inf) -> Plans:
+        """Each layout's fastest plan that fits, if that is under `cutoff_s`."""
+        costs, best = self.costs, no_plans(self.costs)
+        bounds, counts = self._bounds(limit_bytes)
+        everyone, column = np.arange(len(costs)), bounds.step_s.argmin(axis=1)
+        most = np.minimum(bounds.most, costs.chain.layers - np.sort(self._least)[: -costs.vpp].sum())
+
+        # First the most promising count in a narrow table. Its time rules out most counts and wide tables.
+        layer_s = np.maximum(self._relaxed.layer[:, Total.TIME_S], 1e-30)
+        pinned = self._relaxed.pinned[..., Total.TIME_S].sum(axis=1) / layer_s
+        narrow = (
+            bounds.level[everyone, column]
+            + np.ceil((pinned + costs.chain.layers - self._relaxed.layers) / costs.pp)
+            + 1
+        )
+        narrow = np.minimum(narrow, most[everyone, column]).astype(np.int64)
+        rows = np.flatnonzero(bounds.step_s[everyone, column] < cutoff_s)
+        tried = np.zeros(len(costs), np.int64)
+        tried[rows] = self._try(best, rows, counts[rows, column[rows]], narrow[rows], limit_bytes, cutoff_s)
+
+        target_s = np.minimum(best.step_s, cutoff_s)
+        widths = np.minimum(most, np.maximum(self._relaxed.widest(target_s), 0)[:, None]).astype(np.int64)
+        rows, wanted, widths = self._remaining(bounds.step_s < target_s[:, None], counts, widths)
+        new = (wanted != counts[rows, column[rows]]) | (widths > tried[rows])
+        self._try(best, rows[new], wanted[new], widths[new], limit_bytes, cutoff_s)
+        best.step_s[best.step_s >= cutoff_s] = np.inf
+        return best
+
+    def _remaining(self, promising: np.ndarray, counts: Ints, widths: Ints) -> tuple[Ints, Ints, Ints]:
+        """(layout, count, width) for each column still in the running, the open-ended one spelled out."""
+        promising = promising & ((self.count == ANY_COUNT)[:, None] | (np.arange(counts.shape[1]) == 0))
+        rows, columns = np.nonzero(promising)
+        wanted, width = counts[rows, columns], widths[rows, columns]
+        open_ended = (self.count[rows] == ANY_COUNT) & (columns == counts.shape[1] - 1)
+        copies = np.where(open_ended, np.maximum(width - wanted, 0) + 1, 1)
+        above = np.arange(copies.sum()) - np.repeat(np.cumsum(copies) - copies, copies)
+        return np.repeat(rows, copies), np.repeat(wanted, copies) + above, np.repeat(width, copies)
+
+    def _try(
+        self, best: Plans, rows: Ints, counts: Ints, widths: Ints, limit_bytes: Floats, cutoff_s: float
+    ) -> Ints:
+        """Solve these rows into `best`, in batches of like width. Returns the widths really used."""
+        costs = self.costs
+        widths = np.maximum(widths, max(-(-costs.chain.layers // costs.pp), int(self._least.max())))
+        order, used = np.argsort(-widths, kind="stable"), widths.copy()
+        while len(order):
+            width = int(widths[order[0]])
+            method, cells = self._method(width, bool((counts == PER_STAGE).any()))
+            alike = np.count_nonzero(2 * widths[order] >= width)
+            size = (
+                len(order)
+                if cells * len(order) < _CELLS_AT_ONCE // 10
+                else min(alike, _CELLS_AT_ONCE // cells + 1)
+            )
+            batch, order = np.sort(order[:size]), order[size:]
+            chosen, used[batch] = rows[batch], width
+            target_s = np.minimum(best.step_s[chosen], cutoff_s)
+            task = Task(costs.take(chosen), counts[batch], limit_bytes[chosen], target_s, self._least, width)
+            best.improve(chosen, evaluate(task, method(task)))
+        return used
+
+    def _method(self, width: int, per_stage: bool) -> tuple[Callable[[Task], Ints], int]:
+        """The method, and the table cells that it needs for a row."""
+        costs, layers = self.costs, self.costs.chain.layers
+        if self.rule.form == "even" or costs.chunks == 1:
+            splits = listed.even_splits(layers, costs.chunks)
+        elif self.rule.form == "first_last":
+            splits = listed.first_last_splits(layers, costs.pp, costs.vpp, width)
+        elif not self.exact:
+            return split_by_rank, 2 * costs.chunks * width
+        elif costs.vpp > 1:
+            splits = listed.every_split(layers, tuple(self._least.tolist()))
+        elif costs.chain.layer_kinds == 1 and not per_stage:
+            return split_uniform, costs.pp * (width + 1)
+        else:
+            return split_mixed, costs.pp * (width + 1) * (layers + 1 if costs.chain.layer_kinds > 1 else 4)
+        return lambda task: listed.split_listed(task, splits), costs.chunks * max(len(splits), 1)
+
+    def polish(self, row: int, plan: Plans, limit_bytes: float) -> None:
+        """Spend more on one inexact plan, in place."""
+        count, layers = self.count[row : row + 1], self.costs.chain.layers
+        task = Task(
+            self.costs.take(slice(row, row + 1)),
+            count,
+            np.array([limit_bytes]),
+            plan.step_s,
+            self._least,
+            layers,
+        )
+        polish(task, plan, np.arange(layers + 1) if count[0] == ANY_COUNT else count)

@@ -1,0 +1,255 @@
+"""Rewrites a launch script for a plan. An edit is kept only if the script then reads as it should."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from pipeline.ingest.megatron_args import flag_of
+from pipeline.ingest.megatron_args_model import read_layers
+from pipeline.launch import edits
+from pipeline.launch.command import Command, Option, split_options
+from pipeline.launch.flags import Settings, launch_settings, per_stage_counts
+from pipeline.launch.launcher import PER_STAGE_VARIABLE, environment_line, per_stage_setup, without_per_stage
+from pipeline.launch.obsolete import SWITCH, VALUE, obsolete_flags
+from pipeline.launch.script import Script, parse_script
+from pipeline.launch.shell.text import Text
+from pipeline.spec.errors import InputError
+from pipeline.spec.problem import Problem
+from pipeline.spec.strategy import Strategy
+
+_ANCHORS = ("pipeline_model_parallel_size", "tensor_model_parallel_size", "micro_batch_size", "num_layers")
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    code: str
+    notes: tuple[str, ...]
+
+
+def rewrite_script(
+    script: Script,
+    variables: Mapping[str, str],
+    problem: Problem,
+    strategy: Strategy,
+    environment: Mapping[str, str | None],
+) -> Rewritten:
+    if script.command.per_stage_counts:
+        script = parse_script(without_per_stage(script.code), script.origin, variables)
+    settings, implied = launch_settings(problem, strategy), _implied(script, strategy)
+    obsolete = {n: w for n, w in obsolete_flags(strategy, script.arguments()).items() if n not in settings}
+    words = {
+        name: SWITCH if value is None else VALUE for name, value in (implied | settings).items()
+    } | obsolete
+    for name, message in script.doubtful_flags().items():
+        if name in words:
+            raise InputError(message)
+    editor = _Editor(script, variables, words)
+    job = problem.job
+    editor.resize({"nodes": job.nodes, "devices_per_node": job.devices_per_node, "devices": job.devices})
+    # Values first, since a script may derive its switches, and its global batch, from them.
+    wanted = sorted(
+        (implied | settings).items(), key=lambda item: (item[1] is None, item[0] == "global_batch_size")
+    )
+    for name, value in wanted:
+        editor.change(name, value)
+    for name in obsolete:
+        editor.delete(name)
+    for name, value in settings.items():
+        editor.add(name, value)
+    for name, value in environment.items():
+        editor.set_environment(name, value)
+    if counts := per_stage_counts(strategy):
+        editor.launch_per_stage(counts)
+    return Rewritten(editor.script.code, tuple(editor.notes))
+
+
+def _implied(script: Script, strategy: Strategy) -> Settings:
+    """Values that need no flag, but must be put right where the script has one."""
+    layout, args = strategy.layout, script.arguments()
+    layers = sum(strategy.layers_per_chunk)
+    if args.has("num_layers") and (own := read_layers(args)) != layers:
+        raise args.error(
+            ("num_layers",),
+            f"gives {own} layers, but the plan splits {layers}. Search for this script's model.",
+        )
+    return {
+        "context_parallel_size": str(layout.cp),
+        "expert_model_parallel_size": str(layout.ep),
+        "expert_tensor_parallel_size": str(layout.etp),
+        "num_layers": str(layers),
+    }
+
+
+class _Editor:
+    def __init__(self, script: Script, variables: Mapping[str, str], words: Mapping[str, int]) -> None:
+        self.script = script
+        self.notes: list[str] = []
+        self._variables, self._words = variables, words
+        self._settled: list[Callable[[Command], object]] = [self._other_words]
+        """What no further edit may change."""
+        self._last_added = ""
+
+    def _other_words(self, command: Command) -> list[str]:
+        """The arguments that are none of the plan's business."""
+        words = [command.entry.string]
+        for option in command.options:
+            own = self._words.get(option.name)
+            kept = (option.flag, *option.values) if own is None else option.values[own:]
+            words += [word.string for word in kept]
+        sized = {size.option.name for size in command.sizes}
+        for option in split_options(command.launcher, "-"):
+            is_ours = option.name in sized or option.name == "standalone"
+            kept = option.values[option.name in sized :] if is_ours else (option.flag, *option.values)
+            words += [word.string for word in kept]
+        return words
+
+    def _try(self, offers: Iterable[edits.Edit], reaches: Callable[[Command], bool]) -> edits.Edit | None:
+        before = [view(self.script.command) for view in self._settled]
+        for edit in offers:
+            try:
+                script = parse_script(edit.apply(self.script.code), self.script.origin, self._variables)
+            except InputError:
+                continue
+            if reaches(script.command) and [view(script.command) for view in self._settled] == before:
+                self.script = script
+                return edit
+        return None
+
+    def _refusal(self, what: str, text: Text | None = None) -> InputError:
+        return InputError(
+            f"{self.script.place(text or Text())}: found no way to {what} that leaves the rest of the command "
+            "as it is. Export without --script, and put the flags in by hand."
+        )
+
+    def _replace(self, flag: str, value: Text, new: str, reaches: Callable[[Command], bool]) -> bool:
+        code = self.script.code
+        offers = list(edits.replacements(code, value, new))
+        edit = self._try(offers, reaches)
+        if edit and edit.start != offers[0].start and not value.unknown:
+            line = code.count("\n", 0, offers[0].start) + 1
+            self.notes.append(
+                f"Other arguments also depend on line {line}, so it is left, and {flag} no "
+                f"longer reads {code[edit.start : edit.end][:40]}."
+            )
+        return edit is not None
+
+    def resize(self, wanted: Mapping[str, int]) -> None:
+        # The scheduler's directive first: the launcher often reads it.
+        for index in reversed(range(len(self.script.command.sizes))):
+            size = self.script.command.sizes[index]
+            number, flag = wanted[size.quantity], size.option.flag.string
+
+            def view(command: Command, index: int = index) -> list[int | None]:
+                return [size.number for size in command.sizes[index : index + 1]]
+
+            if size.number is None and size.quantity == "devices_per_node":
+                self.notes.append(f"{flag} is left to the script. The plan needs it to be {number}.")
+            elif size.number != number:
+                reaches = _shows(view, [number])
+                if not self._replace(flag, size.value, str(number), reaches):
+                    raise self._refusal(f"set {flag} to {number}", size.option.flag)
+            self._settled.append(view)
+        self._settled[1:] = [lambda command: {(size.quantity, size.number) for size in command.sizes}]
+        self._state_nodes(wanted["nodes"])
+
+    def _state_nodes(self, nodes: int) -> None:
+        """torchrun takes one node unless it is told otherwise."""
+        sizes = self.script.command.sizes
+        spawner = [size.option for size in sizes if size.option.name == "nproc_per_node"]
+        if nodes > 1 and spawner and not any(size.option.name == "nnodes" for size in sizes):
+            settled_sizes = self._settled.pop()
+            offers = edits.insertions(self.script.code, spawner, "--nnodes", str(nodes))
+            if not self._try(
+                offers, lambda c: any(s.option.name == "nnodes" and s.number == nodes for s in c.sizes)
+            ):
+                raise self._refusal("add --nnodes", spawner[0].flag)
+            self._settled.append(settled_sizes)
+        elif not any(size.quantity != "devices_per_node" for size in sizes) and (nodes > 1 or not spawner):
+            self.notes.append(f"The script does not state its node count. Start it on {nodes} node(s).")
+        launcher = {
+            word.string.partition("=")[0].replace("-", "_"): word for word in self.script.command.launcher
+        }
+        if nodes > 1 and (word := launcher.get("__standalone")):
+            offers = edits.deletions(self.script.code, Option("standalone", word, ()), SWITCH)
+            self._try(offers, lambda c: all(word.string != "--standalone" for word in c.launcher))
+        meets = {"__master_addr", "__rdzv_endpoint"} & launcher.keys()
+        is_local = not meets or any(w.startswith(("localhost", "127.0.0.1")) for w in launcher)
+        if nodes > 1 and spawner and is_local:
+            self.notes.append(f"On {nodes} nodes, each needs its own node rank and the first node's address.")
+
+    def change(self, name: str, value: str | None) -> None:
+        """Put right a flag that is there. If that fails in place, it is deleted, to be added later."""
+        view = _view(name, self._words[name])
+        while len(view(self.script.command)) > 1 and view(self.script.command) != [value] * len(
+            view(self.script.command)
+        ):
+            self._delete_first(name)
+        options = self.script.command.named(name)
+        if options and view(self.script.command)[-1] != value:
+            option = options[-1]
+            if not (
+                option.values
+                and value
+                and self._replace(flag_of(name), option.values[0], value, _shows(view, [value]))
+            ):
+                self._delete_first(name)
+        if self.script.command.named(name):
+            self._settled.append(view)
+
+    def delete(self, name: str) -> None:
+        while self.script.command.named(name):
+            self._delete_first(name)
+        self._settled.append(_view(name, SWITCH))
+
+    def _delete_first(self, name: str) -> None:
+        option, *rest = self.script.command.named(name)
+        offers = edits.deletions(self.script.code, option, self._words[name])
+        if not self._try(offers, lambda command: len(command.named(name)) <= len(rest)):
+            raise self._refusal(f"remove {flag_of(name)}", option.flag)
+
+    def add(self, name: str, value: str | None) -> None:
+        command, view = self.script.command, _view(name, self._words[name])
+        if command.named(name):
+            return
+        anchors = [option for anchor in (self._last_added, *_ANCHORS) for option in command.named(anchor)[:1]]
+        offers = edits.insertions(self.script.code, [*anchors, *command.options[:20]], flag_of(name), value)
+        if not self._try(offers, _shows(view, [value])):
+            raise self._refusal(f"add {flag_of(name)}")
+        self._settled.append(view)
+        self._last_added = name
+
+    def set_environment(self, name: str, value: str | None) -> None:
+        def is_right(command: Command) -> bool:
+            now = command.environment.get(name, Text()).string
+            return now == value if value else now != "1"
+
+        if is_right(self.script.command):
+            return
+        code, at = self.script.code, self.script.statement
+        line = edits.Edit(at, at, environment_line(name, value) + edits.newline_of(code))
+        # 8 is CUDA's own default.
+        in_place = list(
+            edits.replacements(code, self.script.command.environment.get(name, Text()), value or "8")
+        )
+        if not self._try([*in_place, line] if value else [line, *in_place], is_right):
+            self.notes.append(f"The plan also needs this, on every node: {environment_line(name, value)}")
+
+    def launch_per_stage(self, counts: str) -> None:
+        code, at = self.script.code, self.script.first_statement
+        # Above the comment that belongs to the first statement, but below the scheduler's directives.
+        while (above := code[: max(at - 1, 0)].rpartition("\n")[2]).startswith("# ") and len(above) < at - 1:
+            at -= len(above) + 1
+        setup = edits.Edit(at, at, per_stage_setup().replace("\n", edits.newline_of(code)))
+        self._try([setup], lambda command: True)
+        entry = self.script.command.entry
+        calls = [f'"${PER_STAGE_VARIABLE}" {counts}', f"${PER_STAGE_VARIABLE} {counts}"]
+        offers = edits.insertions_before(self.script.code, entry, calls)
+        if not entry.string.endswith(".py") or not self._try(offers, lambda c: c.per_stage_counts == counts):
+            raise self._refusal("start the training's .py file through the per-stage launcher", entry)
+
+
+def _view(name: str, words: int) -> Callable[[Command], list[str | None]]:
+    return lambda command: [option.value if words else None for option in command.named(name)]
+
+
+def _shows(view: Callable[[Command], object], expected: object) -> Callable[[Command], bool]:
+    return lambda command: view(command) == expected

@@ -1,0 +1,19 @@
+"""Reads a user's launch script as the input of a search, a simulation or a profile."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from pipeline.launch.job import ScriptJob, describe_job
+from pipeline.launch.script import load_code, parse_script
+from pipeline.spec.model import Model
+from pipeline.workflows.catalog import model_names, preset_model
+
+
+def read_script(path: Path, variables: Mapping[str, str] | None = None) -> ScriptJob:
+    """`variables` are the values that the script takes from outside; '1' is its first argument."""
+    code, _ = load_code(path)
+    return describe_job(parse_script(code, str(path), variables or {}), _presets)
+
+
+def _presets() -> Iterable[Model]:
+    return filter(None, map(preset_model, model_names()))

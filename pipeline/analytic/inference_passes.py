@@ -4,7 +4,6 @@ What a pass asks of the hardware is worked out once, at the spec sheet's peaks. 
 engine's constants to whole arrays, so that an estimate and a fit to hundreds of runs share one formula.
 """
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from math import inf
@@ -20,7 +19,7 @@ from pipeline.analytic.table import Op, Table, Work, share
 from pipeline.spec.device import Device
 from pipeline.spec.efficiency import Efficiency
 from pipeline.spec.inference import SHARES, Deployment, EngineConstants
-from pipeline.spec.model import Model
+from pipeline.spec.model import Model, distinct_blocks
 from pipeline.spec.profile import LAYER_ROLES, Block, LinkOp, Setting
 from pipeline.spec.units import DTYPE_BYTES
 
@@ -124,11 +123,7 @@ def micro_batch(batch: int, pp: int) -> int:
 @lru_cache(maxsize=64)
 def served_blocks(model: Model) -> tuple[Block, ...]:
     """Each kind of block once, with its whole count. MTP is for training, and no images are served."""
-    counts: Counter[Block] = Counter()
-    for block in model.blocks():
-        if block.role != "mtp":
-            counts[Block(block.name, block.role, 1)] += block.count
-    return tuple(Block(block.name, block.role, count) for block, count in counts.items())
+    return tuple(block for block in distinct_blocks(model.blocks()) if block.role != "mtp")
 
 
 def forward_table(deployment: Deployment, block: Block, batch: int, step: Pass) -> Table:

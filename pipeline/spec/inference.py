@@ -148,10 +148,6 @@ class InferenceEstimate:
         return deployment.dp * deployment.batch * deployment.generate_len / self.total_s
 
     @property
-    def device_s_per_token(self) -> float:
-        return self.deployment.devices / self.tokens_per_s
-
-    @property
     def fullest(self) -> StageMemory:
         return max(self.stages, key=lambda stage: stage.total_bytes)
 

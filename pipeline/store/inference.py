@@ -3,7 +3,8 @@
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from datetime import datetime
+from typing import Any, NamedTuple
 
 from pipeline.spec.errors import did_you_mean
 from pipeline.spec.inference_run import (
@@ -19,6 +20,14 @@ from pipeline.store.rows import content_id, has_row, insert_records, update_reco
 from pipeline.store.store import Store
 
 
+class StoredInference(NamedTuple):
+    inference_id: str
+    stored_at: datetime
+    author: str
+    tags: Mapping[str, str]
+    result: Mapping[str, Any]
+
+
 def save_inference(store: Store, result: Mapping[str, Any], author: str, tags: Mapping[str, str]) -> str:
     """Returns the result's id. A result that is already there stays as it is."""
     inference_id = content_id([result, tags])
@@ -27,6 +36,15 @@ def save_inference(store: Store, result: Mapping[str, Any], author: str, tags: M
         if not has_row(connection, "raw.inferences", "inference_id", inference_id):
             insert_records(connection, "raw.inferences", [{**record, "result": result}])
     return inference_id
+
+
+def list_inferences(store: Store, inference_id: str | None = None) -> list[StoredInference]:
+    """All of them, oldest first, or only the one with this id."""
+    query = f"""SELECT {", ".join(StoredInference._fields)} FROM raw.inferences
+        WHERE inference_id = coalesce(?, inference_id) ORDER BY stored_at"""
+    with store.read() as connection:
+        rows = connection.execute(query, [inference_id]).fetchall()
+    return [StoredInference._make((*row[:-1], json.loads(row[-1]))) for row in rows]
 
 
 def save_inference_runs(store: Store, runs: Sequence[InferenceRun], origin: str) -> int:

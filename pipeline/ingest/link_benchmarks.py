@@ -43,7 +43,7 @@ _ROOT = re.compile(r"\s+-?\d+")
 _NCCL_TIME = re.compile(rf"\s({_NUMBER})\s+({_NUMBER})\s+({_NUMBER})(?=\s|$)")
 _HCCL_ROW = re.compile(rf"(?<![\w.])(\d{{1,18}})\s*\|\s*({_NUMBER})\s*\|")
 # Lines that look like rows but hold a negative, NaN or otherwise broken time.
-_BROKEN_TIME = re.compile(r"[\s|]+(?:-\d*\.\d+|-?nan|-?inf)\b", re.IGNORECASE)
+_BROKEN_TIME = re.compile(r"[\s|]+(?:-[\d.]+|-?nan|-?inf)[\s|]", re.IGNORECASE)
 
 
 class _Row(NamedTuple):

@@ -1,8 +1,11 @@
-"""Lists of stored profiles, searches and named queries."""
+"""Lists and counts of what a store holds."""
+
+from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from pipeline.report.rows import json_value
 from pipeline.report.terminal import duration, print_table, say
@@ -10,6 +13,9 @@ from pipeline.store.named_queries import NamedQuery
 from pipeline.store.profiles import StoredProfile
 from pipeline.store.records import info_to_record
 from pipeline.store.searches import SearchSummary
+
+if TYPE_CHECKING:
+    from pipeline.store.bundle_import import Merged
 
 SHORT_ID = 8
 
@@ -80,3 +86,34 @@ def print_named_queries(queries: Sequence[NamedQuery]) -> None:
             say(f"    {name}{'' if default is None else f'={default}'}: {meaning}")
         say()
     say("Run one with: stagewise sql --named NAME [--param KEY=VALUE]")
+
+
+def count_items(counts: Mapping[str, int]) -> str:
+    """As '1 profile, 2 searches'. The keys are plurals."""
+    return ", ".join(
+        f"{count:,} {kind.removesuffix('es' if kind.endswith('ches') else 's') if count == 1 else kind}"
+        for kind, count in counts.items()
+        if count
+    )
+
+
+def counts_json(counts: Mapping[str, int]) -> dict[str, int]:
+    return {kind.replace(" ", "_"): count for kind, count in counts.items()}
+
+
+def imported_json(path: Path, merged: Sequence[Merged]) -> dict[str, Any]:
+    return {
+        "path": str(path),
+        "added": counts_json({each.kind: each.added for each in merged}),
+        "already_stored": counts_json({each.kind: each.already_stored for each in merged}),
+        "relabelled": {item: changes for each in merged for item, changes in each.relabelled.items()},
+    }
+
+
+def print_imported(path: Path, merged: Sequence[Merged]) -> None:
+    added = count_items({each.kind: each.added for each in merged})
+    known = count_items({each.kind: each.already_stored for each in merged})
+    say(f"{path}: added {added or 'nothing'}." + (f" Already stored: {known}." if known else ""))
+    for each in merged:
+        for item, changes in each.relabelled.items():
+            say(f"  {item} takes the bundle's labels: {'; '.join(changes)}")

@@ -84,7 +84,7 @@ def _table_cell(value: Any) -> str:
 
 
 def print_rows(columns: Sequence[str], rows: Sequence[Row]) -> None:
-    """One table if that fits the width. Otherwise several, with numbered rows; or a list, for a single row."""
+    """One table if that fits the width; else several with numbered rows, or a list for a single row."""
     cells = [[_table_cell(value) for value in row] for row in rows]
     is_text = [
         not all(row[index] is None or isinstance(row[index], int | float | Decimal) for row in rows)

@@ -26,10 +26,19 @@ def is_held(error: Exception) -> bool:
     return bool(_HELD.search(str(error)))
 
 
+def is_full(error: Exception) -> bool:
+    return bool(_FULL.search(str(error)))
+
+
+def _is_about_the_file(error: Exception) -> bool:
+    # DuckDB 2 reports a bad checksum as a bare Error.
+    return isinstance(error, _FILE_ERRORS) or type(error) is duckdb.Error
+
+
 def is_damage(error: Exception) -> bool:
     if isinstance(error, duckdb.SerializationException):
         return True
-    return isinstance(error, _FILE_ERRORS) and bool(_DAMAGED.search(str(error)))
+    return _is_about_the_file(error) and bool(_DAMAGED.search(str(error)))
 
 
 def first_line(error: Exception) -> str:
@@ -57,7 +66,9 @@ def explain(error: Exception, path: Path) -> StagewiseError | None:
         return InputError(f"A value is too large to store, or is not valid text ({first_line(error)[:200]}).")
     if isinstance(error, duckdb.OutOfMemoryException):
         return StagewiseError(f"There is not enough memory to work on {path} ({first_line(error)}).")
-    if not (isinstance(error, _FILE_ERRORS) or is_damage(error)):
+    if isinstance(error, duckdb.CatalogException | duckdb.BinderException):
+        return damaged_store(path, f"its tables have been altered: {first_line(error)}")
+    if not (_is_about_the_file(error) or is_damage(error)):
         return None
     if is_held(error):
         holder = re.search(r"held in (.+? \(PID \d+\))", text)
@@ -66,7 +77,7 @@ def explain(error: Exception, path: Path) -> StagewiseError | None:
             f"The store {path} is held by another program{named}. Close it there "
             "and try again. Give SQL clients and notebooks a copy instead: stagewise snapshot FILE."
         )
-    if _FULL.search(text):
+    if is_full(error):
         return StagewiseError(
             f"The disk that holds {path} is full, or a quota is used up. What was stored before is intact. "
             "Free some space and try again."

@@ -74,10 +74,10 @@ def relabel(
     if not changed:
         return Outcome("unchanged")
     update_record(connection, table, changed | {"labelled_at": utc_now()}, **key)
-    return Outcome("relabelled", _describe_changes(before, after))
+    return Outcome("relabelled", describe_changes(before, after))
 
 
-def _describe_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> tuple[str, ...]:
+def describe_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> tuple[str, ...]:
     """One phrase per label that differs between two records, as "cluster: 'a' -> 'b'"."""
     old, new = (
         {name: value for name, value in record.items() if name != "tags"}

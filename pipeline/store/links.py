@@ -17,9 +17,9 @@ def save_links(
     origin: str | None = None,
     tags: Mapping[str, str] | None = None,
 ) -> tuple[str, Outcome]:
-    """Store one run's samples once, with the name of their file as `origin`. Returns their id and what happened.
+    """Store one run's samples once; `origin` names their file. Returns their id and what happened.
 
-    Runs saved in one transaction are repeats of each other. A later one replaces them over the sizes it covers.
+    Runs saved in one transaction are repeats. A later one replaces them over the sizes it covers.
     """
     if not cluster.strip():
         raise InputError("Measured links belong to a cluster: give its name with --cluster.")

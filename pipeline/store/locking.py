@@ -1,8 +1,8 @@
 """Makes Stagewise processes take turns at a store.
 
-DuckDB's own lock fails at once and cannot say whether waiting would help. Ours is waited for, so when DuckDB's
-is still taken afterwards, another program holds it. It is a lock on the home folder itself: it needs no file,
-works in a read-only home, and dies with its process.
+DuckDB's own lock fails at once and cannot say whether waiting would help. Ours is waited for, so when
+DuckDB's is still taken afterwards, another program holds it. Ours is on the home folder itself: it needs no
+file, works in a read-only home, and dies with its process.
 """
 
 import os
@@ -29,14 +29,14 @@ def attempts(patience_s: float) -> Iterator[None]:
 
 
 @contextmanager
-def turn(home: Path, writing: bool) -> Iterator[float]:
-    """Hold the home, alone if writing. Yields how long DuckDB's own lock is then worth waiting for."""
+def turn(home: Path, writing: bool) -> Iterator[bool]:
+    """Hold the home, alone if writing. Yields False where only DuckDB's own lock is to be had."""
     if sys.platform == "win32":
-        yield WAIT_FOR_STAGEWISE_S
+        yield False
         return
     folder = os.open(home, os.O_RDONLY)
     try:
-        yield WAIT_FOR_OTHERS_S if _lock(folder, home, writing) else WAIT_FOR_STAGEWISE_S
+        yield _lock(folder, home, writing)
     finally:
         os.close(folder)
 
@@ -54,6 +54,6 @@ def _lock(folder: int, home: Path, writing: bool) -> bool:
             return False
         return True
     raise StagewiseError(
-        f"Another stagewise command has been using the store in {home} for over {WAIT_FOR_STAGEWISE_S:.0f} s. "
-        "Let it finish, or end it, and try again."
+        f"Another stagewise command has been using the store in {home} for over "
+        f"{WAIT_FOR_STAGEWISE_S:.0f} s. Let it finish, or end it, and try again."
     )

@@ -25,7 +25,7 @@ class Match(NamedTuple):
         return self.ids[0]
 
 
-class _Item(NamedTuple):
+class Item(NamedTuple):
     id: str
     name: str | None
     version: str | None = None
@@ -34,8 +34,8 @@ class _Item(NamedTuple):
 def match_profile(connection: DuckDBPyConnection, reference: str) -> Match:
     """`reference` is an id, a name, NAME@VERSION, or the start of an id."""
     query = "SELECT profile_id, name, framework_version FROM raw.profiles ORDER BY stored_at DESC, profile_id"
-    items = [_Item(*row) for row in connection.execute(query).fetchall()]
-    if match := _match("profile", reference, items):
+    items = [Item(*row) for row in connection.execute(query).fetchall()]
+    if match := match_among("profile", reference, items):
         return match
     name, _, version = reference.rpartition("@")
     if named := _named(name, items):
@@ -53,20 +53,24 @@ def match_profile(connection: DuckDBPyConnection, reference: str) -> Match:
 
 def match_search(connection: DuckDBPyConnection, reference: str) -> Match:
     """`reference` is an id, `last`, a name, or the start of an id."""
-    query = "SELECT search_id, name FROM raw.searches ORDER BY created_at::TIMESTAMP DESC, stored_at DESC, search_id"
-    items = [_Item(*row) for row in connection.execute(query).fetchall()]
+    query = """
+        SELECT search_id, name FROM raw.searches
+        ORDER BY created_at::TIMESTAMP DESC, stored_at DESC, search_id
+    """
+    items = [Item(*row) for row in connection.execute(query).fetchall()]
     if not items:
         raise UnknownName(
             f"No search {reference!r}: this store has none yet. Run stagewise search, or check --home."
         )
     if reference == LAST:
         return Match((items[0].id,))
-    if match := _match("search", reference, items):
+    if match := match_among("search", reference, items):
         return match
     raise _unknown("search", "searches", reference, items)
 
 
-def _match(kind: str, reference: str, items: Sequence[_Item]) -> Match | None:
+def match_among(kind: str, reference: str, items: Sequence[Item]) -> Match | None:
+    """By id, then by name, then by the start of an id. `items` come newest first."""
     if any(item.id == reference for item in items):
         return Match((reference,))
     if named := _named(reference, items):
@@ -81,13 +85,13 @@ def _match(kind: str, reference: str, items: Sequence[_Item]) -> Match | None:
     return Match((ids[0],)) if ids else None
 
 
-def _named(name: str, items: Sequence[_Item]) -> list[_Item]:
+def _named(name: str, items: Sequence[Item]) -> list[Item]:
     """Those with exactly this name, or else with it in another letter case."""
     exact = [item for item in items if item.name == name]
     return exact or [item for item in items if item.name and item.name.casefold() == name.casefold()]
 
 
-def _newest(kind: str, reference: str, items: Sequence[_Item]) -> Match:
+def _newest(kind: str, reference: str, items: Sequence[Item]) -> Match:
     ids = tuple(item.id for item in items)
     if len(ids) == 1:
         return Match(ids)
@@ -100,7 +104,7 @@ def _newest(kind: str, reference: str, items: Sequence[_Item]) -> Match:
     return Match(ids, (notice,))
 
 
-def _unknown(kind: str, listing: str, reference: str, items: Sequence[_Item]) -> UnknownName:
+def _unknown(kind: str, listing: str, reference: str, items: Sequence[Item]) -> UnknownName:
     near = did_you_mean(reference, (item.name for item in items if item.name))
     return UnknownName(
         f"No {kind} has the name or id {reference!r}.{near} List them with stagewise {listing}."

@@ -39,8 +39,8 @@ def open_query(store: Store, sql: str, parameters: Mapping[str, str | None]) -> 
             yield Rows(_unique([column[0] for column in result.description]), _rows(result))
         except duckdb.PermissionException:
             raise InputError(
-                "Queries cannot read or write files. Redirect --csv or --json to a file, or open a copy of the "
-                "store in your own client: stagewise snapshot"
+                "Queries cannot read or write files. Redirect --csv or --json to a file, or open a copy of "
+                "the store in your own client: stagewise snapshot"
             ) from None
         except duckdb.Error as error:
             if is_damage(error):

@@ -107,3 +107,12 @@ def update_record(connection: DuckDBPyConnection, table: str, values: Mapping[st
     condition = " AND ".join(f"{name} = ?" for name in key)
     parameters = [*(to_json([value]) for value in values.values()), *key.values()]
     connection.execute(f"UPDATE {table} SET {changes} WHERE {condition}", parameters)
+
+
+def select_ids(
+    connection: DuckDBPyConnection, query: str, parameters: Sequence[object] | Mapping[str, object] = ()
+) -> list[str]:
+    """The distinct values of a one-column query, sorted, without NULL."""
+    return sorted(
+        {value for (value,) in connection.execute(query, parameters).fetchall() if value is not None}
+    )

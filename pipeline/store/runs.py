@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from pipeline.spec.model import model_from_dict, model_to_dict
 from pipeline.spec.run import MeasuredRun, Measurement, RunSetup, StoredRun, Widths
 from pipeline.store.labels import Labels, Outcome, relabel
-from pipeline.store.names import LAST, Match, UnknownName, _Item, _match
+from pipeline.store.names import LAST, Item, Match, UnknownName, match_among
 from pipeline.store.rows import content_id, insert_records, select_records, utc_now
 from pipeline.store.store import Store
 
@@ -76,7 +76,7 @@ def match_run(store: Store, reference: str) -> Match:
         items = connection.execute(query).fetchall()
     if reference == LAST and items:
         return Match((items[0][0],))
-    if match := _match("run", reference, [_Item(*item) for item in items]):
+    if match := match_among("run", reference, [Item(*item) for item in items]):
         return match
     raise UnknownName(
         f"No measured run has the name or id {reference!r}. "

@@ -12,7 +12,7 @@ from duckdb import DuckDBPyConnection
 
 from pipeline.spec.errors import InputError
 from pipeline.store.failures import damaged_store, explain, is_held, newer_store
-from pipeline.store.locking import attempts, turn
+from pipeline.store.locking import WAIT_FOR_OTHERS_S, WAIT_FOR_STAGEWISE_S, attempts, turn
 from pipeline.store.migrations import latest_version, migrate, stored_version
 
 _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
@@ -22,6 +22,8 @@ _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "autoload_known_extensions": False,
     "python_enable_replacements": False,
 }
+
+_DRAFT = ".new-store-"
 
 # DuckDB lets a process open a file in one mode at a time, so threads take turns and nested uses share.
 _THREADS = threading.RLock()
@@ -96,8 +98,8 @@ class Store:
             return
         for _ in ("as it is", "once migrated"):
             with (
-                turn(self.home, writing=False) as patience_s,
-                closing(self._open(True, patience_s)) as connection,
+                turn(self.home, writing=False) as has_turn,
+                closing(self._open(True, has_turn)) as connection,
             ):
                 if self._is_current(connection):
                     yield connection
@@ -108,19 +110,19 @@ class Store:
     @contextmanager
     def _transaction(self) -> Iterator[DuckDBPyConnection]:
         self.home.mkdir(parents=True, exist_ok=True)
-        with turn(self.home, writing=True) as patience_s:
+        with turn(self.home, writing=True) as has_turn:
             if not self.path.exists():
-                self._create()
+                self._create(has_turn)
             # Closing a connection rolls back whatever it has not committed.
-            with closing(self._open(False, patience_s)) as connection:
+            with closing(self._open(False, has_turn)) as connection:
                 if not self._is_current(connection):
                     migrate(connection)
                 connection.begin()
                 yield connection
                 connection.commit()
 
-    def _open(self, read_only: bool, patience_s: float) -> DuckDBPyConnection:
-        for _ in attempts(patience_s):
+    def _open(self, read_only: bool, has_turn: bool) -> DuckDBPyConnection:
+        for _ in attempts(WAIT_FOR_OTHERS_S if has_turn else WAIT_FOR_STAGEWISE_S):
             try:
                 return connect(self.path, read_only)
             except duckdb.Error as error:
@@ -136,9 +138,9 @@ class Store:
             raise newer_store(self.path, f"its format is {version}; this release knows up to {latest}")
         return version == latest
 
-    def _create(self) -> None:
+    def _create(self, has_turn: bool) -> None:
         """Build the store under another name, so that a kill never leaves half a file in its place."""
-        draft = self.home / f".new-store-{token_hex(4)}.duckdb"
+        draft = self.home / f"{_DRAFT}{token_hex(4)}.duckdb"
         try:
             with closing(connect(draft)) as connection:
                 migrate(connection)
@@ -148,7 +150,8 @@ class Store:
                 log_of(self.path).unlink(missing_ok=True)
                 _publish(draft, self.path)
         finally:
-            for leftover in self.home.glob(f"{draft.name}*"):
+            # With the home to ourselves, any other draft is that of a process that was killed.
+            for leftover in self.home.glob(f"{_DRAFT if has_turn else draft.name}*"):
                 leftover.unlink()
 
 

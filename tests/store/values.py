@@ -108,3 +108,13 @@ def add_search(store, profile_id, profile, **fields):
     search = make_search(profile_id, profile, **fields)
     save_search(store, search)
     return search
+
+
+def contents(store, schema="raw"):
+    """Every row of every table (or, for `main`, of every view), in a fixed order."""
+    with store.read() as connection:
+        query = "SELECT table_name FROM information_schema.tables WHERE table_schema = ? ORDER BY ALL"
+        names = [name for (name,) in connection.execute(query, [schema]).fetchall() if name != "migrations"]
+        return {
+            name: sorted(connection.execute(f"FROM {schema}.{name}").fetchall(), key=repr) for name in names
+        }

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby
 
 from pipeline.history.environment import search_facts
+from pipeline.report.comparison_text import split_text
 from pipeline.report.html_page import Html, bullets, card, chart, join, page, side_by_side, table, tag, tiles
-from pipeline.report.plots import memory_figure, pareto_figure
+from pipeline.report.html_plan import block_curve_cards, link_curves_card, memory_card, timeline_card
+from pipeline.report.plots import pareto_figure
 from pipeline.report.terminal import duration, gib
 from pipeline.spec.problem import Problem
 from pipeline.spec.result import Candidate, Rejection, Search
@@ -31,6 +32,7 @@ def search_html(search: Search, rank: int = 1) -> str:
         _plans(search, rank)
         if search.result.candidates
         else card("Nothing fits", "No layout is a candidate."),
+        link_curves_card([search.problem.curves.links]),
         card("Assumptions", None, bullets(notes)) if notes else None,
         _rejections(search.result.rejections),
         card("Inputs", None, table(("input", "value"), (inputs | search_facts(search)).items(), left=(0, 1))),
@@ -60,7 +62,9 @@ def _plans(search: Search, rank: int) -> Html:
         (
             per_plan([_headline(problem, each) for each in detailed]),
             _ranking(candidates, {each.rank for each in detailed}, rank),
-            side_by_side(pareto, per_plan([_memory(each, limit_bytes) for each in detailed])),
+            side_by_side(
+                pareto, per_plan([memory_card(problem, each, f"rank {each.rank}") for each in detailed])
+            ),
             per_plan([_details(problem, each) for each in detailed]),
         )
     )
@@ -84,12 +88,6 @@ def _headline(problem: Problem, plan: Candidate) -> Html:
     )
 
 
-def _split(layers: Sequence[int]) -> str:
-    """'3 4×14 5' for a stage of three layers, fourteen of four and one of five."""
-    runs = [(count, len(list(run))) for count, run in groupby(layers)]
-    return " ".join(f"{count}×{n}" if n > 2 else " ".join([str(count)] * n) for count, n in runs)
-
-
 def _ranking(candidates: Sequence[Candidate], detailed: set[int], chosen: int) -> Html:
     best_s = candidates[0].step_time_s
 
@@ -98,7 +96,7 @@ def _ranking(candidates: Sequence[Candidate], detailed: set[int], chosen: int) -
         return (
             plan.rank,
             plan.strategy.describe(),
-            _split(plan.strategy.layers_per_stage),
+            split_text(plan.strategy.layers_per_stage),
             duration(plan.step_time_s),
             f"{plan.step_time_s / best_s - 1:+.1%}",
             f"{plan.tokens_per_device_s:,.0f}",
@@ -131,13 +129,9 @@ def _ranking(candidates: Sequence[Candidate], detailed: set[int], chosen: int) -
     )
 
 
-def _memory(plan: Candidate, limit_bytes: int) -> Html:
-    figure = chart(memory_figure(plan, limit_bytes), "memory")
-    return card(f"Memory per stage, rank {plan.rank}", plan.strategy.describe(), figure)
-
-
 def _details(problem: Problem, plan: Candidate) -> Html:
-    return join(())
+    timeline = timeline_card(problem, plan, f"rank {plan.rank}")
+    return join((timeline, block_curve_cards([problem], plan.strategy.layout)))
 
 
 def _rejections(rejections: Sequence[Rejection]) -> Html | None:

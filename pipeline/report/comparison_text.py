@@ -1,0 +1,189 @@
+"""A comparison in sentences and tables, the same for the terminal and for HTML."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from statistics import fmean
+from typing import NamedTuple
+
+from pipeline.history.attribution import Change
+from pipeline.history.comparison import Comparison
+from pipeline.history.profiles import is_negligible
+from pipeline.history.series import Series
+from pipeline.history.step import UNEXPLAINED, StepChange
+from pipeline.report.terminal import duration, gib
+from pipeline.spec.result import Candidate
+from pipeline.spec.units import MIB
+
+
+class Table(NamedTuple):
+    headers: tuple[str, ...]
+    rows: list[tuple[object, ...]]
+    left: tuple[int, ...]
+    """The columns of text."""
+
+
+def signed(seconds: float) -> str:
+    return ("+" if seconds > 0 else "") + duration(seconds)
+
+
+def cause(change: Change) -> str:
+    return change.term if change.block == UNEXPLAINED else f"{change.block}, {change.term.replace('_', ' ')}"
+
+
+def title(comparison: Comparison) -> str:
+    before, after = comparison.before, comparison.after
+    return f"{before.name} ({before.id[:8]}) -> {after.name} ({after.id[:8]})"
+
+
+def conclusions(comparison: Comparison) -> list[str]:
+    step = comparison.step
+    if step is None:
+        return [] if comparison.kind != "profiles" else [_largest_series(comparison.series)]
+    kind = "Measured" if comparison.kind == "runs" else "Predicted"
+    found = [
+        f"{kind} step time: {duration(step.before_s)} -> {duration(step.after_s)} "
+        f"({signed(step.total_s)}, {step.total_s / step.before_s:+.1%}).",
+        _largest_change(step),
+    ]
+    if step.work_ratio != 1:
+        found.append(f"The jobs differ. Device time per token changes by {step.slowdown:+.1%}.")
+    if comparison.kind == "runs" and step.plans:
+        explained_s = step.plans[1].step_time_s - step.plans[0].step_time_s
+        found.append(
+            f"The cost model explains {signed(explained_s)}; {signed(step.total_s - explained_s)} is unexplained."
+        )
+    return found + _about_rematch(comparison)
+
+
+def _largest_series(series: Sequence[Series]) -> str:
+    timed = [each for each in series if each.kind != "memory"]
+    real = [each for each in timed if each.real_shifts]
+    if real:
+        shift = real[0].telling
+        size = ", a negligible part of the model" if is_negligible(real[0]) else ""
+        return (
+            f"Largest change: {real[0].name}, {real[0].quantity}, {shift.change:+.1%} at {shift.where}{size}."
+        )
+    if not timed:
+        return "The two have no times that can be compared."
+    same = all(each.verdict == "same" for each in timed)
+    return "No time differs." if same else "No time differs by more than its spread."
+
+
+def _largest_change(step: StepChange) -> str:
+    if not step.changes:
+        return "Nothing that this step depends on differs."
+    real = [change for change in step.changes if not change.within_spread]
+    if not real:
+        return "All of that is within the spread of the repeats: it is noise."
+    # What pulls the other way does not explain the total.
+    first = next((change for change in real if change.change_s * step.total_s > 0), real[0])
+    noise = f" Of the total, {signed(step.noise_s)} is within the spread." if step.noise_s else ""
+    return f"Largest part: {cause(first)}, {signed(first.change_s)}.{noise}"
+
+
+def split_text(layers: Sequence[int]) -> str:
+    """Layers per stage, with three or more equal stages in a row written once."""
+    runs = [(count, len(list(run))) for count, run in groupby(layers)]
+    return " ".join(f"{count}×{n}" if n > 2 else " ".join([str(count)] * n) for count, n in runs)
+
+
+def describe_plan(plan: Candidate) -> str:
+    strategy = plan.strategy
+    split = f", layers {split_text(strategy.layers_per_stage)}" if strategy.layout.pp > 1 else ""
+    return strategy.describe() + split
+
+
+def _about_rematch(comparison: Comparison) -> list[str]:
+    match, step = comparison.rematch, comparison.step
+    if match is None or step is None or step.plans is None:
+        return []
+    held, name = step.plans[1], comparison.after.name
+    found = (
+        []
+        if held.fits
+        else [f"The plan does not fit under {name}: it needs {gib(held.peak_memory_bytes)} GiB."]
+    )
+    if match.best is None:
+        return [*found, f"The search finds no plan that fits under {name}."]
+    if not match.wins:
+        return [*found, f"No other plan is faster under {name}."]
+    margin = f"{duration(abs(match.gain_s))} ({abs(match.gain_s) / held.step_time_s:.1%})"
+    found.append(
+        f"Another plan wins under {name}: {describe_plan(match.best)}, at {duration(match.best.step_time_s)}, "
+        f"{margin} {'faster' if match.gain_s > 0 else 'slower'} than the held plan"
+        + (", which is too close to call." if match.tie else ".")
+    )
+    if earlier := match.best_before:
+        already = earlier.fits and earlier.step_time_s < step.before_s
+        verdict = ", so it was already ahead" if already else "" if earlier.fits else " and does not fit"
+        found.append(
+            f"Under {comparison.before.name} that plan takes {duration(earlier.step_time_s)}{verdict}."
+        )
+    return found
+
+
+def plan_lines(comparison: Comparison) -> list[str]:
+    """Which job and plan the step times are for."""
+    if not (comparison.step and comparison.step.plans):
+        return []
+    lines = []
+    for side, plan in zip((comparison.before, comparison.after), comparison.step.plans, strict=True):
+        assert side.problem is not None
+        job = side.problem.job
+        batch = f"global batch {job.global_batch} x {job.seq_len}"
+        lines.append(f"{describe_plan(plan)}; {job.nodes} x {job.devices_per_node} devices, {batch}")
+    return (
+        [f"Plan held: {lines[0]}"] if lines[0] == lines[1] else [f"Before: {lines[0]}", f"After: {lines[1]}"]
+    )
+
+
+def changes_table(step: StepChange) -> Table:
+    rows: list[tuple[object, ...]] = [
+        (
+            change.block,
+            change.term,
+            signed(change.change_s),
+            f"{change.change_s / step.before_s:+.2%}",
+            "within spread" if change.within_spread else "",
+        )
+        for change in step.changes
+    ]
+    rows.append(("total", "", signed(step.total_s), f"{step.total_s / step.before_s:+.2%}", ""))
+    return Table(("cause", "term", "change", "of the step", ""), rows, (0, 1, 4))
+
+
+def verdict_word(series: Series) -> str:
+    words = (
+        {"higher": "larger", "lower": "smaller"}
+        if series.kind == "memory"
+        else {"higher": "slower", "lower": "faster"}
+    )
+    return words.get(series.verdict, series.verdict.replace("_", " "))
+
+
+def series_table(series: Sequence[Series]) -> Table:
+    def row(each: Series) -> tuple[object, ...]:
+        means = fmean(point.before for point in each.points), fmean(point.after for point in each.points)
+        shown = [
+            f"{mean / MIB:,.1f} MiB" if each.kind == "memory" else duration(mean / 1e6) for mean in means
+        ]
+        shift = each.telling
+        local = "" if shift is each.overall else f": {shift.change:+.0%} at {shift.where}"
+        return (
+            each.name,
+            each.quantity,
+            len(each.points),
+            *shown,
+            f"{1 + each.overall.change:.3f}",
+            f"{each.overall.spread:.1%}" if each.has_repeats else None,
+            verdict_word(each) + local,
+        )
+
+    headers = ("block or link", "of", "points", "before", "after", "ratio", "spread", "verdict")
+    return Table(headers, [row(each) for each in series], (0, 1, 7))
+
+
+def environment_table(comparison: Comparison) -> Table:
+    names = ("differs in", comparison.before.name, comparison.after.name)
+    return Table(names, [tuple(difference) for difference in comparison.environment], (0, 1, 2))

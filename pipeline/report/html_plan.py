@@ -1,0 +1,56 @@
+"""The cards about one plan, which the reports of searches and of comparisons share."""
+
+from collections.abc import Sequence
+
+from pipeline.curves.blocks import describe_setting
+from pipeline.report.html_page import Html, card, chart, side_by_side
+from pipeline.report.plot_curves import block_curves_figure, link_curves_figure
+from pipeline.report.plot_timeline import extent, timeline_figure
+from pipeline.report.plots import memory_figure
+from pipeline.spec.curves import LinkPoint
+from pipeline.spec.problem import Problem
+from pipeline.spec.result import Candidate
+from pipeline.spec.strategy import Layout
+
+_MARKERS = "Filled markers are measured, open ones are not; whiskers show the spread."
+
+
+def memory_card(problem: Problem, plan: Candidate, whose: str) -> Html:
+    figure = memory_figure(plan, problem.job.memory_limit_bytes)
+    return card(f"Memory per stage, {whose}", plan.strategy.describe(), chart(figure, "memory"))
+
+
+def timeline_card(problem: Problem, plan: Candidate, whose: str) -> Html:
+    shown, pp = extent(problem, plan), plan.strategy.layout.pp
+    caption = "One step: the schedule, replayed with the predicted stage times."
+    if shown.micro_batches < shown.of_micro_batches:
+        caption = (
+            f"The schedule, replayed with {shown.micro_batches} of the step's {shown.of_micro_batches:,} "
+            "micro-batches. The others lengthen its steady middle."
+        )
+    if len(shown.stages) < pp:
+        caption += f" {len(shown.stages)} of the {pp} stages are shown, the slowest among them."
+    return card(f"Pipeline timeline, {whose}", caption, chart(timeline_figure(problem, plan), "timeline"))
+
+
+def block_curve_cards(problems: Sequence[Problem], layout: Layout) -> Html:
+    where = describe_setting(layout.setting)
+    dotted = " Dotted lines are before." if len(problems) > 1 else ""
+    by_size, by_length = (
+        block_curves_figure(problems, layout, "micro_batch"),
+        block_curves_figure(problems, layout, "seq_len"),
+    )
+    size_caption = f"At {where}, sequence {problems[-1].job.seq_len:,}. {_MARKERS}{dotted}"
+    length_caption = f"At {where}, micro-batch {layout.micro_batch}.{dotted}"
+    return side_by_side(
+        card("Block cost by micro-batch", size_caption, chart(by_size, "blocks")) if by_size else None,
+        card("Block cost by sequence length", length_caption, chart(by_length, "lengths"))
+        if by_length
+        else None,
+    )
+
+
+def link_curves_card(sides: Sequence[Sequence[LinkPoint]]) -> Html | None:
+    figure = link_curves_figure(sides)
+    dotted = " Dotted lines are before." if len(sides) > 1 else ""
+    return card("Link curves", _MARKERS + dotted, chart(figure, "links")) if figure else None

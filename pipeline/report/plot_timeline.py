@@ -1,0 +1,155 @@
+"""The pipeline timeline: a plan's schedule, replayed with its stage times."""
+
+from collections import defaultdict, deque
+from typing import NamedTuple
+
+from pipeline.report.plot_style import BLUE, GREEN, GREY, ORANGE, PURPLE, TEAL, Figure, Trace, axis, figure
+from pipeline.search.schedule import Pass, passes
+from pipeline.spec.problem import Problem
+from pipeline.spec.result import Candidate, Stage
+from pipeline.spec.strategy import Layout
+
+MAX_DRAWN_PASSES = 1600
+"""A browser draws this many at once, and a screen cannot tell more apart."""
+MAX_DRAWN_STAGES = 24
+_ENOUGH_MICRO_BATCHES = 64
+_NUMBERED_UP_TO_PASSES = 64
+"""On one stage. Past this, a bar is too narrow for its micro-batch's number."""
+_COLORS = {
+    "forward": BLUE,
+    "recompute": GREEN,
+    "backward": ORANGE,
+    "send": GREY,
+    "gradient sync": PURPLE,
+    "optimizer": TEAL,
+}
+
+
+class Span(NamedTuple):
+    stage: int
+    activity: str
+    start_s: float
+    length_s: float
+    of: Pass | None = None
+
+
+def _activities(stage: Stage, share: float, vpp: int, forward: bool) -> list[tuple[str, float]]:
+    send = ("send", stage.send_s / (2 * vpp))
+    if forward:
+        return [("forward", stage.forward_s * share), send]
+    return [("recompute", stage.recompute_s * share), ("backward", stage.backward_s * share), send]
+
+
+def replay(candidate: Candidate, micro_batches: int) -> list[Span]:
+    """One step: each pass starts once its stage is free and the pass that feeds it has ended.
+
+    A stage's time is shared among its chunks by their layers.
+    """
+    layout, chunks, stages = (
+        candidate.strategy.layout,
+        candidate.strategy.layers_per_chunk,
+        list(candidate.stages),
+    )
+    waiting = [deque(passes(layout.pp, layout.vpp, micro_batches, stage.stage)) for stage in stages]
+    free_s = [0.0] * layout.pp
+    ended_s: dict[Pass, float] = {}
+    spans = []
+    to_try = deque(range(layout.pp))
+    while to_try:
+        stage = stages[to_try.popleft()]
+        queue = waiting[stage.stage]
+        while queue and ((feeder := _feeder(queue[0], len(chunks))) is None or feeder in ended_s):
+            current = queue.popleft()
+            clock_s = max(free_s[stage.stage], ended_s[feeder] if feeder else 0.0)
+            share = chunks[current.chunk] / stage.layers if stage.layers else 1 / layout.vpp
+            for activity, length_s in _activities(stage, share, layout.vpp, current.forward):
+                spans.append(Span(stage.stage, activity, clock_s, length_s, current))
+                clock_s += length_s
+            free_s[stage.stage] = ended_s[current] = clock_s
+            to_try.append((stage.stage + (1 if current.forward else -1)) % layout.pp)
+    for stage, end_s in zip(stages, free_s, strict=True):
+        spans.append(Span(stage.stage, "gradient sync", end_s, stage.gradient_sync_s))
+    # The gradient norm is global, so no optimizer starts before every stage has its gradients.
+    synced_s = max(span.start_s + span.length_s for span in spans[-layout.pp :])
+    spans += [Span(stage.stage, "optimizer", synced_s, stage.optimizer_s) for stage in stages]
+    return [span for span in spans if span.length_s > 0]
+
+
+def _feeder(current: Pass, chunks: int) -> Pass | None:
+    if current.forward:
+        return current._replace(chunk=current.chunk - 1) if current.chunk else None
+    if current.chunk == chunks - 1:
+        return current._replace(forward=True)
+    return current._replace(chunk=current.chunk + 1)
+
+
+class Extent(NamedTuple):
+    """How much of a step is drawn."""
+
+    micro_batches: int
+    of_micro_batches: int
+    stages: list[int]
+
+
+def extent(problem: Problem, candidate: Candidate) -> Extent:
+    """A long steady state only repeats itself, so it is shortened; of a deep pipeline, some stages are shown."""
+    layout = candidate.strategy.layout
+    total = problem.job.global_batch // (layout.dp * layout.micro_batch)
+    drawn = min(total, _micro_batches_to_draw(layout))
+    rows = min(layout.pp, MAX_DRAWN_STAGES, max(2, MAX_DRAWN_PASSES // (2 * layout.vpp * drawn)))
+    stages = {round(row * (layout.pp - 1) / max(rows - 1, 1)) for row in range(rows)}
+    slowest = max(candidate.stages, key=lambda stage: stage.time_s)
+    return Extent(drawn, total, sorted(stages | {slowest.stage}))
+
+
+def _micro_batches_to_draw(layout: Layout) -> int:
+    """Whole rounds of the pipeline, and enough of them for every stage to reach its steady state."""
+    affordable = min(_ENOUGH_MICRO_BATCHES // layout.vpp, MAX_DRAWN_PASSES // (2 * layout.pp * layout.vpp))
+    return layout.pp * max(2, affordable // layout.pp)
+
+
+def timeline_figure(problem: Problem, candidate: Candidate) -> Figure:
+    shown = extent(problem, candidate)
+    row_of = {stage: row for row, stage in enumerate(shown.stages)}
+    by_activity = defaultdict(list)
+    for span in replay(candidate, shown.micro_batches):
+        if span.stage in row_of:
+            by_activity[span.activity].append(span)
+    numbered = 2 * shown.micro_batches * candidate.strategy.layout.vpp <= _NUMBERED_UP_TO_PASSES
+    traces = [_bars(name, by_activity[name], row_of, numbered) for name in _COLORS if name in by_activity]
+    rows = axis("stage", tickvals=list(row_of.values()), ticktext=shown.stages, autorange="reversed")
+    return figure(
+        traces,
+        axis("time (s)", rangemode="tozero"),
+        rows | {"showgrid": False},
+        barmode="overlay",
+        height=100 + len(row_of) * (32 if len(row_of) <= 8 else 20),
+    )
+
+
+def _bars(activity: str, spans: list[Span], row_of: dict[int, int], numbered: bool) -> Trace:
+    def detail(span: Span) -> str:
+        return f", micro-batch {span.of.micro_batch + 1}, chunk {span.of.chunk}" if span.of else ""
+
+    is_pass = activity in ("forward", "backward")
+    trace = {
+        "type": "bar",
+        "orientation": "h",
+        "name": activity,
+        "y": [row_of[span.stage] for span in spans],
+        "base": [float(f"{span.start_s:.7g}") for span in spans],
+        "x": [float(f"{span.length_s:.5g}") for span in spans],
+        "width": 0.8,
+        "marker": {"color": _COLORS[activity], "line": {"color": "#fff", "width": 0.4 if is_pass else 0}},
+        "hovertext": [f"{span.length_s * 1e3:,.2f} ms{detail(span)}" for span in spans],
+        "hoverinfo": "name+text",
+    }
+    if numbered and is_pass:
+        trace |= {
+            "text": [span.of.micro_batch + 1 for span in spans if span.of],
+            "textposition": "inside",
+            "insidetextanchor": "middle",
+            "textangle": 0,
+            "textfont": {"color": "#fff", "size": 11},
+        }
+    return trace

@@ -1,0 +1,105 @@
+"""`trends`: one model across clusters, devices, versions and dates."""
+
+from collections.abc import Sequence
+
+from pipeline.history.trends import (
+    DatedProfile,
+    ThroughputRow,
+    Trends,
+    best_throughputs,
+    commonest_setting,
+    cost_rows,
+)
+from pipeline.spec.checks import check_size
+from pipeline.spec.errors import InputError, did_you_mean
+from pipeline.store.filters import Filters, parse_time
+from pipeline.store.profiles import StoredProfile, list_profiles
+from pipeline.store.searches import SearchSummary, list_searches
+from pipeline.store.store import Store
+from pipeline.store.trends import commonest_workload, points_by_profile
+
+
+def trends(
+    store: Store,
+    filters: Filters,
+    tp: int | None = None,
+    micro_batch: int | None = None,
+    seq_len: int | None = None,
+) -> Trends:
+    """Block costs are read at one point: where most profiles have a sample, as far as it is not given."""
+    sizes = {"tp": tp, "micro_batch": micro_batch, "seq_len": seq_len}
+    given = {name: size for name, size in sizes.items() if size is not None}
+    for name, size in given.items():
+        check_size(f"--{name.replace('_', '-')}", size)
+    with store.read():
+        searches = [each for each in list_searches(store, filters) if each.best_strategy]
+        profiles = _profiles(store, filters, searches)
+        model = _one_model(store, profiles, filters)
+        ids = [profile.profile_id for profile in profiles]
+        workload = commonest_workload(store, ids, given)
+        workload = workload or commonest_workload(store, ids, {"tp": tp} if tp else {})
+        if workload is None:
+            raise InputError(f"No profile of {model} has a sample" + (f" at tp {tp}." if tp else "."))
+        points = points_by_profile(store, ids, workload)
+    dated = [
+        DatedProfile(each.profile_id, _dated_at(each), each.info, points.get(each.profile_id, ()))
+        for each in reversed(profiles)
+    ]
+    setting = commonest_setting(dated)
+    micro_batch, seq_len = micro_batch or workload.micro_batch, seq_len or workload.seq_len
+    costs = cost_rows(dated, setting, micro_batch, seq_len)
+    throughputs = best_throughputs(map(_throughput, searches), {d.profile_id: d.dated_at for d in dated})
+    notes = []
+    if missing := sum(row.model_us is None for row in costs):
+        notes.append(
+            f"The curves of {missing} of the {len(costs)} profiles do not reach this point. "
+            "Choose another with --tp, --micro-batch and --seq-len."
+        )
+    if not throughputs:
+        notes.append("Throughput comes from stored searches, and none matches. Run stagewise search.")
+    return Trends(model, setting, micro_batch, seq_len, costs, throughputs, tuple(notes))
+
+
+def _profiles(store: Store, filters: Filters, searches: Sequence[SearchSummary]) -> list[StoredProfile]:
+    """Those that match, and those of matching searches: a search has a cluster, date and tags of its own."""
+    profiles = list_profiles(store, filters)
+    if others := {each.profile_id for each in searches} - {each.profile_id for each in profiles}:
+        of_model = list_profiles(store, Filters(model=filters.model))
+        profiles += [each for each in of_model if each.profile_id in others]
+    return profiles
+
+
+def _one_model(store: Store, profiles: Sequence[StoredProfile], filters: Filters) -> str:
+    models = {profile.info.model.casefold(): profile.info.model for profile in profiles}
+    if len(models) > 1:
+        names = ", ".join(sorted(models.values())[:20])
+        raise InputError(f"Trends follow one model, and {len(models)} match: {names}. Choose with --model.")
+    if models:
+        return models.popitem()[1]
+    known = {profile.info.model for profile in list_profiles(store)}
+    near = did_you_mean(filters.model, known) if filters.model and filters.model not in known else ""
+    raise InputError(f"No stored profile matches.{near} List them with stagewise profiles.")
+
+
+def _dated_at(profile: StoredProfile) -> str:
+    measured_at = profile.info.measured_at
+    return (parse_time(measured_at, "measured_at") if measured_at else profile.stored_at).isoformat()
+
+
+def _throughput(search: SearchSummary) -> ThroughputRow:
+    return ThroughputRow(
+        search.search_id,
+        search.created_at.isoformat(),
+        search.profile_id,
+        search.profile,
+        search.cluster,
+        search.device,
+        search.framework_version,
+        search.nodes * search.devices_per_node,
+        search.global_batch,
+        search.seq_len,
+        search.best_strategy or "",
+        search.best_step_time_s or 0.0,
+        search.best_tokens_per_device_s or 0.0,
+        search.best_mfu,
+    )

@@ -1,0 +1,46 @@
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+
+from pipeline.report.plot_style import to_plotly
+from pipeline.report.plot_timeline import MAX_DRAWN_PASSES, extent, replay, timeline_figure
+from pipeline.search.cost import price
+from pipeline.spec.result import Stage
+from tests.history.values import JOB, make_profile, problem_of, strategy_of
+
+PROBLEM = problem_of(make_profile())
+
+
+@pytest.mark.parametrize("vpp", [1, 3])
+def test_even_stages_give_the_textbook_bubble(vpp):
+    """Narayanan et al. 2021: (m + (p - 1) / v) * (forward + backward)."""
+    plan = price(PROBLEM, strategy_of([3 // vpp] * 4 * vpp, vpp=vpp))
+    even = replace(plan, stages=[Stage(stage, 3, 0, 1.0, 2.0, *[0] * 10) for stage in range(4)])
+    assert max(span.start_s + span.length_s for span in replay(even, 8)) == pytest.approx((8 + 3 / vpp) * 3)
+
+
+@pytest.mark.parametrize(("split", "vpp"), [([12], 1), ([5, 4, 2, 1], 1), ([0, 4, 5, 3], 2)])
+def test_each_stage_does_all_its_work_and_one_thing_at_a_time(split, vpp):
+    plan = price(PROBLEM, strategy_of(split, recompute=1, vpp=vpp))
+    spans = replay(plan, 6)
+    for stage in plan.stages:
+        own = [span for span in spans if span.stage == stage.stage]
+        work_s = 6 * stage.time_s + stage.gradient_sync_s + stage.optimizer_s
+        assert sum(span.length_s for span in own) == pytest.approx(work_s)
+        assert all(a.start_s + a.length_s <= b.start_s + 1e-12 for a, b in pairwise(own))
+
+
+def test_a_huge_plan_is_drawn_in_part_with_its_slowest_stage():
+    problem = problem_of(make_profile(layers=128), replace(JOB, nodes=32, global_batch=16384))
+    split = [1] * 128
+    split[37:40] = 3, 0, 0
+    plan = price(problem, strategy_of(split, vpp=2, devices=64))
+    shown = extent(problem, plan)
+    assert (shown.micro_batches, shown.of_micro_batches) == (128, 16384)
+    assert {0, 37, 63} <= set(shown.stages)
+    drawn = to_plotly(timeline_figure(problem, plan))
+    assert (
+        sum(len(trace.x) for trace in drawn.data if trace.name in ("forward", "backward"))
+        < 2 * MAX_DRAWN_PASSES
+    )

@@ -81,9 +81,11 @@ def _split(problem: Problem, strategy: Strategy) -> Settings:
             return {"num_layer_list": ",".join(map(str, chunks))}
         case "first_last":
             stages = strategy.layers_per_stage
+            # With both counts, interleaving and no stage between, Megatron's layer offset divides by zero.
+            names_last = vpp == 1 or len(stages) > 2
             return {
                 "decoder_first_pipeline_num_layers": str(stages[0]),
-                "decoder_last_pipeline_num_layers": str(stages[-1]),
+                **({"decoder_last_pipeline_num_layers": str(stages[-1])} if names_last else {}),
                 **({"num_virtual_stages_per_pipeline_rank": str(vpp)} if vpp > 1 else {}),
             }
         case "noop":

@@ -234,8 +234,8 @@ class Commands(ABC):
             self._around = outer
         elif self._is_launch(arguments):
             self.reading.spend(len(self.scope.exported) // 10)
-            values = {name: self.scope.get(name) for name in self.scope.exported}
-            environment = {name: value["0"] for name, value in values.items() if value and "0" in value}
+            values = self.scope.environment().variables
+            environment = {name: value["0"] for name, value in values.items() if "0" in value}
             self.launches.append(
                 Launch((*self._around, *arguments), self.reading.line, environment, self.doubt)
             )

@@ -53,7 +53,8 @@ class Expander:
                     if index:
                         fields.append([])
                     if part.quoted or part.kind == "literal":
-                        fields[-1] += text.pieces or (Piece(""),)
+                        # The empty piece records the quotes, which make a word even of nothing.
+                        fields[-1] += (*text.pieces, Piece("")) if part.quoted else text.pieces
                     else:
                         self._split(text, fields)
         return [Text(pieces) for pieces in fields if pieces]
@@ -107,7 +108,7 @@ class Expander:
         size = sum(len(text.string) for text in values)
         self._size += size
         self._reading.check_size(self._size)
-        self._reading.spend(sum(len(text.pieces) for text in values) // 10 + size // 10_000)
+        self._reading.spend(sum(len(text.pieces) + 10 for text in values) // 10 + size // 10_000)
         span = self._source.text.span(part.start, part.end)
         return [text.carried(span) for text in values]
 

@@ -1,16 +1,25 @@
 """Checks a JSON or TOML document against a pydantic model, and reports in our words."""
 
+import re
 from pathlib import Path
 from typing import Annotated, TypeVar
 
-from pydantic import BaseModel, Field, StringConstraints, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, StringConstraints, ValidationError
 
 from pipeline.ingest.table import MAX_NUMBER
+from pipeline.ingest.text import without_colours
 from pipeline.spec.errors import InputError
 
 Document = TypeVar("Document", bound=BaseModel)
 
-Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+def _without_controls(value: object) -> object:
+    return re.sub(r"[\x00-\x1f]", " ", without_colours(value)) if isinstance(value, str) else value
+
+
+Text = Annotated[
+    str, StringConstraints(strip_whitespace=True, min_length=1), BeforeValidator(_without_controls)
+]
 Count = Annotated[int, Field(ge=1, le=MAX_NUMBER)]
 
 

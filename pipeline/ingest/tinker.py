@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta, timezone
 from pathlib import Path
 from statistics import median
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 from pipeline.ingest.block_rows import COST_COLUMNS, P2P_FILES, block_cost, dense_blocks, read_p2p
 from pipeline.ingest.document import Count, validated
@@ -49,14 +49,16 @@ _MIXED_WEIGHTS = (
 class _ModelInfo(BaseModel):
     seq_length: Count
     num_layers: Count | None = None
-    fp16: bool = False
-    bf16: bool = False
+    fp16: bool | None = None
+    bf16: bool | None = None
 
 
 class _Task(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True, protected_namespaces=())
+
     version: str | None = None
     version_profiler: str | None = None
-    task_time: datetime | None = None
+    task_time: str | None = None
     model_name: str | None = None
     model_size: str | None = None
 
@@ -80,7 +82,6 @@ def read_tinker(folder: Path, hints: Hints) -> Profile:
     task = _read_task(files)
     # Before it wrote version_profiler, Tinker kept its own version in `version`.
     profiler = task.version_profiler or task.version
-    moment = task.task_time and task.task_time.replace(tzinfo=task.task_time.tzinfo or _BEIJING)
     info = ProfileInfo(
         name=folder.resolve().name,
         model=f"{task.model_name}-{task.model_size}" if task.model_name and task.model_size else model,
@@ -90,7 +91,7 @@ def read_tinker(folder: Path, hints: Hints) -> Profile:
         framework="mindspeed",
         framework_version=task.version if task.version_profiler else None,
         library_versions={"tinker": profiler.removeprefix("TinkerProfiler-")} if profiler else {},
-        measured_at=moment.astimezone(UTC).isoformat() if moment else None,
+        measured_at=_in_utc(task.task_time, hints) if task.task_time else None,
         notes=tuple(notes),
     )
     return Profile(info, tuple(samples), tuple(links))
@@ -133,6 +134,15 @@ def _layers(folder: Path, stated: _ModelInfo, hints: Hints) -> int:
 def _read_task(files: Mapping[str, Path]) -> _Task:
     paths = [path for name, path in files.items() if _TASK.fullmatch(name)]
     return validated(_Task, read_json(paths[-1]), paths[-1]) if paths else _Task()
+
+
+def _in_utc(task_time: str, hints: Hints) -> str | None:
+    try:
+        moment = datetime.fromisoformat(task_time)
+        return moment.replace(tzinfo=moment.tzinfo or _BEIJING).astimezone(UTC).isoformat()
+    except (ValueError, OverflowError):
+        hints.notify(f"Tinker's task_time {task_time!r} is no ISO 8601 time, so the profile has no date.")
+        return None
 
 
 def _read_samples(path: Path, seq_len: int) -> tuple[str, list[BlockSample]]:

@@ -5,7 +5,6 @@ import re
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
-from urllib.parse import urlencode
 
 from pipeline.spec.errors import StagewiseError
 
@@ -23,8 +22,6 @@ QUIET_ENVIRONMENT = {
 }
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
-_SHOWN_METRICS = ("rank", "step_time_s", "peak_memory_gib", "tokens_per_device_s", "mfu")
-_SHOWN_PARAMS = ("layers_per_stage",)
 
 
 class TrackingError(StagewiseError):
@@ -65,23 +62,3 @@ def find_destination(home: Path, uri: str | None = None) -> Destination:
 
 def without_credentials(text: str) -> str:
     return _CREDENTIALS.sub("", text)
-
-
-def run_link(server: str, experiment_id: str, run_id: str) -> str:
-    return f"{server}/#/experiments/{experiment_id}/runs/{run_id}?workflowType=machine_learning"
-
-
-def runs_link(server: str, experiment_id: str, search_id: str | None = None) -> str:
-    """A link to the runs table. Without `workflowType`, MLflow opens its GenAI overview instead."""
-    query = {"workflowType": "machine_learning"}
-    if search_id:
-        columns = [f"metrics.`{name}`" for name in _SHOWN_METRICS] + [
-            f"params.`{name}`" for name in _SHOWN_PARAMS
-        ]
-        query |= {
-            "searchFilter": f"tags.search_id='{search_id}' and metrics.rank>0",
-            "orderByKey": "metrics.`rank`",
-            "orderByAsc": "true",
-            "selectedColumns": ",".join(columns),
-        }
-    return f"{server}/#/experiments/{experiment_id}/runs?{urlencode(query)}"

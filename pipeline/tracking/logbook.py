@@ -18,6 +18,7 @@ from filelock import FileLock, Timeout
 
 from pipeline.tracking.client import client_errors, connect, describe_failure
 from pipeline.tracking.destination import ID_TAG, KIND_TAG, Destination
+from pipeline.tracking.links import saved_view
 from pipeline.tracking.records import RunRecord
 
 EXPERIMENT_PREFIX = "stagewise/"
@@ -70,6 +71,9 @@ class Logbook:
         runs = self._search(self._experiment_ids(), f"tags.{KIND_TAG} = 'search'")
         experiments = {run.data.tags.get("search_id"): run.info.experiment_id for run in runs}
         return next(((experiments[each], each) for each in search_ids if each in experiments), None)
+
+    def save_view(self, experiment_id: str, search_id: str) -> None:
+        self._client.set_experiment_tag(experiment_id, *saved_view(search_id, _now_ms()))
 
     @contextmanager
     def _turn(self, record: RunRecord) -> Iterator[None]:
@@ -190,10 +194,9 @@ class Logbook:
         # Beside a SQLite file, MLflow would otherwise put artifacts under the current folder.
         is_local = (self.destination.uri or "sqlite:").startswith("sqlite:")
         location = self.destination.artifacts.as_uri() if is_local else None
+        tags = dict([("mlflow.experimentKind", "custom_model_development"), saved_view(None, _now_ms())])
         try:
-            self._client.create_experiment(
-                name, location, {"mlflow.experimentKind": "custom_model_development"}
-            )
+            self._client.create_experiment(name, location, tags)
         except client_errors():
             if not self._client.get_experiment_by_name(name):  # Else another process was first.
                 raise
@@ -238,6 +241,10 @@ def _texts(values: Mapping[str, object]) -> dict[str, str]:
     return {
         key: text if len(text) <= _MAX_VALUE else f"{text[:_MAX_VALUE]} [cut]" for key, text in texts.items()
     }
+
+
+def _now_ms() -> int:
+    return _milliseconds(datetime.now(UTC))
 
 
 def _milliseconds(moment: datetime) -> int:

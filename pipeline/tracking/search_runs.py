@@ -151,6 +151,8 @@ def _launch_tags(problem: Problem, candidate: Candidate) -> dict[str, object]:
     except InputError as error:
         return {"not_launchable": str(error)}
     note = f"Launch flags for {problem.job.target}:\n\n```\n{flags.replace(' --', chr(10) + '--')}\n```"
+    if candidate.strategy.shared_recompute_count is None:
+        note += "\n\nNo flag gives each stage its own recompute count: `stagewise export` writes a launcher."
     return {"launch_flags": flags, "mlflow.note.content": note}
 
 

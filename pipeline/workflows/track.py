@@ -9,7 +9,9 @@ from pipeline.store.profiles import list_profiles
 from pipeline.store.searches import SearchSummary, find_search, list_searches
 from pipeline.store.store import Store
 from pipeline.tracking.background import is_running
-from pipeline.tracking.destination import find_destination, runs_link
+from pipeline.tracking.destination import find_destination
+from pipeline.tracking.inference import stored_records
+from pipeline.tracking.links import runs_link, view_link
 from pipeline.tracking.logbook import Logbook, open_logbook
 from pipeline.tracking.sync import log_profile, log_search
 from pipeline.tracking.ui import serve
@@ -28,12 +30,14 @@ def track_stored(
     """Log what MLflow lacks of these searches, or without any of the whole store, newest first."""
     searches = _searches(store, references)
     profiles = [] if references else list_profiles(store)
+    inferences = [] if references else stored_records(store)
     with open_logbook(find_destination(store.home, uri), notice) as logbook:
         new_runs = 0
         for search in searches:
             with progress_bar(search.search_id) as show:
                 new_runs += log_search(store, logbook, search.search_id, best, show).new_runs
         new_runs += sum(log_profile(store, logbook, profile.profile_id) for profile in profiles)
+        new_runs += sum(logbook.log(record).new_runs for record in inferences)
         return _status(logbook, searches, new_runs)
 
 
@@ -47,12 +51,14 @@ def open_ui(
     with open_logbook(destination, notice) as logbook:
         newest_first = [search_id] if search_id else [search.search_id for search in list_searches(store)]
         found = logbook.first_logged(newest_first)
+        if found:
+            logbook.save_view(*found)
     if found is None:
         subject = f"Search {search_id} is not" if search_id else "No search is"
         notice(f"{subject} in MLflow yet. Log it with: stagewise track")
 
     def link(address: str) -> str:
-        return runs_link(address, *found) if found else runs_link(address, "0")
+        return view_link(address, *found) if found else runs_link(address, "0")
 
     if destination.is_server:
         yield link(str(destination)), None

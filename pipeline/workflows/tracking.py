@@ -32,14 +32,16 @@ def check_track(mode: str | int | None) -> Mode:
     return modes[text]
 
 
-def track_search(store: Store, search_id: str, mode: str | int | None = None) -> str | None:
-    """Log a stored search and its profile. Returns a link to its runs if they went to a server."""
+def track_search(
+    store: Store, search_id: str, mode: str | int | None = None, ui: str | None = None
+) -> str | None:
+    """Log a stored search and its profile. Returns a link to its runs: on the server, or else under `ui`."""
     wanted = check_track(mode)
     if wanted == "none":
         return None
     from pipeline.report.tracking import progress_bar
     from pipeline.tracking.background import enqueue
-    from pipeline.tracking.destination import runs_link
+    from pipeline.tracking.links import runs_link
     from pipeline.tracking.sync import log_search
 
     best = AT_ONCE if wanted == "default" else None if wanted == "all" else wanted
@@ -47,9 +49,8 @@ def track_search(store: Store, search_id: str, mode: str | int | None = None) ->
         with progress_bar() as show:
             progress = log_search(store, logbook, search_id, best, show)
         destination = logbook.destination
-        link = (
-            runs_link(str(destination), progress.experiment_id, search_id) if destination.is_server else None
-        )
+        address = str(destination) if destination.is_server else ui
+        link = runs_link(address, progress.experiment_id, search_id) if address else None
         notice(
             f"Logged {progress.logged:,} of {progress.candidates:,} candidates to MLflow. "
             f"Browse them: {link or 'stagewise mlflow-ui'}"
@@ -57,7 +58,7 @@ def track_search(store: Store, search_id: str, mode: str | int | None = None) ->
         if wanted == "default" and progress.logged < progress.candidates:
             pid = enqueue(destination, search_id, __name__)
             worker = f"A background process (pid {pid})" if pid else "The background process at work"
-            notice(f"{worker} logs the rest and then ends. See how far it is: stagewise track --status")
+            notice(f"{worker} logs the rest, then ends. Progress: stagewise track --status")
         return link
     return None
 
@@ -85,16 +86,18 @@ def track_ingested(
         notice(f"Logged to MLflow at {logbook.destination}.")
 
 
-def track_records(store: Store, records: Sequence["RunRecord"], mode: str | int | None = None) -> str | None:
-    """Log runs that have no children, each key once. Returns a link to the last if they went to a server."""
+def track_records(
+    store: Store, records: Sequence["RunRecord"], mode: str | int | None = None, ui: str | None = None
+) -> str | None:
+    """Log runs that have no children, each key once. Returns a link to the last, as `track_search` does."""
     if check_track(mode) == "none" or not records:
         return None
-    from pipeline.tracking.destination import run_link
+    from pipeline.tracking.links import run_link
 
     with _or_warn(store, "stagewise track") as opening, opening as logbook:
         last = [logbook.log(record) for record in records][-1]
-        server = logbook.destination
-        link = run_link(str(server), last.experiment_id, last.run_id) if server.is_server else None
+        address = str(logbook.destination) if logbook.destination.is_server else ui
+        link = run_link(address, last.experiment_id, last.run_id) if address else None
         notice(f"Logged to MLflow. See it: {link or 'stagewise mlflow-ui'}")
         return link
     return None

@@ -1,0 +1,42 @@
+"""Links into MLflow's UI. Without `workflowType`, an experiment opens on its GenAI overview instead."""
+
+import json
+from urllib.parse import urlencode
+
+_MODEL_TRAINING = {"workflowType": "machine_learning"}
+_METRICS = ("rank", "step_time_s", "peak_memory_gib", "tokens_per_device_s", "mfu")
+
+
+def run_link(server: str, experiment_id: str, run_id: str) -> str:
+    return f"{server}/#/experiments/{experiment_id}/runs/{run_id}?{urlencode(_MODEL_TRAINING)}"
+
+
+def runs_link(server: str, experiment_id: str, search_id: str | None = None) -> str:
+    """The runs table; for a search, its candidates alone, best first."""
+    query = _MODEL_TRAINING | ({"searchFilter": _candidates_filter(search_id)} if search_id else {})
+    return f"{server}/#/experiments/{experiment_id}/runs?{urlencode(query)}"
+
+
+def view_link(server: str, experiment_id: str, search_id: str) -> str:
+    """The runs table in the view that `saved_view` describes."""
+    return f"{runs_link(server, experiment_id)}&{urlencode({'viewStateShareKey': search_id})}"
+
+
+def saved_view(search_id: str | None, created_ms: int) -> tuple[str, str]:
+    """The experiment tag for a view of one search's candidates, or of all. Only a view can choose columns."""
+    widths = {f"metrics.`{name}`": 60 + 6 * len(name) for name in _METRICS} | {
+        "params.`layers_per_stage`": 170
+    }
+    state = {
+        "searchFilter": _candidates_filter(search_id),
+        "selectedColumns": list(widths),
+        "columnWidths": widths | {"attributes.`Run Name`": 360, "attributes.`Created`": 130},
+    }
+    name = f"Candidates of {search_id or 'all searches'}"
+    view = {"name": name, "createdAt": created_ms, "state": json.dumps(state)}
+    return f"mlflow.sharedViewState.{search_id or 'candidates'}", json.dumps(view)
+
+
+def _candidates_filter(search_id: str | None) -> str:
+    # Under any filter the UI lists children as plain rows, not folded under their parent.
+    return "tags.kind='candidate'" + (f" and tags.search_id='{search_id}'" if search_id else "")

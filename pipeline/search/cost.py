@@ -1,13 +1,14 @@
 """The one function that prices a strategy. The search prices its candidates with the same code."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from pipeline.search.chain import Floats, Ints, starts_of
 from pipeline.search.cost_model import CostModel
 from pipeline.search.figures import Figure, LayoutCosts
-from pipeline.search.load import Load, over_laps, pipeline_s, rank_load
+from pipeline.search.load import PER_STAGE, Load, fitted_load, over_laps, pipeline_s, rank_load
 from pipeline.spec.problem import Problem
 from pipeline.spec.profile import weakest
 from pipeline.spec.result import Candidate, Stage
@@ -18,6 +19,14 @@ def price(problem: Problem, strategy: Strategy) -> Candidate:
     """Time and memory of a strategy, whether or not it fits or any framework would launch it."""
     model = CostModel(problem)
     return price_all(model, model.costs([strategy.layout]), [strategy])[0]
+
+
+def with_least_recompute(problem: Problem, strategy: Strategy) -> Strategy:
+    """Each stage reruns only what it must to fit, or everything if it cannot."""
+    costs, split = CostModel(problem).costs([strategy.layout]), np.array([strategy.layers_per_chunk])
+    limit_bytes = np.array([float(problem.job.memory_limit_bytes)])
+    _, counts = fitted_load(costs, starts_of(split), split, np.array([PER_STAGE]), limit_bytes)
+    return replace(strategy, recompute_counts=tuple(np.resize(counts[0], costs.pp).tolist()))
 
 
 def price_all(model: CostModel, costs: LayoutCosts, strategies: Sequence[Strategy]) -> list[Candidate]:

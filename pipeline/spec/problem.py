@@ -7,6 +7,9 @@ from pipeline.spec.profile import ProfileInfo
 from pipeline.spec.runtime import Runtime
 from pipeline.spec.target import Target
 
+NO_LIMIT_BYTES = 2**62
+"""The memory limit of a job whose device is unknown."""
+
 
 @dataclass(frozen=True)
 class Job:

@@ -84,6 +84,8 @@ class Strategy:
     @property
     def shared_recompute_count(self) -> int | None:
         """The least single count that gives this recompute on every rank; None if ranks need their own."""
+        if len(set(self.recompute_counts)) == 1:
+            return min(self.recompute_counts[0], max(self.layers_per_chunk))
         needed = [min(count, max(self.chunks_of(stage))) for stage, count in enumerate(self.recompute_counts)]
         shared = max(needed)
         agrees = all(need == min(shared, max(self.chunks_of(stage))) for stage, need in enumerate(needed))
@@ -91,18 +93,18 @@ class Strategy:
 
     @property
     def recompute(self) -> str:
-        """As `--recompute` spells it: none, selective, full, K or K,K,K."""
+        """As `--recompute` spells it: none, selective, full, a count, or the layers rerun on each rank."""
         if self.layout.selective:
             return "selective"
         shared = self.shared_recompute_count
         if shared is None:
-            return ",".join(map(str, self.recompute_counts))
+            return ",".join(map(str, self.recompute_layers))
         if shared == 0:
             return "none"
         return "full" if shared == max(self.layers_per_chunk) else str(shared)
 
     def describe(self) -> str:
         """The layout's name, with the recompute of whole layers if there is any."""
-        recompute = "per-stage" if "," in self.recompute else self.recompute
+        recompute = "per-stage" if self.shared_recompute_count is None else self.recompute
         shown = "" if recompute in ("none", "selective") else f" recompute-{recompute}"
         return self.layout.describe() + shown

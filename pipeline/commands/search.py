@@ -1,0 +1,153 @@
+"""`stagewise search`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from pipeline.commands import image_options, options, plan_options
+
+if TYPE_CHECKING:
+    from pipeline.spec.result import Search
+    from pipeline.store.store import Store
+    from pipeline.workflows.request import PlanRequest
+
+
+def _axis(text: str) -> Any:
+    return typer.Option(metavar="N[,N...]", help=text)
+
+
+def search(
+    profile: options.Profile = None,
+    model: options.Model = None,
+    device: options.Device = None,
+    seq_len: options.SeqLen = None,
+    script: options.Script = None,
+    variables: options.SetVariables = None,
+    job: plan_options.JobFile = None,
+    nodes: Annotated[str | None, _axis("Number of nodes. Several give a sweep over cluster sizes.")] = None,
+    devices_per_node: options.DevicesPerNode = None,
+    global_batch: options.GlobalBatch = None,
+    memory_limit: options.MemoryLimit = None,
+    target: options.Target = None,
+    tp: Annotated[str | None, _axis("Try only these tensor-parallel sizes.")] = None,
+    sp: plan_options.SequenceParallel = None,
+    cp: Annotated[str | None, _axis("Try only these context-parallel sizes.")] = None,
+    ep: Annotated[str | None, _axis("Try only these expert-parallel sizes.")] = None,
+    etp: Annotated[str | None, _axis("Try only these tensor-parallel sizes for the experts.")] = None,
+    pp: Annotated[str | None, _axis("Try only these pipeline sizes.")] = None,
+    vpp: Annotated[str | None, _axis("Chunks per pipeline rank. Default: 1 to 6, and 8.")] = None,
+    dp: Annotated[str | None, _axis("Try only these data-parallel sizes.")] = None,
+    micro_batch: Annotated[str | None, _axis("Try only these micro-batch sizes.")] = None,
+    zero: Annotated[str | None, _axis("Try only these ZeRO stages.")] = None,
+    recompute: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODE",
+            help="auto (selective, or the best count for all stages), per-stage, none, selective, full, or a count.",
+        ),
+    ] = None,
+    overlap: plan_options.Overlap = None,
+    imbalance: plan_options.Imbalance = None,
+    extrapolate: plan_options.Extrapolate = None,
+    dtype: options.Dtype = None,
+    attention: options.Attention = None,
+    fused_cross_entropy: plan_options.FusedLoss = None,
+    images: image_options.ImageCount = None,
+    image_size: image_options.ImageSize = None,
+    image_min_pixels: image_options.ImageMinPixels = None,
+    image_max_pixels: image_options.ImageMaxPixels = None,
+    train_vision: image_options.TrainVision = None,
+    cluster: options.Cluster = None,
+    calibration: options.Calibration = None,
+    alternatives: Annotated[
+        str | None, typer.Option(metavar="N|all", help="Layouts that also get leaner splits. Default: 20.")
+    ] = None,
+    keep: Annotated[
+        str | None,
+        typer.Option(metavar="N|all", help="Layouts to keep as candidates. Default: the best 300."),
+    ] = None,
+    top: Annotated[int, typer.Option(min=1, help="Rows to print.")] = 10,
+    tokens: Annotated[
+        str | None, typer.Option(metavar="N", help="The whole run's tokens, as 2T: gives days.")
+    ] = None,
+    price: Annotated[
+        float | None, typer.Option(help="Per device and hour: with --tokens, gives the cost.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="A name to find the search by.")] = None,
+    tags: options.Tags = None,
+    track: options.Track = None,
+    as_json: options.Json = False,
+    home: options.Home = None,
+) -> None:
+    """Rank the ways to split a training job, fastest first.
+
+    Plan from a stored --profile, from --model, --device and --seq-len, or from your own --script. The search
+    is stored and logged to MLflow. It exits with 1 if nothing fits.
+
+    Example: stagewise search --model llama3-70b --device h100-sxm-80gb --seq-len 8192 --nodes 8
+    --global-batch 512
+    """
+    request = plan_options.request_of(locals())
+    from pipeline.store.store import Store
+    from pipeline.workflows.tracking import check_track, track_search
+
+    check_track(track)
+    store = Store(home)
+    run = _sweep if len(set(request.sizes("nodes"))) > 1 else _one_size
+    searches = run(store, request, top, as_json)
+    for found in searches:
+        track_search(store, found.search_id, track)
+    if not any(found.result.candidates for found in searches):
+        raise typer.Exit(1)
+
+
+def _one_size(store: "Store", request: "PlanRequest", top: int, as_json: bool) -> list["Search"]:
+    from pipeline.report.plan import print_flags, print_notes, print_ranking
+    from pipeline.report.plan_json import search_json
+    from pipeline.report.plan_sweep import budget, print_budget
+    from pipeline.report.plan_terms import gap_json, print_gap
+    from pipeline.report.terminal import notice, print_json, say
+    from pipeline.workflows.plan import plan
+
+    tokens, planned = request.token_budget, plan(store, request)
+    found, today = planned.search, planned.today
+    job, best = found.problem.job, next(iter(found.result.candidates), None)
+    whole_run = budget(found, tokens, request.price)
+    if as_json:
+        print_json({**search_json(found), **whole_run, **(gap_json(job, today, best) if today else {})})
+    else:
+        print_ranking(found, top)
+        print_budget(whole_run)
+        if today:
+            say()
+            print_gap(job, today, best)
+        if best:
+            say()
+            print_flags(found.problem, best)
+        say()
+    print_notes(found.result.notes)
+    short = found.search_id[:8]
+    hint = f"show {short}:1, export {short}:1, report {short}" if best else "sql --named rejection_reasons"
+    (notice if as_json else say)(f"Stored as search {found.search_id}. Next: stagewise {hint}")
+    return [found]
+
+
+def _sweep(store: "Store", request: "PlanRequest", top: int, as_json: bool) -> list["Search"]:
+    from pipeline.report.plan import print_notes
+    from pipeline.report.plan_json import search_json
+    from pipeline.report.plan_sweep import print_sweep, sweep_rows
+    from pipeline.report.terminal import print_json
+    from pipeline.workflows.plan import Planned, plan_sizes
+
+    tokens, outcomes = request.token_budget, plan_sizes(store, request)
+    by_size = {nodes: out.search if isinstance(out, Planned) else str(out) for nodes, out in outcomes.items()}
+    rows = sweep_rows(by_size, tokens, request.price)
+    searches = [found for found in by_size.values() if not isinstance(found, str)]
+    if as_json:
+        print_json({"sweep": rows, "searches": list(map(search_json, searches))})
+    else:
+        print_sweep(rows)
+    notes = [found.result.notes for found in searches]
+    print_notes(note for note in notes[-1] if all(note in others for others in notes))
+    print_notes(f"{nodes} nodes: {why}" for nodes, why in by_size.items() if isinstance(why, str))
+    return searches

@@ -1,0 +1,75 @@
+"""A step time term by term, and the gap between two plans."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from pipeline.report.plan_json import candidate_json, job_json
+from pipeline.report.terminal import duration, gib, print_table, say
+from pipeline.spec.problem import Job, Problem
+from pipeline.spec.result import Candidate
+
+
+def step_terms(job: Job, candidate: Candidate) -> dict[str, float]:
+    """Seconds of a step as its slowest stage spends them. They sum to the step time."""
+    layout = candidate.strategy.layout
+    micro_batches = job.global_batch // (layout.dp * layout.micro_batch)
+    slowest = max(candidate.stages, key=lambda stage: stage.time_s)
+    return {
+        "forward": micro_batches * slowest.forward_s,
+        "backward": micro_batches * slowest.backward_s,
+        "recompute": micro_batches * slowest.recompute_s,
+        "send": micro_batches * slowest.send_s,
+        "bubble": candidate.bubble_s,
+        "gradient_sync": candidate.gradient_sync_s,
+        "optimizer": candidate.optimizer_s,
+    }
+
+
+def explained_json(problem: Problem, candidate: Candidate, notes: Iterable[str]) -> dict[str, Any]:
+    """A candidate on its own, as `simulate` and `show` print it."""
+    terms = step_terms(problem.job, candidate)
+    return {**candidate_json(candidate), **job_json(problem.job), "terms_s": terms, "notes": list(notes)}
+
+
+def print_terms(job: Job, candidate: Candidate) -> None:
+    terms = {**step_terms(job, candidate), "step": candidate.step_time_s}
+    total_s = candidate.step_time_s or 1.0
+    rows = [
+        (term.replace("_", " "), f"{time_s:.3f}", f"{time_s / total_s:.1%}") for term, time_s in terms.items()
+    ]
+    print_table(["on the slowest stage", " seconds", " share"], rows)
+
+
+def gap_json(job: Job, today: Candidate, best: Candidate | None) -> dict[str, Any]:
+    if best is None:
+        return {"current": candidate_json(today), "gap": None}
+    before, after = step_terms(job, today), step_terms(job, best)
+    terms = [{"term": term, "current_s": before[term], "best_s": after[term]} for term in before]
+    return {
+        "current": candidate_json(today),
+        "gap": {"change_s": best.step_time_s - today.step_time_s, "terms": terms},
+    }
+
+
+def print_gap(job: Job, today: Candidate, best: Candidate | None) -> None:
+    fit = "" if today.fits else f", over the limit of {gib(job.memory_limit_bytes)} GiB"
+    say(
+        f"Your script's current plan, {today.strategy.describe()}, takes {duration(today.step_time_s)} a step "
+        f"and {gib(today.peak_memory_bytes)} GiB{fit}."
+    )
+    if best is None:
+        return
+    before = {**step_terms(job, today), "step": today.step_time_s}
+    after = {**step_terms(job, best), "step": best.step_time_s}
+    rows = [
+        (
+            term.replace("_", " "),
+            f"{before[term]:.3f}",
+            f"{after[term]:.3f}",
+            f"{after[term] - before[term]:+.3f}",
+        )
+        for term in before
+    ]
+    print_table(["seconds", " current", " best", " change"], rows)
+    change = best.step_time_s / today.step_time_s - 1
+    say(f"The best plan's step is {abs(change):.1%} {'longer' if change > 0 else 'shorter'}.")

@@ -1,0 +1,133 @@
+"""Runs a search and stores it: for one cluster size, for several, or again from the store."""
+
+import getpass
+import os
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from math import isclose
+
+from pipeline.search import cost_model
+from pipeline.search.cost import price
+from pipeline.search.legality import sharding_refusals
+from pipeline.search.search import search
+from pipeline.spec.errors import InputError
+from pipeline.spec.result import Candidate, Search
+from pipeline.store.profiles import save_profile
+from pipeline.store.searches import check_search_name, load_search, new_search_id, save_search
+from pipeline.store.store import Store
+from pipeline.workflows.request import PlanRequest
+from pipeline.workflows.resolve import Resolved, resolve
+from pipeline.workflows.simulate import checked, spelled_strategy
+
+
+@dataclass(frozen=True)
+class Planned:
+    search: Search
+    today: Candidate | None = None
+    """The plan that the script launches now, priced for the same job."""
+
+
+def run_search(store: Store, request: PlanRequest) -> Search:
+    return plan(store, request).search
+
+
+def plan(store: Store, request: PlanRequest) -> Planned:
+    """A search in which nothing fits is stored too, with its reasons. Bad input stores nothing."""
+    check_search_name(request.name)
+    space, resolved = request.space(), resolve(store, request)
+    problem, script, notes = resolved.problem, resolved.script, list(resolved.notes)
+    if request.overlap is None and script and script.strategy and script.strategy.layout.overlap:
+        space = replace(space, overlap=not any(sharding_refusals(problem.job.target, 1, 0, True)))
+    today = _today(resolved, notes)
+    result = search(problem, space)
+    found = Search(
+        search_id=new_search_id(),
+        created_at=_now(),
+        author=_author(),
+        profile_id=resolved.profile_id,
+        problem=problem,
+        space=space,
+        result=replace(result, notes=_without_repeats([*notes, *result.notes])),
+        cost_model_version=cost_model.VERSION,
+        options=request.given(),
+        cluster=resolved.cluster,
+        calibration=request.calibration,
+        name=request.name,
+        tags=dict(request.tags or {}),
+    )
+    with store.write():
+        if resolved.estimate:
+            save_profile(store, *resolved.estimate)
+        save_search(store, found)
+    return Planned(found, today)
+
+
+def plan_sizes(store: Store, request: PlanRequest) -> dict[int, Planned | InputError]:
+    """One search per cluster size. A size that the batch cannot fill does not stop the others."""
+    outcomes: dict[int, Planned | InputError] = {}
+    for nodes in sorted(set(request.sizes("nodes"))):
+        name = request.name and f"{request.name}-{nodes}n"
+        try:
+            outcomes[nodes] = plan(store, replace(request, nodes=nodes, name=name))
+        except InputError as error:
+            outcomes[nodes] = error
+    errors = [outcome for outcome in outcomes.values() if isinstance(outcome, InputError)]
+    if len(errors) == len(outcomes):
+        raise errors[0]
+    return outcomes
+
+
+def rerun_search(store: Store, reference: str) -> tuple[Search, Search]:
+    """The stored search, and a new one from the very curves, links and constants that it recorded."""
+    old = load_search(store, reference, rejections=False)
+    result = search(old.problem, old.space)
+    notes = _without_repeats([*old.problem.profile.notes, *result.notes])
+    new = replace(
+        old,
+        search_id=new_search_id(),
+        created_at=_now(),
+        author=_author(),
+        result=replace(result, notes=notes),
+        cost_model_version=cost_model.VERSION,
+        name=None,
+        tags={**(old.tags or {}), "rerun_of": old.search_id},
+    )
+    save_search(store, new)
+    return old, new
+
+
+def same_result(old: Search, new: Search) -> bool:
+    """The same plans at the same times, but for the rounding that another machine may bring."""
+    before, after = ({c.strategy: c.step_time_s for c in found.result.candidates} for found in (old, new))
+    return before.keys() == after.keys() and all(isclose(before[plan], after[plan]) for plan in before)
+
+
+def _today(resolved: Resolved, notes: list[str]) -> Candidate | None:
+    script = resolved.script
+    if script is None:
+        return None
+    try:
+        if script.strategy is None:
+            raise InputError(script.missing["strategy"])
+        model = cost_model.CostModel(resolved.problem)
+        strategy = spelled_strategy(model, PlanRequest(), script.strategy, notes)
+        checked(model, strategy, strict=False)
+        return price(resolved.problem, strategy)
+    except InputError as error:
+        notes.append(f"The script's own plan is not compared. {error}")
+        return None
+
+
+def _without_repeats(notes: list[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(notes))
+
+
+def _now() -> str:
+    return datetime.now(UTC).replace(tzinfo=None).isoformat()
+
+
+def _author() -> str:
+    try:
+        return os.environ.get("STAGEWISE_AUTHOR") or getpass.getuser()
+    except (KeyError, OSError):
+        return "unknown"

@@ -45,8 +45,8 @@ def _values(connection: DuckDBPyConnection, kind: Kind, column: str, ids: list[s
     )
 
 
-def write_tables(store: Store, selection: Selection, folder: Path) -> None:
-    """One file for every table, empty ones too, so that a missing file is always damage."""
+def write_tables(store: Store, selection: Selection, folder: Path, target: Path) -> None:
+    """Fill the folder that will become `target`. Empty tables get a file too: a missing one is damage."""
     with store.read() as connection:
         tables = [(table, kind.key, selection[kind]) for kind in KINDS for table in (kind.table, *kind.parts)]
         for table, key in CURVE_TABLES.items():
@@ -56,7 +56,7 @@ def write_tables(store: Store, selection: Selection, folder: Path) -> None:
             tables.append((table, key, ids))
         for table, key, ids in tables:
             file = folder / f"{table}.parquet"
-            with writing_to(file):
+            with writing_to(target):
                 connection.execute(
                     f"COPY (FROM raw.{table} WHERE {among(key, '?')}) TO {quoted(str(file))} "
                     "(FORMAT parquet, COMPRESSION zstd)",

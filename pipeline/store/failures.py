@@ -103,6 +103,8 @@ def writing_to(target: Path) -> Iterator[None]:
         yield
     except (OSError, duckdb.IOException) as error:
         cause = getattr(error, "strerror", None) or first_line(error)
+        if is_full(error):
+            cause = "the disk is full"
         raise StagewiseError(
             f"Could not write {target}: {cause}. Free some space, or give another path."
         ) from None

@@ -29,8 +29,9 @@ def take_snapshot(store: Store, target: Path | None = None, replace: bool = Fals
             if log_of(store.path).exists():
                 shutil.copyfile(log_of(store.path), log_of(draft))
             shutil.copyfile(store.path, draft)
-        with closing(connect(draft)) as connection:
-            connection.execute("CHECKPOINT")
+        if log_of(draft).exists():
+            with closing(connect(draft)) as connection:
+                connection.execute("CHECKPOINT")
         log_of(target).unlink(missing_ok=True)
         draft.replace(target)
     return target

@@ -56,6 +56,8 @@ class Store:
     def __init__(self, home: Path | str | None = None) -> None:
         self.home = Path(home or default_home()).expanduser().resolve()
         self.path = self.home / "store.duckdb"
+        if "?" in str(self.home):
+            raise InputError(f"DuckDB cannot keep a store in {self.home}. Choose a path without '?'.")
         if os.path.isfile(self.home):  # noqa: PTH113 (Path.is_file raises where permission is denied)
             raise InputError(
                 f"The home {self.home} is a file. Give --home the folder that holds store.duckdb."

@@ -40,7 +40,7 @@ def export_bundle(
         if not any(selection.values()):
             cause = "nothing matches the filters" if filters else f"the store in {store.home} is empty"
             raise InputError(f"No bundle was written: {cause}.")
-        write_tables(store, selection, folder)
+        write_tables(store, selection, folder, path)
     return Exported(path, {kind.name: len(ids) for kind, ids in selection.items()}, tuple(notices))
 
 

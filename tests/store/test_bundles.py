@@ -17,10 +17,11 @@ from pipeline.store.labels import Labels
 from pipeline.store.links import load_links, save_links
 from pipeline.store.migrations import latest_version
 from pipeline.store.profiles import find_profile, label_profile, list_profiles
+from pipeline.store.runs import list_runs
 from pipeline.store.searches import load_search
 from pipeline.store.store import Store
 from pipeline.workflows.bundle import export_bundle
-from tests.store.values import add_profile, add_search, contents
+from tests.store.values import add_profile, add_run, add_search, contents
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +35,8 @@ def source(tmp_path_factory):
         save_links(store, "west", east[1].links[1:])
         for name in ("fitted", "unused"):
             save_calibration(store, Calibration(name, Corrections(1.1), 3, 0.1, 0.05, "2026-03-01T00:00:00Z"))
-        add_search(store, *east, name="chosen", cluster="east", calibration="fitted")
+        add_run(store, add_search(store, *east, name="chosen", cluster="east", calibration="fitted"))
+        add_run(store, step_time_s=9.0)
         add_search(store, *west)
         save_inference(store, {"model": "gpt"}, "tester", {})
     export_bundle(store, store.home / "whole")
@@ -69,6 +71,7 @@ def test_a_search_travels_with_all_that_it_depended_on_and_no_more(source, store
     assert (load_links(store, "east"), load_links(store, "west")) == (load_links(source, "east"), ())
     assert load_calibration(store, "fitted") == load_calibration(source, "fitted")
     assert len(contents(store)["calibrations"]) == 1
+    assert [each.run.measured.step_time_s for each in list_runs(store)] == [1.25]
 
 
 def test_filters_choose_profiles_and_searches(source, tmp_path):

@@ -205,6 +205,13 @@ def test_someone_elses_database_is_not_taken_over(home, cli):
     assert "is a file" in cli("profiles", "--home", home / "store.duckdb", code=2).err
 
 
+def test_odd_homes(tmp_path, cli):
+    odd = Store(tmp_path / "我的 plans [1] 'a' *%#")
+    add_profile(odd)
+    assert len(cli("profiles", "--home", odd.home, "--json").json) == 1
+    assert "without '?'" in cli("profiles", "--home", tmp_path / "what?", code=2).err
+
+
 def test_a_newer_store_is_refused_and_left_alone(store, cli):
     with store.write() as connection:
         connection.execute("INSERT INTO raw.migrations VALUES (999, '999_future')")

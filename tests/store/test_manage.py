@@ -1,8 +1,9 @@
 """`profiles`, `searches`, `label` and `delete`."""
 
 from pipeline.store.links import load_links, save_links
+from pipeline.store.runs import list_runs
 from pipeline.store.searches import load_search
-from tests.store.values import add_profile, add_search, contents
+from tests.store.values import add_profile, add_run, add_search, contents
 
 
 def test_listings_fit_100_columns_and_keep_ids_whole(store, cli):
@@ -80,3 +81,12 @@ def test_delete_a_clusters_links(store, cli):
     assert "Did you mean east" in cli("delete", "links", "eats", "--yes", code=2).err
     cli("delete", "links", "east", "--yes")
     assert load_links(store, "east") == ()
+
+
+def test_delete_runs_by_their_file_or_id(store, cli):
+    with store.write():
+        origins = ("a.csv:2", "a.csv:3", "b.csv:2", "train.log")
+        ids = [add_run(store, step_time_s=1.0 + n, origin=origin) for n, origin in enumerate(origins)]
+    assert "Deleted 2 measured runs" in cli("delete", "runs", "a.csv", "--yes").out
+    cli("delete", "run", ids[3][:8], "--yes")
+    assert [each.run_id for each in list_runs(store)] == [ids[2]]

@@ -6,9 +6,12 @@ from pipeline.spec.curves import BlockPoint, Curves, LinkPoint
 from pipeline.spec.problem import Job, Problem, Space
 from pipeline.spec.profile import Block, BlockCost, BlockSample, LinkSample, Profile, ProfileInfo, Setting
 from pipeline.spec.result import Candidate, Rejection, Search, SearchResult, Stage
+from pipeline.spec.run import MeasuredRun, Measurement, RunSetup
 from pipeline.spec.runtime import Runtime
 from pipeline.spec.strategy import Layout, Strategy
+from pipeline.store.labels import Labels
 from pipeline.store.profiles import save_profile
+from pipeline.store.runs import RunLink, save_runs
 from pipeline.store.searches import new_search_id, save_search
 
 BLOCKS = (Block("embedding", "embedding", 1), Block("layer", "layer", 64), Block("head", "head", 1))
@@ -108,6 +111,13 @@ def add_search(store, profile_id, profile, **fields):
     search = make_search(profile_id, profile, **fields)
     save_search(store, search)
     return search
+
+
+def add_run(store, search=None, step_time_s=1.25, origin="runs.csv:2"):
+    """A measured run; of the search's best candidate, if there is a search."""
+    run = MeasuredRun(RunSetup(tp=2), Measurement(step_time_s=step_time_s), origin=origin)
+    link = RunLink(search.search_id, 1) if search else RunLink()
+    return save_runs(store, [run], Labels(), [link])[0][0]
 
 
 def contents(store, schema="raw"):

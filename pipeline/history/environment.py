@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import NamedTuple
 
+from pipeline.spec.model import model_to_dict
 from pipeline.spec.profile import ProfileInfo
 from pipeline.spec.result import Search
+from pipeline.spec.run import MeasuredRun
 from pipeline.spec.units import GIB
 
 Facts = dict[str, str]
@@ -80,3 +82,37 @@ def search_facts(search: Search) -> Facts:
         **{f"search tag {name}": value for name, value in sorted((search.tags or {}).items())},
     }
     return profile_facts(info) | facts(own)
+
+
+def run_facts(run: MeasuredRun) -> Facts:
+    setup = run.setup._asdict()
+    shape, widths = setup.pop("shape"), setup.pop("widths")
+    peak = _size(run.measured.peak_memory_bytes)
+    return facts(
+        {
+            "model": run.model,
+            "cluster": run.cluster,
+            **setup,
+            **(model_to_dict(shape) | {"name": None} if shape else widths._asdict()),
+            **{f"tag {name}": value for name, value in sorted(run.tags.items())},
+            "status": run.measured.status,
+            "peak_memory": peak and f"{peak} {run.measured.memory_kind or ''}".strip(),
+        }
+    )
+
+
+def run_differences(before: MeasuredRun, after: MeasuredRun) -> tuple[Difference, ...]:
+    """What was launched, then the arguments that both logs printed.
+
+    A new version adds and drops many arguments, so those that only one log has share a single row.
+    """
+    found = differences(run_facts(before), run_facts(after))
+    if not (before.arguments and after.arguments):
+        return found
+    printed = differences(dict(before.arguments), dict(after.arguments))
+    both = [each for each in printed if None not in each and each not in found]
+    found += tuple(each._replace(name=f"argument {each.name}") for each in both)
+    dropped = ", ".join(each.name for each in printed if each.after is None)
+    added = ", ".join(each.name for each in printed if each.before is None)
+    own = Difference("arguments of its own", dropped or None, added or None)
+    return (*found, own) if dropped or added else found

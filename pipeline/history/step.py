@@ -11,6 +11,7 @@ from pipeline.search.cost import price
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Job, Problem
 from pipeline.spec.result import Candidate
+from pipeline.spec.run import MeasuredRun, RunSetup
 from pipeline.spec.strategy import Strategy
 
 UNEXPLAINED = "unexplained"
@@ -49,7 +50,7 @@ class StepChange:
         return (self.after_s - self.noise_s) / self.before_s / self.work_ratio - 1
 
 
-def tokens_per_device(job: Job) -> float:
+def _tokens_per_device(job: Job) -> float:
     return job.global_batch * job.seq_len / job.devices
 
 
@@ -64,7 +65,7 @@ def priced_change(before: Plan, after: Plan, series: Sequence[Series]) -> StepCh
         changes,
         plans,
         noise_s=sum(change.change_s for change in changes if change.within_spread),
-        work_ratio=tokens_per_device(after.problem.job) / tokens_per_device(before.problem.job),
+        work_ratio=_tokens_per_device(after.problem.job) / _tokens_per_device(before.problem.job),
     )
 
 
@@ -74,6 +75,31 @@ def observed_change(before_s: float, after_s: float, predicted: StepChange | Non
     rest = merged([Change(UNEXPLAINED, "unexplained", after_s - before_s - known.total_s)], before_s)
     changes = sorted((*known.changes, *rest), key=lambda change: -abs(change.change_s))
     return replace(known, before_s=before_s, after_s=after_s, changes=tuple(changes))
+
+
+def measured_change(
+    before: MeasuredRun, after: MeasuredRun, predicted: StepChange | None
+) -> StepChange | None:
+    """None unless both runs have a step time. Here the noise is that of the runs' own steps."""
+    if not (before.measured.step_time_s and after.measured.step_time_s):
+        return None
+    step = observed_change(before.measured.step_time_s, after.measured.step_time_s, predicted)
+    spread_s = (before.measured.step_spread_s or 0.0) + (after.measured.step_spread_s or 0.0)
+    changes = (
+        change._replace(within_spread=abs(change.change_s) <= spread_s)
+        if change.block == UNEXPLAINED
+        else change
+        for change in step.changes
+    )
+    noise_s = step.total_s if abs(step.total_s) <= spread_s else 0.0
+    work = [_stated_tokens_per_device(run.setup) for run in (before, after)]
+    work_ratio = work[1] / work[0] if all(work) else step.work_ratio
+    return replace(step, changes=tuple(changes), noise_s=noise_s, work_ratio=work_ratio)
+
+
+def _stated_tokens_per_device(setup: RunSetup) -> float:
+    """0 if the run does not say."""
+    return (setup.global_batch or 0) * (setup.seq_len or 0) / setup.devices if setup.devices else 0.0
 
 
 def _size(job: Job) -> tuple[float, ...]:

@@ -1,7 +1,6 @@
 """A comparison in sentences and tables, the same for the terminal and for HTML."""
 
 from collections.abc import Sequence
-from itertools import groupby
 from statistics import fmean
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from pipeline.history.comparison import Comparison
 from pipeline.history.profiles import is_negligible
 from pipeline.history.series import Series
 from pipeline.history.step import UNEXPLAINED, StepChange
+from pipeline.report.plan import compact
 from pipeline.report.terminal import duration, gib
 from pipeline.spec.result import Candidate
 from pipeline.spec.units import MIB
@@ -82,15 +82,9 @@ def _largest_change(step: StepChange) -> str:
     return f"Largest part: {cause(first)}, {signed(first.change_s)}.{noise}"
 
 
-def split_text(layers: Sequence[int]) -> str:
-    """Layers per stage, with three or more equal stages in a row written once."""
-    runs = [(count, len(list(run))) for count, run in groupby(layers)]
-    return " ".join(f"{count}×{n}" if n > 2 else " ".join([str(count)] * n) for count, n in runs)
-
-
 def describe_plan(plan: Candidate) -> str:
     strategy = plan.strategy
-    split = f", layers {split_text(strategy.layers_per_stage)}" if strategy.layout.pp > 1 else ""
+    split = f", layers {compact(strategy.layers_per_stage)}" if strategy.layout.pp > 1 else ""
     return strategy.describe() + split
 
 

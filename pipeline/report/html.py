@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from pipeline.history.environment import search_facts
-from pipeline.report.comparison_text import split_text
 from pipeline.report.html_page import Html, bullets, card, chart, join, page, side_by_side, table, tag, tiles
 from pipeline.report.html_plan import block_curve_cards, link_curves_card, memory_card, timeline_card
+from pipeline.report.plan import compact
 from pipeline.report.plots import pareto_figure
 from pipeline.report.terminal import duration, gib
 from pipeline.spec.problem import Problem
@@ -96,7 +96,7 @@ def _ranking(candidates: Sequence[Candidate], detailed: set[int], chosen: int) -
         return (
             plan.rank,
             plan.strategy.describe(),
-            split_text(plan.strategy.layers_per_stage),
+            compact(plan.strategy.layers_per_stage),
             duration(plan.step_time_s),
             f"{plan.step_time_s / best_s - 1:+.1%}",
             f"{plan.tokens_per_device_s:,.0f}",

@@ -27,13 +27,17 @@ _MEMORY_PARTS = (
     ("recompute", "recompute_bytes", GREEN),
     ("workspace", "workspace_bytes", GREY),
 )
+_FAR_LIMIT = 10
 _LOG_AXIS_ABOVE = 3
 """The slowest candidate over the fastest. Past this, a linear axis squeezes the leaders together."""
 
 
-def _limit_line(limit_bytes: int, along: str) -> dict[str, Any]:
+def _limit_line(limit_bytes: int, along: str, used_bytes: int) -> list[dict[str, Any]]:
+    """Nothing where the limit is so far away that it would flatten the figure."""
+    if limit_bytes > _FAR_LIMIT * used_bytes:
+        return []
     across = "y" if along == "x" else "x"
-    return {
+    line = {
         "type": "line",
         f"{along}0": limit_bytes / GIB,
         f"{along}1": limit_bytes / GIB,
@@ -44,6 +48,7 @@ def _limit_line(limit_bytes: int, along: str) -> dict[str, Any]:
         "name": "limit",
         "showlegend": True,
     }
+    return [line]
 
 
 def _candidate_points(name: str, candidates: Sequence[Candidate], **style: Any) -> Trace:
@@ -75,7 +80,9 @@ def pareto_figure(candidates: Sequence[Candidate], memory_limit_bytes: int) -> F
         traces,
         axis("peak memory (GiB)"),
         axis("step time (s)", **({"type": "log", "dtick": "D2", "tickformat": "~g"} if wide else {})),
-        shapes=[_limit_line(memory_limit_bytes, "x")],
+        shapes=_limit_line(
+            memory_limit_bytes, "x", max((c.peak_memory_bytes for c in candidates), default=0)
+        ),
     )
 
 
@@ -94,7 +101,8 @@ def memory_figure(candidate: Candidate, memory_limit_bytes: int) -> Figure:
         for name, field, color in _MEMORY_PARTS
         if any(getattr(stage, field) for stage in stages)
     ]
-    top_gib = 1.06 * max(memory_limit_bytes, candidate.peak_memory_bytes) / GIB
+    limit = _limit_line(memory_limit_bytes, "y", candidate.peak_memory_bytes)
+    top_gib = 1.06 * max(memory_limit_bytes if limit else 0, candidate.peak_memory_bytes) / GIB
     return figure(
         traces,
         axis("pipeline stage", type="category"),
@@ -102,5 +110,5 @@ def memory_figure(candidate: Candidate, memory_limit_bytes: int) -> Figure:
         barmode="stack",
         bargap=0.6 if len(stages) < 3 else 0.25,
         hovermode="x unified",
-        shapes=[_limit_line(memory_limit_bytes, "y")],
+        shapes=limit,
     )

@@ -6,8 +6,9 @@ from pipeline.curves.blocks import describe_setting
 from pipeline.history.trends import CostRow, Trends, both_passes_us
 from pipeline.report.comparison_text import Table
 from pipeline.report.html_page import bullets, card, chart, page, table
+from pipeline.report.plan import print_notes
 from pipeline.report.plot_changes import block_trend_figure, throughput_trend_figure
-from pipeline.report.terminal import duration, notice, print_table, say
+from pipeline.report.terminal import duration, print_table, say
 
 _TERMINAL_BLOCKS = 3
 _JOB = "The job is devices / global batch / sequence length; a change is since the last row with that job."
@@ -79,8 +80,7 @@ def print_trends(trends: Trends) -> None:
     if trends.throughputs:
         say(f"\nBest predicted throughput. {_JOB}\n")
         print_table(*_throughput_table(trends))
-    for note in trends.notes:
-        notice(f"Note: {note}")
+    print_notes(trends.notes)
 
 
 def trends_html(trends: Trends) -> str:

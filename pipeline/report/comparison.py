@@ -1,0 +1,126 @@
+"""Prints a comparison, for people and as JSON."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pipeline.history.comparison import Comparison, Rematch
+from pipeline.history.series import Series
+from pipeline.report.comparison_text import (
+    Table,
+    changes_table,
+    conclusions,
+    environment_table,
+    plan_lines,
+    series_table,
+    title,
+)
+from pipeline.report.plan import print_notes
+from pipeline.report.plan_json import candidate_json
+from pipeline.report.terminal import notice, print_table, say
+from pipeline.spec.result import Candidate
+
+
+def _print(table: Table) -> None:
+    if table.rows:
+        say()
+        print_table(*table)
+
+
+def print_comparisons(comparisons: Sequence[Comparison]) -> None:
+    """Notes go to stderr, and first: the conclusions should be the last thing on the screen."""
+    print_notes(dict.fromkeys(note for comparison in comparisons for note in comparison.notes))
+    for comparison in comparisons:
+        if comparison is not comparisons[0]:
+            say()
+        _print_pair(comparison)
+
+
+def print_gate(comparisons: Sequence[Comparison], failures: Sequence[list[str]], threshold: float) -> None:
+    limit = f"{100 * threshold:g}%"
+    for comparison, found in zip(comparisons, failures, strict=True):
+        name = comparison.after.name
+        notice(
+            f"FAIL: {name} is past the limit of {limit}: {'; '.join(found)}."
+            if found
+            else f"Pass: beyond noise, {name} is not over {limit} slower."
+        )
+
+
+def _print_pair(comparison: Comparison) -> None:
+    """The evidence first and the conclusions last, where the eye lands."""
+    say(title(comparison))
+    _print(environment_table(comparison))
+    changed = [series for series in comparison.series if series.verdict != "same"]
+    _print(series_table(changed))
+    if same := len(comparison.series) - len(changed):
+        say(f"{same} {'other ' if changed else ''}figures of blocks and links are the same.")
+    say()
+    for line in plan_lines(comparison):
+        say(line)
+    if comparison.step and comparison.step.changes:
+        _print(changes_table(comparison.step))
+        say()
+    for sentence in conclusions(comparison):
+        say(sentence)
+
+
+def comparisons_json(
+    comparisons: Sequence[Comparison], failures: Sequence[list[str]] | None
+) -> dict[str, Any]:
+    """The first pair's keys, and every pair under `comparisons`. `failures` are the gate's, per pair."""
+    documents = [
+        _comparison_json(each) | {"regressions": None if failures is None else failures[index]}
+        for index, each in enumerate(comparisons)
+    ]
+    return documents[0] | {"failed": any(failures or ()), "comparisons": documents}
+
+
+def _comparison_json(comparison: Comparison) -> dict[str, Any]:
+    step = comparison.step
+    times = (step.before_s, step.after_s) if step else (None, None)
+    plans = step.plans if step and step.plans else (None, None)
+    sides = [
+        {"name": side.name, "id": side.id, "step_time_s": time_s, "plan": _plan_json(plan)}
+        for side, time_s, plan in zip((comparison.before, comparison.after), times, plans, strict=True)
+    ]
+    return {
+        "kind": comparison.kind,
+        "before": sides[0],
+        "after": sides[1],
+        "total_change_s": step.total_s if step else None,
+        "within_spread_s": step.noise_s if step else None,
+        "contributions": [change._asdict() for change in step.changes] if step else [],
+        "best_plan": _rematch_json(comparison.rematch) if comparison.rematch else None,
+        "environment": [difference._asdict() for difference in comparison.environment],
+        "blocks": [_series_json(each) for each in comparison.series if each.kind != "link"],
+        "links": [_series_json(each) for each in comparison.series if each.kind == "link"],
+        "notes": list(comparison.notes),
+    }
+
+
+def _plan_json(plan: Candidate | None) -> dict[str, Any] | None:
+    return candidate_json(plan) if plan else None
+
+
+def _rematch_json(match: Rematch) -> dict[str, Any]:
+    return {
+        "another_wins": match.wins,
+        "gain_s": match.gain_s,
+        "tie": match.tie,
+        "after": _plan_json(match.best),
+        "before": _plan_json(match.best_before),
+    }
+
+
+def _series_json(series: Series) -> dict[str, Any]:
+    names = ("link", "group") if series.kind == "link" else ("block", "quantity")
+    return {
+        names[0]: series.name,
+        names[1]: series.quantity,
+        "ratio": 1 + series.overall.change,
+        "spread": series.overall.spread if series.has_repeats else None,
+        "verdict": series.verdict,
+        "points": len(series.points),
+        "points_on_curves": sum(point.on_curve for point in series.points),
+        "most_telling": {"where": series.telling.where, "ratio": 1 + series.telling.change},
+    }

@@ -1,0 +1,90 @@
+"""The report of a comparison: one HTML file that needs no network."""
+
+from collections.abc import Sequence
+
+from pipeline.history.comparison import Comparison
+from pipeline.history.step import StepChange
+from pipeline.report import comparison_text as text
+from pipeline.report.html_page import Html, bullets, card, chart, join, page, side_by_side, table, tag, tiles
+from pipeline.report.html_plan import block_curve_cards, link_curves_card, memory_card, timeline_card
+from pipeline.report.plot_changes import ratios_figure, waterfall_figure
+from pipeline.report.terminal import duration
+
+
+def comparison_html(comparisons: Sequence[Comparison]) -> str:
+    """All have the same first side."""
+    first = comparisons[0]
+    title = f"{first.before.name} against {', '.join(each.after.name for each in comparisons)}"
+    ids = ", ".join([first.before.id, *(each.after.id for each in comparisons)])
+    parts = [
+        join((tag("h3", text.title(each)) if len(comparisons) > 1 else None, _pair(each)))
+        for each in comparisons
+    ]
+    return page(title, f"A comparison of the {first.kind} {ids}", *parts)
+
+
+def _pair(comparison: Comparison) -> Html:
+    step, findings = comparison.step, text.conclusions(comparison) + text.plan_lines(comparison)
+    environment = text.environment_table(comparison)
+    return join(
+        (
+            _headline(comparison, step) if step else None,
+            card("Findings", None, bullets(findings)) if findings else None,
+            _waterfall(step) if step and step.changes else None,
+            card("What differs", None, table(*environment)) if environment.rows else None,
+            _series(comparison),
+            _plans(comparison),
+            link_curves_card([comparison.before.links, comparison.after.links]),
+            card("Notes", None, bullets(comparison.notes)) if comparison.notes else None,
+        )
+    )
+
+
+def _headline(comparison: Comparison, step: StepChange) -> Html:
+    kind = "Measured" if comparison.kind == "runs" else "Predicted"
+    return tiles(
+        (
+            (f"{kind} step, before", duration(step.before_s), comparison.before.name),
+            (f"{kind} step, after", duration(step.after_s), comparison.after.name),
+            ("Change", f"{step.total_s / step.before_s:+.1%}", text.signed(step.total_s)),
+            ("Within the spread", text.signed(step.noise_s), "of that change"),
+        )
+    )
+
+
+def _waterfall(step: StepChange) -> Html:
+    caption = "Red is slower, green is faster, grey is within the spread. The axis is cut."
+    return side_by_side(
+        card("Where the change comes from", caption, chart(waterfall_figure(step), "waterfall")),
+        card(
+            "Contributions", "They sum to the total.", table(*text.changes_table(step), id_="contributions")
+        ),
+    )
+
+
+def _series(comparison: Comparison) -> Html | None:
+    if not any(each.kind != "memory" for each in comparison.series):
+        return None
+    styles = {"higher": "slower", "lower": "faster"}
+    rows = [{"class_": styles.get(each.verdict, "quiet")} for each in comparison.series]
+    return card(
+        "Block by block, link by link",
+        "Means over the points that both sides' curves reach. The grey band is what noise would explain.",
+        chart(ratios_figure(comparison.series), "ratios"),
+        table(*text.series_table(comparison.series), rows, "series"),
+    )
+
+
+def _plans(comparison: Comparison) -> Html | None:
+    old, new = comparison.before.problem, comparison.after.problem
+    if not (old and new and comparison.step and comparison.step.plans):
+        return None
+    before, after = comparison.step.plans
+    return join(
+        (
+            side_by_side(memory_card(old, before, "before"), memory_card(new, after, "after")),
+            timeline_card(old, before, "before"),
+            timeline_card(new, after, "after"),
+            block_curve_cards([old, new], before.strategy.layout),
+        )
+    )

@@ -1,0 +1,43 @@
+"""`report`: the HTML page of a search, or of a comparison."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pipeline.report.html import search_html
+from pipeline.spec.errors import InputError
+from pipeline.store.searches import find_candidate, load_candidate, load_search
+from pipeline.store.store import Store
+from pipeline.workflows.request import PlanRequest, option
+
+
+class Report(NamedTuple):
+    html: str
+    file_name: str
+    """Made of ids, so that no name of the user's becomes a path."""
+    notes: tuple[str, ...]
+
+
+def report(
+    store: Store,
+    references: Sequence[str],
+    request: PlanRequest | None = None,
+    *,
+    candidate: str | None = None,
+    kind: str | None = None,
+) -> Report:
+    """One reference is a search, as SEARCH[:RANK]. Several are compared, as by `compare`."""
+    if len(references) > 1:
+        from pipeline.report.html_comparison import comparison_html
+        from pipeline.workflows.compare import compare
+
+        comparisons = compare(store, references, request, candidate=candidate, kind=kind)
+        ids = f"{comparisons[0].before.id[:8]}-{comparisons[-1].after.id[:8]}"
+        return Report(comparison_html(comparisons), f"comparison-{ids}.html", ())
+    unused = [option(name) for name in (request or PlanRequest()).given()]
+    if unused := unused + ["--candidate"] * bool(candidate) + ["--kind"] * bool(kind):
+        raise InputError(f"{', '.join(unused)}: only for a comparison. Name two things, or one search alone.")
+    with store.read():
+        match, rank = find_candidate(store, references[0] if references else "last")
+        # A search in which nothing fits has a report too, but no rank.
+        search = load_search(store, match.id) if rank == 1 else load_candidate(store, f"{match.id}:{rank}")[0]
+    return Report(search_html(search, rank), f"search-{match.id[:8]}.html", match.notices)

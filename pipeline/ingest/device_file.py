@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pipeline.spec.checks import check_size
+from pipeline.spec.checks import check_size, unquoted
 from pipeline.spec.device import PEAK_KEYS, Device
 from pipeline.spec.errors import InputError, did_you_mean
 from pipeline.spec.limits import MAX_DEVICES, check_limit
@@ -28,8 +28,8 @@ def checked_keys(document: Mapping[str, Any]) -> dict[str, Any]:
             name = "cluster" if (group, name) == ("cluster", "name") else name
             if name in values:
                 raise InputError(f"The key {name} is given twice. Keep one.")
-            _check_value(name, entry)
-            values[name] = entry
+            values[name] = entry if name in _TEXTS else unquoted(entry)
+            _check_value(name, values[name])
     if len(links := [key for key in _LINKS if key in values]) > 1:
         raise InputError(f"Give the inter-node link once, not as both {links[0]} and {links[1]}.")
     return values

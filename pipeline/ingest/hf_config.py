@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pipeline.ingest.hf_config_families import FAMILIES, Family, Rule
+from pipeline.ingest.hf_config_families import FAMILIES, Family
 from pipeline.ingest.hf_config_keys import OTHER_NAMES, Config
+from pipeline.ingest.hf_config_rules import Rule
 from pipeline.ingest.hf_config_vision import VISION_FAMILIES
 from pipeline.ingest.text import read_json
 from pipeline.spec.errors import InputError
@@ -84,6 +85,10 @@ def _text_fields(family: Family, config: Config) -> dict[str, Any]:
     for key, what in family.refused.items():
         config.refuse(key, what)
     rules = {**_LLAMA_FIELDS, **family.fields}
+    if "experts" not in rules and config.size("num_experts", 0) > 1:
+        raise InputError(
+            f"The config has {config.find('num_experts')[0]}, but its family is known without experts."
+        )
     return {field: rule(config) if callable(rule) else rule for field, rule in rules.items()}
 
 

@@ -7,39 +7,51 @@ from pathlib import Path
 
 from pipeline.ingest.hf_config import CONFIG_NAME
 from pipeline.spec.errors import InputError, StagewiseError
+from pipeline.spec.limits import MAX_DOCUMENT_BYTES, check_limit
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?", re.ASCII)
 """OWNER/NAME, or OWNER/NAME@REVISION."""
 _TIMEOUT_S = 5
+_INSTEAD = f"give a local {CONFIG_NAME} or a preset (stagewise models)"
 
 
 def fetch_config(repository: str, revision: str | None) -> Path:
     """The file in the Hub's own cache, which also answers when there is no network."""
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    from huggingface_hub import errors, hf_hub_download
+    import huggingface_hub as hub
+    from huggingface_hub import constants, errors
 
+    # Not through the environment: that is read once, and the library may have been imported already.
+    constants.HF_HUB_DISABLE_TELEMETRY = True
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    instead = f"give a local {CONFIG_NAME} or a preset (stagewise models)"
+    absent = (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.EntryNotFoundError)
     try:
-        return Path(hf_hub_download(repository, CONFIG_NAME, revision=revision, etag_timeout=_TIMEOUT_S))
+        # One short request first: on a node without a network, the download itself retries for minutes.
+        url = hub.hf_hub_url(repository, CONFIG_NAME, revision=revision)
+        size = hub.get_hf_file_metadata(url, timeout=_TIMEOUT_S).size
+        check_limit(f"The {CONFIG_NAME} of {repository}", size or 0, MAX_DOCUMENT_BYTES, "bytes")
+        return Path(hub.hf_hub_download(repository, CONFIG_NAME, revision=revision))
+    except InputError:
+        raise
+    except errors.HFValidationError:
+        raise InputError(f"{repository} is no local path and no valid Hugging Face id. Check it.") from None
     except errors.GatedRepoError:
-        raise InputError(f"{repository} is gated. Accept its terms and set HF_TOKEN, or {instead}.") from None
-    except errors.LocalEntryNotFoundError:
-        cause = "there is no network connection to it, or HF_HUB_OFFLINE is set"
-    except (
-        errors.RepositoryNotFoundError,
-        errors.RevisionNotFoundError,
-        errors.EntryNotFoundError,
-        errors.HFValidationError,
-    ):
+        failure: StagewiseError = InputError(
+            f"{repository} is gated. Accept its terms and set HF_TOKEN, or {_INSTEAD}."
+        )
+    except absent:
         raise InputError(
             f"{repository} is no local path, and the Hugging Face Hub has no {CONFIG_NAME} under that id"
-            f"{' and revision' if revision else ''}. Check it, set HF_TOKEN if it is private, or {instead}."
+            f"{' and revision' if revision else ''}. Check it, set HF_TOKEN if it is private, or {_INSTEAD}."
         ) from None
     except Exception as error:  # The Hub's HTTP library, and so its errors, change between versions.
         cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-    raise StagewiseError(
-        f"{repository} is no local path, and its {CONFIG_NAME} could not be fetched from the Hugging Face "
-        f"Hub: {cause}. Try again with a network, or {instead}."
-    )
+        cause = "HF_HUB_OFFLINE is set" if isinstance(error, errors.OfflineModeIsEnabled) else cause
+        failure = StagewiseError(
+            f"{repository} is no local path, and the Hugging Face Hub could not be reached for its "
+            f"{CONFIG_NAME} ({cause}). Check the network, or {_INSTEAD}."
+        )
+    cached = hub.try_to_load_from_cache(repository, CONFIG_NAME, revision=revision)
+    if isinstance(cached, str):
+        return Path(cached)
+    raise failure

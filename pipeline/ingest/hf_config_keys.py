@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pipeline.spec.checks import check_size
+from pipeline.spec.checks import check_size, unquoted
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_BLOCKS, check_limit
 
@@ -39,7 +39,7 @@ class Config:
         if not present:
             return self.place + key, self.defaults.get(key)
         name = next((name for name in present if self.values[name] is not None), present[0])
-        return self.place + name, self.values[name]
+        return self.place + name, unquoted(self.values[name])
 
     def size(self, key: str, otherwise: int | None = None) -> int:
         """A positive size. It may be 0 only where `otherwise` is."""

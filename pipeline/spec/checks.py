@@ -18,6 +18,13 @@ def check_size(name: str, value: object, least: int = 1) -> None:
         raise InputError(f"{name} is {value:,}; the limit is {MAX_SIZE:,}.")
 
 
+def unquoted(value: object) -> object:
+    """A plain number that a file wrote in quotes, as that number. Anything else stays as it is."""
+    if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,18}(\.[0-9]+)?", value.strip()):
+        return float(value) if "." in value else int(value)
+    return value
+
+
 def check_fields(part: Any, prefix: str = "") -> None:
     """Check a dataclass by its annotations. A size may be 0 only where 0 is its default."""
     for field in fields(part):

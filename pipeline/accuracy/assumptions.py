@@ -12,7 +12,9 @@ from pipeline.spec.strategy import Layout, Strategy
 Value = TypeVar("Value")
 
 _GPT_VOCAB = 51_200
-_LLAMA_VOCAB = 32_000
+_LLAMA_2_VOCAB = 32_000
+_LLAMA_3_VOCAB = 128_256
+"""Grouped KV heads and large vocabularies came in together."""
 
 
 class Assumed(dict[str, str]):
@@ -45,6 +47,7 @@ def assume_model(widths: Widths, framework: Framework, assumed: Assumed) -> Mode
     ffn_hidden = assumed.fill("ffn_hidden", widths.ffn_hidden, usual_ffn, "4 x hidden (8/3 if gated)")
     mla = _latent_attention(widths, assumed)
     head_dim = widths.head_dim or max(hidden // heads, 1)
+    usual_vocab = _LLAMA_2_VOCAB if widths.kv_heads in (None, heads) and not mla else _LLAMA_3_VOCAB
     dropout = framework.dropout and not gated
     return Model(
         name="model",
@@ -55,7 +58,7 @@ def assume_model(widths: Widths, framework: Framework, assumed: Assumed) -> Mode
         head_dim=mla.qk_nope_head_dim + mla.qk_rope_head_dim if mla else head_dim,
         ffn_hidden=ffn_hidden,
         gated_mlp=gated,
-        vocab=assumed.fill("vocab", widths.vocab, _LLAMA_VOCAB if gated else _GPT_VOCAB),
+        vocab=assumed.fill("vocab", widths.vocab, usual_vocab if gated else _GPT_VOCAB),
         tied_embeddings=assumed.fill("tied_embeddings", widths.tied_embeddings, not gated),
         experts=_experts(widths, ffn_hidden, assumed),
         mla=mla,
@@ -133,7 +136,7 @@ def assume_layout(setup: RunSetup, framework: Framework, assumed: Assumed) -> La
 def assume_strategy(
     setup: RunSetup, layout: Layout, layers: int, head_in_layers: float | None, assumed: Assumed
 ) -> Strategy:
-    """With `head_in_layers`, the head's cost as a number of layers, a split that is not stated balances cost."""
+    """Given the head's cost as a number of layers, a split that is not stated balances cost."""
     pp, chunks = layout.pp, layout.pp * layout.vpp
     split = setup.layers_per_stage
     if split is None and head_in_layers is not None and chunks == pp > 1:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.accuracy.frameworks import Framework, framework_of
-from pipeline.spec.calibration import Calibration
+from pipeline.spec.calibration import Calibration, Corrections
 from pipeline.spec.device import Device
 from pipeline.spec.efficiency import Efficiency
 from pipeline.spec.kernels import Kernels
@@ -25,6 +25,10 @@ _OF_MEMORY = frozenset({"allocator_slack", "outside_torch_bytes"})
 """The only fitted constants that also apply to a measured profile."""
 _SHARES = ("matmul", "attention", "memory", "grouped", "intra_node", "concurrent_hidden", "overlap_hidden")
 _MOST_SHARE = 0.98
+_SINCE_HOPPER = ("hopper", "blackwell")
+_RUNS_FOR_HALF_TRUST = 8
+_RANGE_IN_MEDIANS = 2.5
+"""The range is to hold four runs in five, and in the public data that takes this many median errors."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,13 @@ class Constants:
         for table in (device.generation if device else "", framework.name):
             for name, factor in self.tables.get(table, {}).items():
                 values[name] *= factor
+        if (
+            framework.older_attention
+            and device
+            and device.generation in _SINCE_HOPPER
+            and "attention" in values
+        ):
+            values["attention"] *= values["older_attention"]
         return values | {name: min(values[name], _MOST_SHARE) for name in _SHARES if name in values}
 
     def efficiency(self, device: Device, framework: Framework) -> Efficiency:
@@ -51,6 +62,11 @@ class Constants:
         values = self.values(device, framework)
         used = _RUNTIME if source == "estimated" else _OF_MEMORY
         chosen: dict[str, Any] = {name: values[name] for name in used.intersection(values)}
+        if source != "estimated":
+            chosen |= {
+                "splits_sends": False,
+                "replica_wait": values.get("straggling", 0) * framework.replicas_wait,
+            }
         seen = device and device.generation in self.tables.get(SEEN, ()) and framework.name in self.tables
         kind = "error_measured" if source != "estimated" else "error_seen" if seen else "error_unseen"
         errors = self.tables.get(kind, {})
@@ -81,16 +97,25 @@ def default_runtime(device: Device | None, framework: str | None, source: Source
 
 
 def calibrated(runtime: Runtime, calibration: Calibration | None) -> Runtime:
+    """The error range becomes the one that the calibration showed, as far as its number of runs proves it."""
     if calibration is None:
         return runtime
-    by = calibration.corrections
+    if (shown := calibration.leave_one_out_error) is not None:
+        trust = calibration.runs / (calibration.runs + _RUNS_FOR_HALF_TRUST)
+        runtime = replace(
+            runtime, time_error=trust * _RANGE_IN_MEDIANS * shown + (1 - trust) * runtime.time_error
+        )
+    return corrected(runtime, calibration.corrections)
+
+
+def corrected(runtime: Runtime, by: Corrections) -> Runtime:
     return replace(
         runtime,
         compute_scale=runtime.compute_scale * by.compute,
         block_overhead_s=runtime.block_overhead_s + by.block_overhead_s,
         send_scale=runtime.send_scale * by.send,
         sync_scale=runtime.sync_scale * by.sync,
-        step_overhead_s=runtime.step_overhead_s + by.step_overhead_s,
+        step_overhead_s=max(runtime.step_overhead_s * by.compute + by.step_overhead_s, 0.0),
         activation_scale=runtime.activation_scale * by.activations,
     )
 
@@ -107,7 +132,7 @@ def calibration_warnings(
     """Where a job is not like the runs that were fitted. `profile_id` is None for an estimate."""
     start = f"Warning: the calibration {calibration.name!r} was fitted"
     warnings = [
-        f"{start} on the {kind} {', '.join(fitted)}, but this is {wanted}. Its corrections may not carry over."
+        f"{start} on the {kind} {', '.join(fitted)}, but this is {wanted}. It may not carry over."
         for kind, fitted, wanted in (
             ("device", calibration.devices, device),
             ("cluster", calibration.clusters, cluster),

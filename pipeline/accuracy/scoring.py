@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.accuracy.prediction import Prediction
+from pipeline.spec.calibration import Calibration
 from pipeline.spec.run import MeasuredRun, MemoryKind, RunSetup
 
 RANKED_LAYOUTS = 5
@@ -20,6 +21,8 @@ class Scored(NamedTuple):
     prediction: Prediction | None
     reason: str | None = None
     """Why there is no prediction."""
+    run_id: str | None = None
+    """Of a stored run."""
 
     @property
     def time_error(self) -> float | None:
@@ -38,6 +41,20 @@ class Scored(NamedTuple):
         if not self.prediction or not measured.peak_memory_bytes or measured.status not in ("ok", None):
             return None
         return self.prediction.counter_bytes(self.memory_kind) / measured.peak_memory_bytes - 1
+
+
+class Validation(NamedTuple):
+    scored: list[Scored]
+    """In the order of the file, or of the store."""
+    notices: list[str]
+    calibration: str | None = None
+
+
+class CalibrationResult(NamedTuple):
+    calibration: Calibration
+    before: Validation
+    """The same runs under the default constants."""
+    outliers: list[MeasuredRun]
 
 
 class Errors(NamedTuple):

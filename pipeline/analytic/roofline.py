@@ -8,7 +8,6 @@ from pipeline.spec.efficiency import Efficiency
 from pipeline.spec.profile import BlockCost
 from pipeline.spec.units import DTYPE_BYTES
 
-
 _ALIGNMENT = 8
 """Tensor cores' fast paths need the sides of a 16-bit matrix to be multiples of this."""
 _HEAD_PADDING = 32
@@ -69,17 +68,15 @@ class Roofline:
             (op.backward_moved_bytes * passes + 2 * weights) / self.bytes_per_us,
         )
         backward += op.parameters_read * efficiency.accumulation_bytes / self.bytes_per_us
-        return forward + efficiency.kernel_us, backward + (2 if op.flops else 1) * efficiency.kernel_us
+        start_us = efficiency.routing_us if op.name == "routing" else efficiency.kernel_us
+        return forward + start_us, backward + (2 if op.flops else 1) * start_us
 
     def transfer_us(self, transfer: Transfer) -> float:
         """What one run of it takes."""
-        if transfer not in self._transfer_us:
-            op, ranks = transfer.op, transfer.ranks
-            nodes = nodes_spanned(ranks, transfer.stride, self.devices_per_node)
-            self._transfer_us[transfer] = collective_us(
-                self.device, op, ranks, nodes, transfer.bytes, self.efficiency
-            )
-        return self._transfer_us[transfer]
+        op, ranks, copies = transfer.op, transfer.ranks, transfer.copies
+        nodes = nodes_spanned(ranks, transfer.stride, self.devices_per_node)
+        crossing = nodes * (1 - (1 - 1 / nodes) ** copies) / copies if nodes > 1 else 1
+        return collective_us(self.device, op, ranks, nodes, transfer.bytes * crossing, self.efficiency)
 
     def block_cost(self, table: Table, frozen: bool = False) -> BlockCost:
         forward = backward = saved = parameters = 0.0
@@ -99,7 +96,10 @@ class Roofline:
                 core_saved += selective_bytes(op)
         compute_us, hideable_forward, hideable_backward = forward + backward, 0.0, 0.0
         for transfer in table.transfers:
-            each, runs = self.transfer_us(transfer), transfer.forward + transfer.backward
+            each = self._transfer_us.get(transfer) or self._transfer_us.setdefault(
+                transfer, self.transfer_us(transfer)
+            )
+            runs = transfer.forward + transfer.backward
             if transfer.concurrent:
                 # A ring hides behind attention; a matrix's traffic behind its weight gradient.
                 cover_us = 3 * core_us if transfer.axis == "cp" else compute_us / 8

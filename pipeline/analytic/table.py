@@ -80,6 +80,8 @@ class Transfer(NamedTuple):
     """How many times each pass runs it."""
     concurrent: bool = False
     """The framework runs it beside compute even when overlap is off."""
+    copies: int = 1
+    """Of each token in it. Those bound for the same node may cross the network as one."""
 
 
 def share(size: int, ranks: int) -> int:

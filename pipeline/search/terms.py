@@ -109,6 +109,7 @@ def block_figures(
         _add_state(figures, problem, blocks, layouts, share, replicas, trained)
         figures[..., Figure.SYNC_S] += _sync_s(problem, layouts, share * trained, replicas, micro_batches)
     _hide_sync(figures, problem.runtime, layouts, micro_batches)
+    _add_replica_wait(figures, problem, layouts, micro_batches)
     _add_shared_table(figures, problem, chain, parameters * trained, grids)
     _add_gathered(figures, problem, layouts, parameters, trained)
     if problem.runtime.placeholder_gradients and problem.profile.source == "estimated":
@@ -190,7 +191,7 @@ def _add_state(
     figures[..., Figure.OPTIMIZER_BYTES] += held(1) * optimizer * trained
     timed = blocks.optimizer_us * 1e-6 * weight / np.maximum(blocks.weight_bytes, 1)
     per_parameter = np.where(np.isnan(timed), problem.runtime.optimizer_s_per_parameter, timed)
-    figures[..., Figure.OPTIMIZER_S] += held(1) * per_parameter * trained
+    figures[..., Figure.OPTIMIZER_S] += held(1) * per_parameter * trained * runtime.compute_scale
 
 
 def _sync_s(
@@ -220,6 +221,12 @@ def _hide_sync(figures: Floats, runtime: Runtime, layouts: Layouts, micro_batche
     sync_s -= overlapped * runtime.hidden_share * np.minimum(sync_s, cover_s)
 
 
+def _add_replica_wait(figures: Floats, problem: Problem, layouts: Layouts, micro_batches: Floats) -> None:
+    busy_s = micro_batches * (figures[..., Figure.FORWARD_S] + figures[..., Figure.BACKWARD_S])
+    share = problem.runtime.replica_wait * log2(problem.job.nodes)
+    figures[..., Figure.SYNC_S] += share * busy_s * (layouts.dp > 1)
+
+
 def _add_shared_table(
     figures: Floats, problem: Problem, chain: Chain, parameters: Floats, grids: Grids
 ) -> None:
@@ -241,7 +248,7 @@ def _add_placeholders(figures: Floats, chain: Chain, blocks: Blocks) -> None:
 def _add_gathered(
     figures: Floats, problem: Problem, layouts: Layouts, parameters: Floats, trained: Floats
 ) -> None:
-    """A sharded block is whole while it runs: its gradients, and at ZeRO 3 its weights and the next block's."""
+    """A sharded block's gradients are whole while it runs; at ZeRO 3 so are its weights and the next's."""
     weight, gradient, _ = state_bytes(problem.profile.dtype, problem.runtime)
     whole = gradient * trained * (layouts.zero >= 2) + 2 * weight * (layouts.zero == 3)
     figures[..., Figure.WORKSPACE_BYTES] += parameters * whole * (layouts.dp * layouts.cp > 1)

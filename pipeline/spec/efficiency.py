@@ -32,13 +32,15 @@ class Efficiency:
     """Moved per parameter and micro-batch to add its gradient to the sum, beyond what compute hides."""
     kernel_us: float = 3.0
     """What each kernel adds on the device, whatever its size."""
+    routing_us: float = 400.0
+    """The same for routing tokens to experts: many small kernels, and the host waits for their counts."""
     launch_us: float = 65.0
     """What the host needs to issue one operation of the forward pass."""
     backward_launch: float = 1.5
     transfer_launch: float = 0.3
     """The same for the backward pass, and for a transfer, as multiples of that."""
     host_sharpness: float = 6.0
-    """The exponent of the norm that joins the host's time and the device's. A large one gives their maximum."""
+    """The exponent of the norm that joins the host's time and the device's: if large, their maximum."""
     intra_node: float = 0.78
     inter_node: float = 0.85
     """The share of a link's bandwidth that a large transfer reaches."""

@@ -14,3 +14,5 @@ class Kernels(NamedTuple):
     """Each tp rank's share of the vocabulary is padded to a multiple of this."""
     compiled_loss: bool = False
     """Megatron's `native` fusion of the loss. It is not in place, and briefly holds a second fp32 copy."""
+    dispatch_by_node: bool = True
+    """A token crosses the network once for each node that holds one of its experts, as with DeepEP."""

@@ -13,6 +13,8 @@ class Runtime:
     """Multiplies every block's time."""
     straggling: float = 0.0
     """The share by which blocks slow down with each doubling of the nodes, as all wait for the slowest."""
+    replica_wait: float = 0.0
+    """The same for a measured profile, whose times stay as they are: replicas wait at the gradient sync."""
     block_overhead_s: float = 0.0
     """Added to each block's forward plus backward pass."""
     send_scale: float = 1.0

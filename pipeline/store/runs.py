@@ -63,6 +63,7 @@ def save_runs(
                 saved.append((run_id, relabel(connection, "raw.measured_runs", before, after, run_id=run_id)))
             else:
                 own = {"run_id": run_id, "stored_at": now, "position": position}
+                own["labelled_at"] = now if given or labels.tags else None
                 new.append(_record(run) | own | given | {"tags": labels.merged_tags(run.tags)})
                 saved.append((run_id, Outcome("stored")))
         insert_records(connection, "raw.measured_runs", new)

@@ -90,7 +90,7 @@ def _matched_links(store: Store, runs: Sequence[MeasuredRun | None]) -> tuple[li
                 links[index] = RunLink(search.search_id, candidate.rank, search.profile_id)
                 notices.append(_announcement(waiting.pop(index), search, candidate))
     if (more := len(notices) - _MOST_ANNOUNCED) > 0:
-        notices[_MOST_ANNOUNCED:] = [f"Linked {more:,} more runs: stagewise sql --named predicted-vs-actual"]
+        notices[_MOST_ANNOUNCED:] = [f"Linked {more:,} more runs: stagewise sql --named predicted_vs_actual"]
     return links, notices
 
 

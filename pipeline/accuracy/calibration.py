@@ -1,0 +1,154 @@
+"""Fits a few corrections to a team's runs: robust against an outlier, and pulled toward the defaults."""
+
+from collections.abc import Callable, Sequence
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.accuracy.defaults import corrected
+from pipeline.accuracy.prediction import Prediction, predict
+from pipeline.search.chain import Floats
+from pipeline.spec.calibration import Corrections
+from pipeline.spec.run import Measurement
+
+MOST_LEFT_OUT = 200
+"""With more runs than this, the leave-one-out error is taken over an even sample of them."""
+
+_NOISE = 0.03
+"""How far a well-predicted run lies from its prediction."""
+_TAIL = 3.0
+"""Student's t has this many degrees of freedom: a run that is far off loses its pull."""
+_ROUNDS = 25
+_NUDGE = 0.05
+
+# Standard deviations of the priors. The factors' are of logarithms; the overheads' are shares of a step.
+_OVERALL = 0.06
+_SEND, _SYNC = 0.4, 0.6
+_BLOCK_OVERHEAD, _STEP_OVERHEAD = 0.03, 0.015
+_ACTIVATIONS = 0.15
+_WIDEST = 3.0
+"""No correction but the overall one strays more than this many deviations."""
+
+
+class Observation(NamedTuple):
+    prediction: Prediction
+    """With the default constants."""
+    measured: Measurement
+
+
+class Fitted(NamedTuple):
+    corrections: Corrections
+    error_before: float
+    leave_one_out_error: float | None
+    outliers: list[int]
+    """The positions of the runs that had next to no weight."""
+
+
+def fit_corrections(observations: Sequence[Observation]) -> Fitted:
+    """At least one observation must have a step time."""
+    timed = [index for index, one in enumerate(observations) if one.measured.step_time_s]
+    runs = [observations[index] for index in timed]
+    model = _TimeModel(runs)
+    everyone = np.arange(len(runs))
+    corrections, weights = model.fit(everyone)
+
+    def error(index: int, by: Corrections) -> float:
+        return abs(_repriced(runs[index].prediction, by).step_time_s / float(model.measured_s[index]) - 1)
+
+    sample = range(0, len(runs) * (len(runs) > 1), -(-len(runs) // MOST_LEFT_OUT))
+    left_out = [error(index, model.fit(np.delete(everyone, index))[0]) for index in sample]
+    return Fitted(
+        corrections._replace(activations=_fit_activations(observations)),
+        float(np.median(np.abs(model.default_s / model.measured_s - 1))),
+        median(left_out) if left_out else None,
+        [timed[index] for index in np.flatnonzero(weights < 0.1)],
+    )
+
+
+def _repriced(prediction: Prediction, by: Corrections) -> Prediction:
+    return predict(prediction.case, corrected(prediction.case.problem.runtime, by))
+
+
+class _TimeModel:
+    """A step time is linear in each correction for as long as the same stage stays the slowest."""
+
+    def __init__(self, runs: Sequence[Observation]) -> None:
+        self.measured_s = np.array([run.measured.step_time_s for run in runs])
+        self.default_s = np.array([run.prediction.step_time_s for run in runs])
+        nudges = {"send": 1 + _NUDGE, "sync": 1 + _NUDGE, "block_overhead_s": 1e-6}
+        moved_s = [
+            [_repriced(run.prediction, Corrections(**{name: value})).step_time_s for run in runs]
+            for name, value in nudges.items()
+        ]
+        send, sync, block = np.array(moved_s) / self.default_s - 1
+        self.factor_shares = np.stack([send, sync], axis=1) / _NUDGE
+        self.overhead_shares_per_s = np.stack([block / 1e-6, 1 / self.default_s], axis=1)
+
+    def fit(self, used: np.ndarray) -> tuple[Corrections, Floats]:
+        """The corrections, and the weight that each used run ended with."""
+        factor_shares, per_s = self.factor_shares[used], self.overhead_shares_per_s[used]
+        # Sized for the run that feels them most, so that no overhead can swamp a short step.
+        units_s = 1 / np.percentile(per_s, 75, axis=0).clip(1e-9)
+        overhead_shares = per_s * units_s
+
+        def model(z: Floats) -> tuple[Floats, Floats]:
+            factors = np.exp(z[1:3])
+            ratio = np.maximum(1 + factor_shares @ (factors - 1) + overhead_shares @ z[3:], 0.1)
+            slopes = np.column_stack([ratio, factor_shares * factors, overhead_shares]) / ratio[:, None]
+            return z[0] + np.log(ratio), slopes
+
+        wanted = np.log(self.measured_s / self.default_s)[used]
+        deviations = np.array([_OVERALL, _SEND, _SYNC, _BLOCK_OVERHEAD, _STEP_OVERHEAD])
+        z, weights = _most_probable(model, wanted, deviations, float(np.median(wanted)))
+        overall, send, sync = np.exp(z[0] + np.array([0, z[1], z[2]])).tolist()
+        block_s, step_s = (overall * z[3:] * units_s).tolist()
+        return Corrections(overall, send, sync, block_s, step_s), weights
+
+
+def _fit_activations(observations: Sequence[Observation]) -> float:
+    rows = [
+        (
+            prediction.counter_bytes(kind := measured.memory_kind or "allocated"),
+            _repriced(prediction, Corrections(activations=1 + _NUDGE)).counter_bytes(kind),
+            measured.peak_memory_bytes,
+        )
+        for prediction, measured in observations
+        if measured.peak_memory_bytes and measured.status in ("ok", None)
+    ]
+    if not rows:
+        return 1.0
+    default_bytes, moved_bytes, measured_bytes = np.array(rows, dtype=np.float64).T
+    shares = (moved_bytes / default_bytes - 1) / _NUDGE
+
+    def model(z: Floats) -> tuple[Floats, Floats]:
+        ratio = np.maximum(1 + shares * np.expm1(z[0]), 0.1)
+        return np.log(ratio), (shares * np.exp(z[0]) / ratio)[:, None]
+
+    z, _ = _most_probable(model, np.log(measured_bytes / default_bytes), np.array([_ACTIVATIONS]), 0.0)
+    # Too little memory costs a crashed job, so the fit may lower the prediction only by a little.
+    return float(np.exp(z[0]).clip(0.8, 3))
+
+
+def _most_probable(
+    model: Callable[[Floats], tuple[Floats, Floats]], wanted: Floats, deviations: Floats, first: float
+) -> tuple[Floats, Floats]:
+    """Reweighted Gauss-Newton. `model` gives its values and slopes.
+
+    The first parameter's prior has heavy tails too, so that runs which agree can take it anywhere.
+    """
+    z = np.zeros_like(deviations)
+    z[0] = first
+    limits = np.concatenate([[np.inf], _WIDEST * deviations[1:]])
+    for _ in range(_ROUNDS):
+        values, slopes = model(z)
+        misses = wanted - values
+        # With a few runs their own scatter says little, and an outlier would inflate it.
+        noise = max(_NOISE, 1.5 * float(np.median(np.abs(misses))))
+        weights = 1 / (1 + (misses / noise) ** 2 / _TAIL)
+        pulls = 1 / deviations**2
+        pulls[0] /= 1 + (z[0] / deviations[0]) ** 2 / _TAIL
+        weighted = slopes.T * weights / noise**2
+        step = np.linalg.solve(weighted @ slopes + np.diag(pulls), weighted @ misses - pulls * z)
+        z = (z + step.clip(-0.5, 0.5)).clip(-limits, limits)
+    return z, weights

@@ -1,0 +1,140 @@
+"""`validate` and `calibrate`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from pipeline.commands import options
+from pipeline.spec.errors import InputError
+
+if TYPE_CHECKING:
+    from pipeline.store.store import Store
+    from pipeline.workflows.accuracy import RunsRequest
+
+Runs = Annotated[
+    Path | None,
+    typer.Argument(
+        metavar="[RUNS]", help="A CSV of measured runs, or a training log. Default: the stored runs."
+    ),
+]
+Source = Annotated[str | None, typer.Option(metavar="NAME", help="Only the runs of this source.")]
+Tags = Annotated[
+    list[str] | None, typer.Option("--tag", metavar="KEY=VALUE", help="Only stored runs with this tag.")
+]
+Inference = Annotated[bool, typer.Option("--inference", help="Take the stored inference runs.")]
+
+
+def _is_inference(store: "Store", request: "RunsRequest", asked: bool) -> bool:
+    from pipeline.ingest.inference_runs import looks_like_inference_runs
+    from pipeline.store.inference import list_inference_runs
+    from pipeline.store.runs import list_runs
+
+    if request.path is None:
+        found = asked or (bool(list_inference_runs(store)) and not list_runs(store))
+    else:
+        found = asked or looks_like_inference_runs(request.path)
+    given = [name for name, value in vars(request).items() if value and name != "path"]
+    if found and given:
+        option = "--" + given[0].replace("_", "-").replace("tags", "tag")
+        raise InputError(f"{option} is for training runs, and these are inference runs. Leave it out.")
+    return found
+
+
+def validate(
+    runs: Runs = None,
+    profile: options.Profile = None,
+    calibration: options.Calibration = None,
+    model: options.Model = None,
+    device: options.Device = None,
+    devices_per_node: options.DevicesPerNode = None,
+    cluster: options.Cluster = None,
+    source: Source = None,
+    tag: Tags = None,
+    inference: Inference = False,
+    plot: Annotated[
+        Path | None,
+        typer.Option("--plot", "-o", metavar="FILE.html", help="Write the predicted-against-measured plot."),
+    ] = None,
+    home: options.Home = None,
+    as_json: options.Json = False,
+) -> None:
+    """Predict measured runs, and report the errors in time, memory and ranking.
+
+    Each run is priced from --profile, else from the profile that it is linked to, else from an estimate.
+
+    Example: stagewise validate runs.csv --plot accuracy.html
+    """
+    from pipeline.report import accuracy, inference_accuracy, plot_accuracy
+    from pipeline.report.terminal import notice, print_json
+    from pipeline.store.store import Store
+    from pipeline.workflows.accuracy import RunsRequest, validate_runs
+    from pipeline.workflows.pages import write_page
+
+    store, tags = Store(home), options.parse_pairs(tag, "--tag")
+    request = RunsRequest(runs, profile, model, device, devices_per_node, cluster, source, tags)
+    if plot and plot.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--plot writes a web page, so {plot} must end in .html.")
+    if _is_inference(store, request, inference):
+        from pipeline.workflows.infer_runs import validate_inference
+
+        document = validate_inference(store, runs, calibration)
+        if plot:
+            write_page(plot, plot_accuracy.inference_validation_html(document))
+        (print_json if as_json else inference_accuracy.print_validation)(document)
+    else:
+        validation = validate_runs(store, request, calibration)
+        if plot:
+            write_page(plot, plot_accuracy.validation_html(validation))
+        if as_json:
+            print_json(accuracy.validation_json(validation))
+            for text in validation.notices:
+                notice(text)
+        else:
+            accuracy.print_validation(validation)
+    if plot:
+        notice(f"Wrote {plot}.")
+
+
+def calibrate(
+    name: Annotated[str, typer.Option("--name", metavar="NAME", help="The name that --calibration takes.")],
+    runs: Runs = None,
+    profile: options.Profile = None,
+    model: options.Model = None,
+    device: options.Device = None,
+    devices_per_node: options.DevicesPerNode = None,
+    cluster: options.Cluster = None,
+    source: Source = None,
+    tag: Tags = None,
+    inference: Inference = False,
+    home: options.Home = None,
+    as_json: options.Json = False,
+) -> None:
+    """Fit a few corrections to your measured runs, and store them under a name.
+
+    Three runs already help, and one outlier does no harm.
+
+    Example: stagewise calibrate runs.csv --name ours --cluster east
+    """
+    from pipeline.report import accuracy, inference_accuracy
+    from pipeline.report.terminal import notice, print_json
+    from pipeline.store.store import Store
+    from pipeline.workflows.accuracy import RunsRequest, calibrate_runs
+
+    store, tags = Store(home), options.parse_pairs(tag, "--tag")
+    request = RunsRequest(runs, profile, model, device, devices_per_node, cluster, source, tags)
+    if _is_inference(store, request, inference):
+        from pipeline.workflows.infer_runs import calibrate_inference
+
+        (print_json if as_json else inference_accuracy.print_calibration)(
+            calibrate_inference(store, runs, name)
+        )
+        return
+    result = calibrate_runs(store, request, name)
+    if as_json:
+        document = accuracy.calibration_json(result)
+        print_json(document)
+        for text in document["notes"]:
+            notice(text)
+    else:
+        accuracy.print_calibration(result)

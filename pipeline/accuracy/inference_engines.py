@@ -21,6 +21,8 @@ class EngineChoice(NamedTuple):
     """The calibration that it came from; None for a preset."""
     is_exact: bool
     """False where the constants are of the engine's family, or of all engines."""
+    unused_calibration: str | None = None
+    """One that was asked for, but has no runs of this engine."""
 
 
 def engine_key(name: str | None) -> str:
@@ -51,7 +53,10 @@ def choose_engine(name: str | None, calibration: InferenceCalibration | None = N
     own = {fit.engine: fit for fit in calibration.fits} if calibration else {}
     known, wanted = {**engine_presets(), **own}, engine_key(name)
     key = next(key for key in engine_lineage(wanted) if key in known)
-    return EngineChoice(known[key], calibration.name if calibration and key in own else None, key == wanted)
+    asked = calibration.name if calibration else None
+    if key in own:
+        return EngineChoice(own[key], asked, key == wanted)
+    return EngineChoice(known[key], None, key == wanted, asked)
 
 
 def engine_notes(name: str | None, choice: EngineChoice, device: str) -> list[str]:
@@ -61,6 +66,11 @@ def engine_notes(name: str | None, choice: EngineChoice, device: str) -> list[st
         notes.append(
             f"Warning: no constants were fitted for the engine {name!r}, so those of {fit.engine} stand in. "
             f"The presets are {', '.join(engine_presets())}."
+        )
+    if choice.unused_calibration:
+        notes.append(
+            f"Warning: the calibration {choice.unused_calibration!r} has no runs of {fit.engine}, so the preset "
+            "is used. Without an engine, its generic constants would be."
         )
     if device not in fit.devices:
         notes.append(

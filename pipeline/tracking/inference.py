@@ -48,7 +48,10 @@ def inference_record(stored: StoredInference) -> RunRecord:
         started_at=stored.stored_at,
         params={key: result[key] for key in _PARAMS if key in result},
         metrics={key: float(result[key]) for key in _METRICS if key in result},
-        tags={**stored.tags, **{key: result[key] for key in _TAGS if key in result}},
+        tags={
+            **{f"tag.{key}": value for key, value in stored.tags.items()},
+            **{key: result[key] for key in _TAGS if key in result},
+        },
         artifacts={"result.json": lambda: json.dumps(stored.result, indent=1)},
         author=stored.author,
     )

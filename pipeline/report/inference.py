@@ -1,0 +1,240 @@
+"""The result of `infer` in words and tables, for the terminal and for the web page."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from pipeline.report.terminal import duration, gib, print_table, say
+from pipeline.spec.units import GIB, MIB
+
+Result = Mapping[str, Any]
+_PHASES = ("prefill", "decode")
+_STATE_KEYS = ("weight_bytes", "gradient_bytes", "optimizer_bytes", "activation_bytes", "workspace_bytes")
+
+
+class Section(NamedTuple):
+    title: str
+    headers: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    left: tuple[int, ...] = (0,)
+
+
+def _size(size_bytes: float) -> str:
+    return f"{size_bytes / GIB:,.2f} GiB" if size_bytes >= GIB else f"{size_bytes / MIB:,.1f} MiB"
+
+
+def _ms(time_ms: float) -> str:
+    return duration(time_ms / 1e3)
+
+
+def _words(key: str) -> str:
+    return key.removesuffix("_bytes").replace("_", " ")
+
+
+def title(result: Result) -> str:
+    layout = "tp {tp}, pp {pp}, dp {dp}".format_map(result)
+    new = f" + {result['generate_len']:,} new" if result["mode"] == "inference" else ""
+    work = f"batch {result['batch']:,} of {result['seq_len']:,}{new} tokens"
+    return f"{result['model']} on {result['devices']:,} x {result['device']} ({layout}), {work}"
+
+
+def verdict(result: Result) -> list[str]:
+    """Whether it fits, and what would."""
+    needed, limit = result["peak_memory_bytes"], result["memory_limit_bytes"]
+    if result["fits"]:
+        lines = [f"It fits: {gib(needed)} of the {gib(limit)} GiB that a device offers."]
+    else:
+        lines = [
+            f"It does not fit: a device needs {gib(needed)} GiB and offers {gib(limit)}. Times are as if it did."
+        ]
+        fixes = [
+            f"{fix['options']} ({gib(fix['peak_memory_bytes'])} GiB)" for fix in result.get("would_fit", ())
+        ]
+        if fixes:
+            lines.append(f"It would fit with any one of: {'; '.join(fixes)}.")
+        elif result["mode"] == "inference":
+            lines.append("No layout would hold it. It needs shorter sequences, or a device with more memory.")
+        else:
+            lines.append("`stagewise search` finds the plans that do, with recompute and sharding.")
+    if missed := result.get("missed_targets"):
+        lines.append(
+            f"It misses the target for {' and '.join(missed)}. Give --devices to rank layouts that meet it."
+        )
+    elif missed is not None:
+        lines.append("It meets the latency targets.")
+    return lines
+
+
+def headline(result: Result) -> list[tuple[str, str, str]]:
+    """Each as its name, its value and a remark."""
+    rates = [
+        (
+            "Throughput",
+            f"{result['tokens_per_s']:,.1f} tokens/s",
+            f"{result['tokens_per_device_s']:,.1f} a device",
+        ),
+        (
+            "Cost per 1,000 tokens",
+            f"{result['cost_per_1k_tokens']:.3g}",
+            f"at {result['price']:g} a device-hour",
+        ),
+    ]
+    counts = (
+        "Parameters",
+        f"{result['parameters'] / 1e9:,.2f} B",
+        f"{result['active_parameters'] / 1e9:,.2f} B active",
+    )
+    if result["mode"] == "training":
+        step = ("Training step", duration(result["step_time_s"]), f"MFU {result['mfu']:.1%}")
+        return [
+            step,
+            *rates,
+            ("Peak memory", _size(result["peak_memory_bytes"]), "on the fullest device"),
+            counts,
+        ]
+    activations = f"activations {_size(result['activation_bytes'])}"
+    return [
+        ("Time to first token", _ms(result["ttft_ms"]), "the prompts' pass"),
+        ("Time per later token", _ms(result["tpot_ms"]), "on average"),
+        ("Total latency", _ms(result["total_ms"]), f"{result['total_flops']:.3g} FLOPs a replica"),
+        *rates,
+        ("Weights per device", _size(result["weight_bytes"]), f"of {counts[1]} parameters, {counts[2]}"),
+        ("KV cache per device", _size(result["kv_cache_bytes"]), activations),
+        ("Largest batch", f"{result['max_batch']:,}", f"room for {result['max_tokens']:,} tokens"),
+    ]
+
+
+def evidence(result: Result) -> str:
+    """Where the figures came from."""
+    if result["mode"] == "training":
+        return "These are estimates from the spec sheet, by the cost model of `stagewise simulate`."
+    origin = f"the calibration {result['calibration']!r}" if result["calibration"] else "the presets"
+    error = result["constants_error"]
+    checked = (
+        ""
+        if error is None
+        else f"; on runs left out of that fit the median error in total latency was {error:.1%}"
+    )
+    return (
+        f"These are estimates for a static batch, with the {result['engine']} constants of {origin}, "
+        f"fitted to {result['constants_runs']:,} run(s){checked}."
+    )
+
+
+def ranking(result: Result) -> Section | None:
+    if "ranking" not in result:
+        return None
+    rows = [
+        (
+            *(row[key] for key in ("rank", "tp", "pp", "dp", "batch", "devices")),
+            *(f"{row[key]:,.1f}" for key in ("ttft_ms", "tpot_ms", "total_ms", "tokens_per_s")),
+            f"{row['cost_per_1k_tokens']:.3g}",
+            gib(row["peak_memory_bytes"]),
+        )
+        for row in result["ranking"]
+    ]
+    headers = (
+        "rank",
+        "tp",
+        "pp",
+        "dp",
+        "batch",
+        "devices",
+        "first ms",
+        "later ms",
+        "total ms",
+        "tokens/s",
+        "cost/1k",
+        "GiB",
+    )
+    return Section(f"The best by {result['rank_by']}, each layout at its best batch", headers, rows, ())
+
+
+def details(result: Result) -> list[Section]:
+    active = result["active_parameters_by_part"]
+    parts = [
+        (_words(part), f"{count:,}", f"{active[part]:,}")
+        for part, count in result["parameters_by_part"].items()
+    ]
+    parts.append(("total", f"{result['parameters']:,}", f"{result['active_parameters']:,}"))
+    parameters = Section("Parameters", ("part", "all", "active for a token"), parts)
+    if result["mode"] == "training":
+        return [
+            _memory(result["step"]["stages"], _STATE_KEYS),
+            _step_times(result["step"]["stages"]),
+            parameters,
+        ]
+    memory = _memory(result["stages"], ("weight_bytes", "kv_cache_bytes", "activation_bytes"))
+    constants = [(_words(name), f"{value:.4g}") for name, value in result["constants"].items()]
+    return [
+        _parts(result),
+        _operations(result),
+        memory,
+        parameters,
+        Section("Constants", ("name", "value"), constants),
+    ]
+
+
+def _memory(stages: Sequence[Result], keys: Sequence[str]) -> Section:
+    rows = [
+        (index, stage["layers"], *(_size(stage[key]) for key in keys)) for index, stage in enumerate(stages)
+    ]
+    return Section("Memory on a device", ("stage", "layers", *map(_words, keys)), rows)
+
+
+def _step_times(stages: Sequence[Result]) -> Section:
+    keys = ("forward_s", "backward_s", "send_s", "gradient_sync_s", "optimizer_s")
+    rows = [(index, *(duration(stage[key]) for key in keys)) for index, stage in enumerate(stages)]
+    headers = ("stage", *(_words(key.removesuffix("_s")) for key in keys))
+    return Section("Time: the first three for a micro-batch, the others for a step", headers, rows)
+
+
+def _parts(result: Result) -> Section:
+    def cells(phase: Result, part: str) -> tuple[str, str, str | None]:
+        times, flops = phase["time_ms_by_part"], phase["flops_by_part"].get(part)
+        return f"{times[part]:,.3f}", f"{times[part] / sum(times.values()):.1%}", flops and f"{flops:.3e}"
+
+    prefill, decode = (result[phase] for phase in _PHASES)
+    used = [part for part, time_ms in prefill["time_ms_by_part"].items() if time_ms]
+    rows = [(_words(part), *cells(prefill, part), *cells(decode, part)) for part in used]
+    headers = ("part", "first token ms", "share", "FLOPs", "later token ms", "share", "FLOPs")
+    return Section("Time and FLOPs by part", headers, rows)
+
+
+def _operations(result: Result) -> Section:
+    def cells(op: Result) -> tuple[str, str | None, str]:
+        intensity = f"{op['flops'] / op['moved_bytes']:,.1f}" if op["flops"] else None
+        return f"{op['time_ms']:,.3f}", intensity, op["bound"]
+
+    pairs = zip(*(result[phase]["operations"] for phase in _PHASES), strict=True)
+    rows = [(_words(first["name"]), *cells(first), *cells(later)) for first, later in pairs]
+    headers = (
+        "operation",
+        "first token ms",
+        "FLOPs/byte",
+        "bound by",
+        "later token ms",
+        "FLOPs/byte",
+        "bound by",
+    )
+    return Section("Operations, over all layers", headers, rows)
+
+
+def _print_section(section: Section) -> None:
+    say(section.title)
+    print_table(section.headers, section.rows, section.left)
+    say()
+
+
+def print_inference(result: Result, detail: bool) -> None:
+    if ranked := ranking(result):
+        _print_section(ranked)
+    say(("Rank 1: " if ranked else "") + title(result))
+    for line in verdict(result):
+        say(line)
+    say()
+    for name, value, remark in headline(result):
+        say(f"{name:<22}{value:>20}  {remark}")
+    say()
+    for section in details(result) if detail else ():
+        _print_section(section)
+    say(evidence(result))

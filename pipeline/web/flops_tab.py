@@ -1,0 +1,116 @@
+"""The tab of `stagewise flops`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gradio as gr
+
+from pipeline.report.command_line import command_line
+from pipeline.report.flops import flops_json
+from pipeline.report.html_page import Html, join, tag, tiles
+from pipeline.report.inference import Section
+from pipeline.spec.checks import parse_sizes
+from pipeline.web.form import Form, Options, Updates, command_html, hint_html, notes_html, section_html
+from pipeline.web.site import Site
+from pipeline.workflows.catalog import find_device, find_model, images_from_options
+from pipeline.workflows.flops import FlopsRequest, count_training_flops
+
+_IMAGE_OPTIONS = ("images", "image_size", "image_min_pixels", "image_max_pixels", "train_vision")
+
+
+def add_flops_tab(site: Site) -> None:
+    form = Form(site, "flops")
+    with gr.Row():
+        with gr.Column(scale=0, min_width=470):
+            _fields(form)
+            count = gr.Button("Count FLOPs", variant="primary")
+            message = gr.HTML(elem_id="flops-message", padding=False)
+            form.upload_fields()
+        with gr.Column():
+            start = hint_html(
+                "Press Count FLOPs. With a measured step time and its devices, you also get MFU."
+            )
+            summary = gr.HTML(start, elem_id="flops-summary", padding=False)
+
+    def answer(options: Options) -> Updates:
+        # An unticked box is the default, which has no flag of this name.
+        options["train_vision"] = options["train_vision"] or None
+        model = find_model(options.get("model", ""))
+        request = FlopsRequest(
+            seq_lens=parse_sizes(options.get("seq_len"), "--seq-len"),
+            global_batch=options.get("global_batch"),
+            images=images_from_options(model, *map(options.get, _IMAGE_OPTIONS)),
+            step_time_s=options.get("step_time"),
+            devices=options.get("devices"),
+            recompute=options.get("recompute", FlopsRequest.recompute),
+        )
+        device = find_device(options["device"], site.store.home) if "device" in options else None
+        result = flops_json(count_training_flops(model, request, device))
+        return {summary: join((_summary(result), command_html(command_line("flops", options))))}
+
+    form.on_click(count, answer, message, {summary: ""})
+
+
+def _summary(result: Mapping[str, Any]) -> Html:
+    figures = [
+        ("Total", f"{result['total_flops']:.4e}", "FLOPs in one step"),
+        ("Text decoder", f"{result['text_decoder_flops']:.4e}", "FLOPs for the batch"),
+    ]
+    if result["images_per_sequence"]:
+        figures += [
+            (
+                "Image encoder",
+                f"{result['image_encoder_flops']:.4e}",
+                f"FLOPs an image, {result['vision_tower']}",
+            ),
+            (
+                "Patches per image",
+                f"{result['patches_per_image']:,}",
+                f"{result['tokens_per_image']:,} tokens",
+            ),
+        ]
+    if result["flops_per_device_s"] is not None:
+        figures.append(("Per device", f"{result['flops_per_device_s'] / 1e12:.4g}", "TFLOP/s"))
+    if result["mfu"] is not None:
+        peak = f"of {result['peak_flops_per_device_s'] / 1e12:g} TFLOP/s, dense {result['dtype']}"
+        figures += [
+            ("MFU", f"{result['mfu']:.1%}", peak),
+            ("HFU", f"{result['hfu']:.1%}", "recompute included"),
+        ]
+    rows = [
+        (part["part"].replace("_", " "), f"{part['forward_flops']:.4e}", f"{part['backward_flops']:.4e}")
+        for part in result["parts"]
+    ]
+    return join(
+        (
+            tag(
+                "h3",
+                f"{result['model']}: one step of {result['sequences']:,} sequence(s), {result['tokens']:,} tokens",
+            ),
+            tiles(figures),
+            notes_html(result["notes"]),
+            section_html(
+                Section("Matrix products by part", ("part", "forward FLOPs", "backward FLOPs"), rows)
+            ),
+        )
+    )
+
+
+def _fields(form: Form) -> None:
+    with gr.Group():
+        form.model_and_device("kimi-k2.5", "h100-sxm-80gb", no_device="none")
+        with gr.Row():
+            form.text("seq_len", "Sequence length, or a list of them", 8192)
+            form.number("global_batch", "Global batch", 16, empty="one of each length")
+    with gr.Group():
+        with gr.Row():
+            form.number("images", "Images per sequence", empty="none")
+            form.text("image_size", "Image size in pixels", empty="1024x1024")
+        with gr.Row():
+            form.number("image_min_pixels", "Least pixels", empty="the model's")
+            form.number("image_max_pixels", "Most pixels", empty="the model's")
+        form.add("train_vision", gr.Checkbox, "Train the vision tower (else it is frozen)", False)
+    with gr.Group(), gr.Row():
+        form.number("step_time", "Measured step, s", empty="for MFU", kind=float)
+        form.number("devices", "On how many devices", empty="for MFU")
+        form.choice("recompute", "Recompute", ("none", "selective", "full"), FlopsRequest.recompute)

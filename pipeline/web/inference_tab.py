@@ -1,0 +1,160 @@
+"""The tab of `stagewise infer`."""
+
+from typing import Any
+
+import gradio as gr
+
+from pipeline.accuracy.inference_engines import GENERIC, engine_presets
+from pipeline.report import inference as words
+from pipeline.report.html_page import Html, join, tag, tiles
+from pipeline.report.plot_style import to_plotly
+from pipeline.store.inference import list_inference_calibrations
+from pipeline.web.form import (
+    NOT_GIVEN,
+    PRIVATE,
+    Form,
+    Options,
+    Updates,
+    command_html,
+    hint_html,
+    notes_html,
+    run_link_html,
+    section_html,
+)
+from pipeline.web.site import Site
+from pipeline.workflows.infer import record_inference, run_infer, track_inference
+from pipeline.workflows.infer_request import (
+    ASSUMED_PRICE,
+    DEFAULT_BATCH,
+    DEFAULT_TP,
+    MODES,
+    RANKINGS,
+    InferRequest,
+)
+
+_PLOTS = ("Roofline", "Memory against batch", "Latency against batch")
+_RANKED = ("tp", "pp", "dp", "batch")
+_RANKING_ONLY = ("devices", "rank_by")
+
+
+def add_inference_tab(site: Site) -> None:
+    form = Form(site, "infer")
+    with gr.Row():
+        with gr.Column(scale=0, min_width=470):
+            _main_fields(form)
+            estimate = gr.Button("Estimate", variant="primary")
+            message = gr.HTML(elem_id="infer-message", padding=False)
+            _further_fields(form)
+            with gr.Accordion("Find the best tp, pp and batch", open=False):
+                _ranking_fields(form)
+                rank = gr.Button("Rank layouts", variant="primary")
+            form.upload_fields()
+        with gr.Column():
+            start = hint_html("Choose a model and a device, then press Estimate.")
+            summary = gr.HTML(start, elem_id="infer-summary", padding=False)
+            link = gr.HTML(elem_id="infer-link", padding=False)
+            with gr.Row():
+                plots = {name: gr.Plot(label=name, visible=False, min_width=280) for name in _PLOTS}
+            detail = gr.HTML(elem_id="infer-detail-tables", padding=False)
+    stored = gr.State()
+
+    def answer(options: Options, left_out: tuple[str, ...]) -> Updates:
+        shows_detail = options.pop("detail")
+        inference = run_infer(
+            site.store, InferRequest(**{k: v for k, v in options.items() if k not in left_out})
+        )
+        return {
+            stored: record_inference(site.store, inference),
+            summary: _summary(inference.result, shows_detail),
+            detail: join(map(section_html, words.details(inference.result) if shows_detail else ())),
+            **{
+                plots[name]: gr.update(value=to_plotly(figure), visible=True)
+                for name, figure in inference.figures().items()
+            },
+        }
+
+    def track(inference_id: str | None) -> str:
+        if inference_id is None:
+            return ""
+        return run_link_html(site, track_inference(site.store, inference_id, site.track, site.mlflow_address))
+
+    blank = {
+        stored: None,
+        summary: "",
+        link: "",
+        detail: "",
+        **{plot: gr.update(visible=False) for plot in plots.values()},
+    }
+    events = (
+        form.on_click(estimate, lambda options: answer(options, _RANKING_ONLY), message, blank),
+        form.on_click(rank, lambda options: answer({"devices": 0, **options}, _RANKED), message, blank),
+    )
+    for event in events:
+        event.then(track, stored, link, concurrency_id="mlflow", **PRIVATE)
+
+
+def _summary(result: dict[str, Any], shows_detail: bool) -> Html:
+    ranking = words.ranking(result)
+    return join(
+        (
+            section_html(ranking) if ranking else None,
+            tag("h3", "Rank 1: " if ranking else None, words.title(result)),
+            tag("p", " ".join(words.verdict(result)), class_="fits" if result["fits"] else "too-large"),
+            tiles(words.headline(result)),
+            notes_html([words.evidence(result), *result["notes"]]),
+            command_html(result["command"] + ("" if shows_detail else " --no-detail")),
+        )
+    )
+
+
+def _main_fields(form: Form) -> None:
+    with gr.Group():
+        form.model_and_device(InferRequest.model, InferRequest.device)
+        with gr.Row():
+            form.choice("mode", "Mode", MODES, InferRequest.mode)
+            engines = [name for name in engine_presets() if name != GENERIC]
+            form.choice("engine", "Engine", engines, NOT_GIVEN, empty="any (generic)")
+        with gr.Row():
+            form.number("batch", "Batch per replica", DEFAULT_BATCH)
+            form.number("seq_len", "Sequence length", InferRequest.seq_len)
+            form.number("generate_len", "Generate length", InferRequest.generate_len)
+        with gr.Row():
+            form.number("tp", "Tensor (tp)", empty=f"auto: {DEFAULT_TP}")
+            form.number("pp", "Pipeline (pp)", 1)
+            form.number("dp", "Replicas (dp)", 1)
+            form.number("sp", "Sequence (sp)", 1)
+        with gr.Row():
+            form.number("bytes_per_param", "Bytes per parameter", 2, kind=float)
+            form.number("kv_bytes", "KV-cache bytes", InferRequest.kv_bytes, kind=float)
+            form.number("norm_bytes", "Norm bytes", InferRequest.norm_bytes, kind=float)
+        with gr.Row():
+            form.choice("zero", "ZeRO stage", range(4), InferRequest.zero)
+            form.number("price", "Price of a device-hour", empty=f"assumed: {ASSUMED_PRICE:g}", kind=float)
+        with gr.Row():
+            form.add("kv_cache", gr.Checkbox, "Use the KV cache", True)
+            form.add("detail", gr.Checkbox, "Show the detailed analysis", True)
+
+
+def _further_fields(form: Form) -> None:
+    with gr.Accordion("Efficiencies (shares of the peak) and cluster", open=False), gr.Group():
+        with gr.Row():
+            form.number("flops_efficiency", "FLOPs efficiency", empty="fitted", kind=float)
+            form.number("memory_efficiency", "Memory efficiency", empty="fitted", kind=float)
+        with gr.Row():
+            form.number("intra_node_efficiency", "Intra-node efficiency", empty="fitted", kind=float)
+            form.number("inter_node_efficiency", "Inter-node efficiency", empty="fitted", kind=float)
+        with gr.Row():
+            form.number("devices_per_node", "Devices per node", empty="the device's")
+            calibrations = list_inference_calibrations(form.site.store)
+            form.choice("calibration", "Calibration", calibrations, NOT_GIVEN, empty="none")
+
+
+def _ranking_fields(form: Form) -> None:
+    with gr.Group():
+        with gr.Row():
+            form.number("devices", "Device budget", 8)
+            form.choice("rank_by", "Rank by", RANKINGS, InferRequest.rank_by)
+        with gr.Row():
+            form.number("max_ttft_ms", "First token within, ms", empty="any", kind=float)
+            form.number("max_tpot_ms", "Later tokens within, ms", empty="any", kind=float)
+            form.number("max_total_ms", "All within, ms", empty="any", kind=float)

@@ -1,0 +1,93 @@
+"""The training mode of `infer`: one step of batch x dp sequences, priced by the training cost model."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import gcd
+
+from pipeline.report.inference_json import Document, training_json
+from pipeline.report.plan_json import candidate_json
+from pipeline.spec.efficiency import Efficiency
+from pipeline.spec.errors import InputError
+from pipeline.spec.inference import Deployment
+from pipeline.spec.units import DTYPE_BYTES
+from pipeline.store.store import Store
+from pipeline.workflows.infer_notes import no_effect
+from pipeline.workflows.infer_request import InferRequest
+from pipeline.workflows.request import PlanRequest
+from pipeline.workflows.simulate import run_simulate
+
+_SERVING_ONLY = (
+    "engine",
+    "generate_len",
+    "kv_cache",
+    "kv_bytes",
+    "max_ttft_ms",
+    "max_tpot_ms",
+    "max_total_ms",
+)
+
+
+def price_step(store: Store, request: InferRequest, deployment: Deployment) -> Document:
+    if DTYPE_BYTES.get(deployment.dtype) != deployment.bytes_per_param:
+        raise InputError(
+            f"Training is priced in bf16 or fp16 at 2 bytes a parameter, or in fp32 at 4; not in "
+            f"{deployment.dtype} at {deployment.bytes_per_param:g}. Change --bytes-per-param or --dtype."
+        )
+    per_node = _devices_per_node(deployment)
+    plan = PlanRequest(
+        model=request.model,
+        device=request.device,
+        seq_len=deployment.seq_len,
+        dtype=deployment.dtype,
+        nodes=deployment.devices // per_node,
+        devices_per_node=per_node,
+        global_batch=deployment.batch * deployment.dp,
+        micro_batch=deployment.batch if deployment.pp == 1 else 1,
+        tp=deployment.tp,
+        pp=deployment.pp,
+        sp=deployment.sp,
+        zero=deployment.zero,
+        memory_limit=request.memory_limit,
+        calibration=request.calibration,
+    )
+    simulation = run_simulate(store, plan, lambda fitted: _with_efficiencies(fitted, request))
+    step = simulation.candidate
+    deployment = replace(deployment, memory_limit_bytes=simulation.problem.job.memory_limit_bytes)
+    document = training_json(deployment, step, candidate_json(step), request.device_hour_price)
+    return {**document, "notes": [*_notes(request, deployment), *simulation.notes]}
+
+
+def _devices_per_node(deployment: Deployment) -> int:
+    """The cost model takes nodes that are filled alike."""
+    size = deployment.device.devices_per_node
+    return deployment.devices if deployment.devices <= size else gcd(deployment.devices, size)
+
+
+def _with_efficiencies(fitted: Efficiency, request: InferRequest) -> Efficiency:
+    """Attention keeps its distance from the matrix products."""
+    scale = (request.flops_efficiency or fitted.matmul) / fitted.matmul
+    return replace(
+        fitted,
+        matmul=fitted.matmul * scale,
+        attention=fitted.attention * scale,
+        memory=request.memory_efficiency or fitted.memory,
+        intra_node=request.intra_node_efficiency or fitted.intra_node,
+        inter_node=request.inter_node_efficiency or fitted.inter_node,
+    )
+
+
+def _notes(request: InferRequest, deployment: Deployment) -> Iterator[str]:
+    per_node = _devices_per_node(deployment)
+    idle = dict.fromkeys(_SERVING_ONLY, "training generates no tokens")
+    idle["norm_bytes"] = "training keeps the norms' activations in its dtype"
+    if deployment.dp == 1:
+        idle["zero"] = "ZeRO shards over dp, and dp is 1"
+    if per_node == 1:
+        idle["intra_node_efficiency"] = "no two devices share a node"
+    if per_node == deployment.devices:
+        idle["inter_node_efficiency"] = "all devices are in one node"
+    yield from (no_effect(name, why) for name, why in idle.items() if name in request.given)
+    if per_node < min(deployment.devices, deployment.device.devices_per_node):
+        yield f"{deployment.devices} devices do not fill whole nodes, so each node is taken to hold {per_node}."
+    if deployment.pp > 1:
+        yield "The batch goes through the pipeline one sequence at a time; `stagewise simulate` takes other sizes."

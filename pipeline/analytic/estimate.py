@@ -130,6 +130,11 @@ def _notes(model: Model, device: Device, work: Work, dtype: str) -> tuple[str, .
         notes.append(f"Doubtful for {device.name}: {', '.join(doubtful)}. {device.note}".strip())
     if work.kernels.attention == "flash" and (device.generation in _WITHOUT_FLASH or dtype == "fp32"):
         notes.append(f"FlashAttention does not run in {dtype} on {device.name}; a kernel like it is assumed.")
+    if model.experts and work.kernels.dispatch_by_node:
+        notes.append(
+            "Where ep spans nodes, a token is taken to cross the network once for each node that it goes to, "
+            "as with DeepEP. A plain all-to-all is slower."
+        )
     if work.kernels.fused_cross_entropy:
         notes.append("The loss is taken to be fused: launch with Transformer Engine's cross-entropy.")
     if model.position == "learned" and work.tokens > model.max_positions > 0:

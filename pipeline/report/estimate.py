@@ -62,4 +62,5 @@ def print_estimate(profile_id: str, outcome: str, profile: Profile) -> None:
         ),
     )
     say()
-    say(f"Next: stagewise search --profile {shlex.quote(info.name)} --nodes 8 --global-batch 512")
+    length = f" --seq-len {shown.seq_len}" * (len(_axes(profile)["seq_len"]) > 1)
+    say(f"Next: stagewise search --profile {shlex.quote(info.name)}{length} --nodes 8 --global-batch 512")

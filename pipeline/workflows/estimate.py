@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pipeline.accuracy.defaults import default_efficiency
+from pipeline.accuracy.defaults import default_efficiency, default_kernels
 from pipeline.analytic.estimate import MICRO_BATCHES, choose_dtype, choose_kernels, estimate_profile
 from pipeline.analytic.settings import default_settings
 from pipeline.curves.derive import derive_curves
@@ -70,8 +70,8 @@ def run_estimate(
 def _estimate_length(model: Model, device: Device, request: EstimateRequest, seq_len: int) -> Profile:
     per_node = device.devices_per_node if request.devices_per_node is None else request.devices_per_node
     dtype = choose_dtype(device, request.dtype)
-    kernels = choose_kernels(device, dtype, request.attention)
-    kernels = kernels._replace(fused_cross_entropy=request.fused_cross_entropy)
+    attention = choose_kernels(device, dtype, request.attention).attention
+    kernels = default_kernels()._replace(attention=attention, fused_cross_entropy=request.fused_cross_entropy)
     axes = {axis: getattr(request, axis) for axis in ("tp", "sp", "cp", "ep", "etp")}
     return estimate_profile(
         model,

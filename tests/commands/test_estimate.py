@@ -26,7 +26,13 @@ def test_the_output_says_what_was_estimated_and_assumed(cli):
                   "--images", 2, "--ep", 64, "--tp", 1)  # fmt: skip
     assert "Estimated profile" in outcome.out and "vision_layer" in outcome.out and "ep 64" in outcome.out
     error = " ".join(outcome.err.split())
-    for words in ("not measurements", "inter-node link is assumed: 25 Gbit/s", "Doubtful", "tower is frozen"):
+    for words in (
+        "not measurements",
+        "inter-node link is assumed: 25 Gbit/s",
+        "Doubtful",
+        "tower is frozen",
+        "DeepEP",
+    ):
         assert words in error
 
 

@@ -1,5 +1,6 @@
 """Fills in what a run does not state, and says what was assumed."""
 
+from bisect import bisect_left
 from typing import TypeVar
 
 from pipeline.accuracy.frameworks import MEGATRON_CORE, Framework
@@ -142,26 +143,24 @@ def assume_strategy(
     if split is None and head_in_layers is not None and chunks == pp > 1:
         split = assumed.fill("layers_per_stage", None, _by_cost(layers, head_in_layers, pp), "even by FLOPs")
     elif split is None:
-        split = _even(layers, chunks)
+        split = even_split(layers, chunks)
         if layers % chunks:
             assumed["layers_per_stage"] = "even, with the end stages shorter"
     elif len(split) == pp:
-        by_stage = [_even(count, layout.vpp) for count in split]
+        by_stage = [even_split(count, layout.vpp) for count in split]
         split = tuple(count for lap in zip(*by_stage, strict=True) for count in lap)
     if len(split) != chunks or sum(split) != layers:
         raise InputError(
             f"layers_per_stage puts {sum(split)} layers in {len(split)} parts, "
             f"but there are {layers} layers and {chunks} chunks."
         )
-    return Strategy(layout, split, _recompute_counts(setup.recompute, pp, max(split)))
+    return Strategy(layout, split, _recompute_counts(setup.recompute, pp, split))
 
 
-def _even(layers: int, chunks: int) -> tuple[int, ...]:
-    """The short chunks are the outer ones, which also hold the embedding and the head."""
-    most = -(-layers // chunks)
-    outermost = sorted(range(chunks), key=lambda chunk: (min(chunk, chunks - 1 - chunk), -chunk))
-    short = set(outermost[: most * chunks - layers])
-    return tuple(most - (chunk in short) for chunk in range(chunks))
+def even_split(layers: int, chunks: int) -> tuple[int, ...]:
+    """The ends also hold the embedding and the head, so they are the last to get a spare layer."""
+    each, spare = divmod(layers, chunks)
+    return tuple(each + (chunks - 1 - spare <= chunk < chunks - 1) for chunk in range(chunks))
 
 
 def _by_cost(layers: int, head_in_layers: float, pp: int) -> tuple[int, ...]:
@@ -173,10 +172,17 @@ def _by_cost(layers: int, head_in_layers: float, pp: int) -> tuple[int, ...]:
     return tuple(end - start for start, end in zip(ends, [*ends[1:], layers], strict=True))
 
 
-def _recompute_counts(recompute: str | None, pp: int, largest_chunk: int) -> tuple[int, ...]:
-    if recompute in (None, "none", "selective", "full"):
-        return (largest_chunk * (recompute == "full"),) * pp
-    counts = tuple(min(int(count), largest_chunk) for count in str(recompute).split(","))
-    if len(counts) not in (1, pp):
-        raise InputError(f"recompute lists {len(counts)} counts, but pp is {pp}.")
-    return counts * (pp // len(counts))
+def _recompute_counts(recompute: str | None, pp: int, split: tuple[int, ...]) -> tuple[int, ...]:
+    """One number is Megatron's count for every chunk; a list gives the layers rerun on each rank."""
+    most = max(split)
+    if recompute is None or recompute in ("none", "selective", "full"):
+        return (most * (recompute == "full"),) * pp
+    given = [int(count) for count in recompute.split(",")]
+    if len(given) == 1:
+        return (min(given[0], most),) * pp
+    if len(given) != pp:
+        raise InputError(f"recompute lists {len(given)} counts, but pp is {pp}.")
+    return tuple(
+        bisect_left(range(most), rerun, key=lambda count: sum(min(count, size) for size in split[stage::pp]))
+        for stage, rerun in enumerate(given)
+    )

@@ -17,8 +17,10 @@ MOST_LEFT_OUT = 200
 
 _NOISE = 0.03
 """How far a well-predicted run lies from its prediction."""
+_QUARTER_WEIGHT = 3.0
+"""A run this many times the noise from the fit keeps a quarter of its weight, and soon after none."""
 _TAIL = 3.0
-"""Student's t has this many degrees of freedom: a run that is far off loses its pull."""
+"""The degrees of freedom of the overall factor's prior, a Student's t."""
 _ROUNDS = 25
 _NUDGE = 0.05
 
@@ -27,6 +29,8 @@ _OVERALL = 0.06
 _SEND, _SYNC = 0.4, 0.6
 _BLOCK_OVERHEAD, _STEP_OVERHEAD = 0.03, 0.015
 _ACTIVATIONS = 0.15
+_ACTIVATION_RANGE = (0.8, 3.0)
+"""Too little memory costs a crashed job, so the fit may lower the prediction only by a little."""
 _WIDEST = 3.0
 """No correction but the overall one strays more than this many deviations."""
 
@@ -62,7 +66,7 @@ def fit_corrections(observations: Sequence[Observation]) -> Fitted:
         corrections._replace(activations=_fit_activations(observations)),
         float(np.median(np.abs(model.default_s / model.measured_s - 1))),
         median(left_out) if left_out else None,
-        [timed[index] for index in np.flatnonzero(weights < 0.1)],
+        [timed[index] for index in np.flatnonzero(weights < 0.05)],
     )
 
 
@@ -125,9 +129,11 @@ def _fit_activations(observations: Sequence[Observation]) -> float:
         ratio = np.maximum(1 + shares * np.expm1(z[0]), 0.1)
         return np.log(ratio), (shares * np.exp(z[0]) / ratio)[:, None]
 
-    z, _ = _most_probable(model, np.log(measured_bytes / default_bytes), np.array([_ACTIVATIONS]), 0.0)
-    # Too little memory costs a crashed job, so the fit may lower the prediction only by a little.
-    return float(np.exp(z[0]).clip(0.8, 3))
+    implied = np.median(1 + (measured_bytes / default_bytes - 1) / shares.clip(1e-3)).clip(*_ACTIVATION_RANGE)
+    z, _ = _most_probable(
+        model, np.log(measured_bytes / default_bytes), np.array([_ACTIVATIONS]), np.log(implied)
+    )
+    return float(np.exp(z[0]).clip(*_ACTIVATION_RANGE))
 
 
 def _most_probable(
@@ -145,7 +151,7 @@ def _most_probable(
         misses = wanted - values
         # With a few runs their own scatter says little, and an outlier would inflate it.
         noise = max(_NOISE, 1.5 * float(np.median(np.abs(misses))))
-        weights = 1 / (1 + (misses / noise) ** 2 / _TAIL)
+        weights = 1 / (1 + (misses / noise / _QUARTER_WEIGHT) ** 2) ** 2
         pulls = 1 / deviations**2
         pulls[0] /= 1 + (z[0] / deviations[0]) ** 2 / _TAIL
         weighted = slopes.T * weights / noise**2

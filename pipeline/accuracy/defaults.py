@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pipeline.accuracy.frameworks import Framework, framework_of
+from pipeline.accuracy.frameworks import UNKNOWN, Framework, framework_of
 from pipeline.spec.calibration import Calibration, Corrections
 from pipeline.spec.device import Device
 from pipeline.spec.efficiency import Efficiency
@@ -18,6 +18,9 @@ from pipeline.spec.runtime import Runtime
 CONSTANTS_FILE = Path(__file__).with_name("constants.toml")
 BASE = "base"
 SEEN = "runs_by_generation"
+MEASURED = "measured"
+ERRORS = ("time_error", "tie_error", "memory_error")
+"""Each is a table, by framework, of what predictions of held-out runs showed."""
 
 _EFFICIENCY = frozenset(field.name for field in fields(Efficiency))
 _RUNTIME = frozenset(field.name for field in fields(Runtime))
@@ -67,10 +70,12 @@ class Constants:
                 "splits_sends": False,
                 "replica_wait": values.get("straggling", 0) * framework.replicas_wait,
             }
-        seen = device and device.generation in self.tables.get(SEEN, ()) and framework.name in self.tables
-        kind = "error_measured" if source != "estimated" else "error_seen" if seen else "error_unseen"
-        errors = self.tables.get(kind, {})
-        return Runtime(**{**framework.runtime, **chosen, **errors})
+        seen = device is not None and device.generation in self.tables.get(SEEN, ())
+        kind = MEASURED if source != "estimated" else framework.name if seen else UNKNOWN.name
+        for error in ERRORS:
+            if by_kind := self.tables.get(error):
+                chosen[error] = by_kind.get(kind, by_kind[UNKNOWN.name])
+        return Runtime(**{**framework.runtime, **chosen})
 
     def unstated_network(self, framework: Framework) -> float:
         """The share of a device's typical network that a run is taken to have had, if it does not say."""

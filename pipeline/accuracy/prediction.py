@@ -16,14 +16,12 @@ from pipeline.spec.efficiency import Efficiency
 from pipeline.spec.errors import InputError
 from pipeline.spec.kernels import Kernels
 from pipeline.spec.model import Model
-from pipeline.spec.problem import Job, Problem
+from pipeline.spec.problem import NO_LIMIT_BYTES, Job, Problem
 from pipeline.spec.profile import ProfileInfo
 from pipeline.spec.result import Candidate
 from pipeline.spec.run import MemoryKind, RunSetup
 from pipeline.spec.runtime import Runtime
 from pipeline.spec.strategy import Layout, Strategy
-
-_NO_LIMIT_BYTES = 2**62
 
 
 class Basis(NamedTuple):
@@ -32,8 +30,6 @@ class Basis(NamedTuple):
     device: Device | None = None
     profile: ProfileInfo | None = None
     curves: Curves | None = None
-    links: tuple[LinkPoint, ...] | None = None
-    """The cluster's own, in place of those that an estimate would assume."""
 
 
 class Case(NamedTuple):
@@ -56,7 +52,7 @@ class Prediction(NamedTuple):
     @property
     def fits(self) -> bool | None:
         """None where the device's memory is not known."""
-        known = self.case.problem.job.memory_limit_bytes != _NO_LIMIT_BYTES
+        known = self.case.problem.job.memory_limit_bytes != NO_LIMIT_BYTES
         return self.candidate.fits if known else None
 
     def counter_bytes(self, kind: MemoryKind) -> float:
@@ -105,7 +101,7 @@ def build_case(setup: RunSetup, basis: Basis, constants: Constants | None = None
         devices_per_node=min(per_node, layout.devices),
         global_batch=need("global_batch", setup.global_batch),
         seq_len=seq_len,
-        memory_limit_bytes=runtime.allocatable_bytes(memory_bytes) if memory_bytes else _NO_LIMIT_BYTES,
+        memory_limit_bytes=runtime.allocatable_bytes(memory_bytes) if memory_bytes else NO_LIMIT_BYTES,
         extrapolate=True,
     )
     head = _head_in_layers(profile.shape) if framework.split == "flops" and profile.shape else None
@@ -140,7 +136,7 @@ def _estimate(
     dtype = choose_dtype(basis.device, assumed.fill("dtype", setup.dtype, basis.device.default_dtype))
     efficiency = constants.efficiency(basis.device, framework)
     device = basis.device
-    if basis.links is None and layout.devices > need("devices_per_node", setup.devices_per_node):
+    if layout.devices > need("devices_per_node", setup.devices_per_node):
         device = _with_network(device, setup, efficiency, constants.unstated_network(framework), assumed)
     profile = estimate_profile(
         model,
@@ -156,7 +152,7 @@ def _estimate(
     )
     # Each sample stands alone, so it is its own point on the curve.
     blocks = tuple(BlockPoint(*sample, 1, 0.0, 0.0, "estimated") for sample in profile.samples)
-    return profile.info, Curves(blocks, basis.links or _links(device, setup.devices_per_node, efficiency))
+    return profile.info, Curves(blocks, _links(device, setup.devices_per_node, efficiency))
 
 
 @lru_cache(maxsize=64)
@@ -173,10 +169,12 @@ def _with_network(
     elif setup.allreduce_gb_per_s:
         # A ring's bus bandwidth is what a whole node achieves over the network.
         node_bytes_per_s = setup.allreduce_gb_per_s * 1e9 / efficiency.inter_node
-    else:
-        rate = device.inter_node_bytes_per_s * (unstated_share if device.inter_node_assumed else 1)
+    elif device.inter_node_assumed:
+        rate = device.inter_node_bytes_per_s * unstated_share
         assumed["inter_node_gbit_per_node"] = f"{rate * 8 / 1e9 * (setup.devices_per_node or 1):.0f}"
         return replace(device, inter_node_bytes_per_s=rate)
+    else:
+        return device
     rate = node_bytes_per_s / (setup.devices_per_node or 1)
     return replace(device, inter_node_bytes_per_s=rate, inter_node_assumed=False)
 

@@ -51,6 +51,7 @@ def validate(
     cluster: options.Cluster = None,
     source: Source = None,
     tag: Tags = None,
+    memory_limit: options.MemoryLimit = None,
     inference: Inference = False,
     plot: Annotated[
         Path | None,
@@ -72,7 +73,7 @@ def validate(
     from pipeline.workflows.pages import write_page
 
     store, tags = Store(home), options.parse_pairs(tag, "--tag")
-    request = RunsRequest(runs, profile, model, device, devices_per_node, cluster, source, tags)
+    request = RunsRequest(runs, profile, model, device, devices_per_node, cluster, source, tags, memory_limit)
     if plot and plot.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--plot writes a web page, so {plot} must end in .html.")
     if _is_inference(store, request, inference):

@@ -3,32 +3,26 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from functools import cache
 from pathlib import Path
 
 from pipeline.accuracy.calibration import Observation, fit_corrections
-from pipeline.accuracy.defaults import calibrated, calibration_warnings
-from pipeline.accuracy.prediction import Basis, Case, build_case, predict
-from pipeline.accuracy.scoring import CalibrationResult, Scored, Validation
-from pipeline.curves.derive import derive_links
+from pipeline.accuracy.scoring import CalibrationResult, Validation
 from pipeline.ingest.megatron_log import read_log
 from pipeline.ingest.megatron_log_scan import has_log_marks
 from pipeline.ingest.runs_csv import read_runs
 from pipeline.ingest.text import read_head
 from pipeline.spec.calibration import Calibration
-from pipeline.spec.curves import LinkPoint
-from pipeline.spec.device import Device
 from pipeline.spec.errors import InputError, did_you_mean
 from pipeline.spec.problem import Problem
 from pipeline.spec.run import MeasuredRun, StoredRun
 from pipeline.spec.strategy import Strategy
-from pipeline.store.calibrations import load_calibration, save_calibration
+from pipeline.store.calibrations import save_calibration
 from pipeline.store.labels import Labels
-from pipeline.store.links import load_links
-from pipeline.store.profiles import find_profile, load_curves
+from pipeline.store.profiles import find_profile
 from pipeline.store.runs import list_runs
 from pipeline.store.store import Store
-from pipeline.workflows.catalog import find_device, find_model, preset_model
+from pipeline.workflows.catalog import find_device, find_model
+from pipeline.workflows.run_pricing import RunPricer
 from pipeline.workflows.runs import with_labels
 
 
@@ -49,74 +43,23 @@ class RunsRequest:
     source: str | None = None
     tags: dict[str, str] = field(default_factory=dict)
     """These two choose among the runs."""
+    memory_limit: str | None = None
+    """The budget for the fit verdict. Without one: the device's memory less the reserve."""
 
 
-class _Pricer:
-    """Looks up each profile, device and cluster once."""
-
-    def __init__(self, store: Store, calibration: Calibration | None) -> None:
-        self.store, self.calibration = store, calibration
-        self.notices: list[str] = []
-        self.basis = cache(self._basis)
-        self.preset = cache(preset_model)
-
-    def case(self, stored: StoredRun) -> Case:
-        run, setup = stored.run, stored.run.setup
-        basis = self.basis(stored.profile_id, setup.device, run.cluster)
-        if not (basis.profile or setup.shape or any(setup.widths)) and run.model:
-            setup = setup._replace(shape=self.preset(run.model))
-        case = build_case(setup, basis)
-        if self.calibration is None:
-            return case
-        profile = case.problem.profile
-        self.notices += calibration_warnings(
-            self.calibration,
-            device=profile.device,
-            cluster=run.cluster or profile.cluster,
-            framework=setup.framework or profile.framework,
-            framework_version=setup.framework_version or profile.framework_version,
-            profile_id=None if profile.source == "estimated" else stored.profile_id,
-        )
-        runtime = calibrated(case.problem.runtime, self.calibration)
-        return case._replace(problem=replace(case.problem, runtime=runtime))
-
-    def score(self, stored: StoredRun) -> Scored:
-        try:
-            return Scored(stored.run, predict(self.case(stored)), run_id=stored.run_id or None)
-        except InputError as error:
-            return Scored(stored.run, None, str(error), stored.run_id or None)
-
-    def _basis(self, profile_id: str | None, device_name: str | None, cluster: str | None) -> Basis:
-        if profile_id is None:
-            device = find_device(device_name, self.store.home) if device_name else None
-            return Basis(device, links=self._links(cluster or (device.cluster if device else None)))
-        with self.store.read():
-            info, curves = find_profile(self.store, profile_id).info, load_curves(self.store, profile_id)
-        links = self._links(cluster or info.cluster)
-        if device_name and info.device and device_name.lower() != info.device.lower():
-            self.notices.append(f"Warning: runs on {device_name} are priced from a profile of {info.device}.")
-        return Basis(self._known_device(info.device or device_name), info, curves, links)
-
-    def _links(self, cluster: str | None) -> tuple[LinkPoint, ...]:
-        samples = load_links(self.store, cluster) if cluster else ()
-        return derive_links(samples) if samples else ()
-
-    def _known_device(self, name: str | None) -> Device | None:
-        """A profile needs no spec sheet, so its device may be one that we have never heard of."""
-        try:
-            return find_device(name, self.store.home) if name else None
-        except InputError:
-            return None
-
-
-def price_run(store: Store, run: StoredRun, calibration: str | None = None) -> tuple[Problem, Strategy]:
-    """A stored run as the cost model takes it. Raises InputError if it cannot be priced."""
-    case = _Pricer(store, None if calibration is None else load_calibration(store, calibration)).case(run)
+def price_run(
+    store: Store, run: StoredRun, calibration: str | None = None, notices: list[str] | None = None
+) -> tuple[Problem, Strategy]:
+    """A stored run as the cost model takes it; `notices` gains any warnings. InputError if it cannot be."""
+    pricer = RunPricer(store, calibration)
+    case = pricer.case(run)
+    if notices is not None:
+        notices += pricer.notices
     return case.problem, case.strategy
 
 
 def validate_runs(store: Store, request: RunsRequest, calibration: str | None = None) -> Validation:
-    pricer = _Pricer(store, None if calibration is None else load_calibration(store, calibration))
+    pricer = RunPricer(store, calibration, request.memory_limit)
     runs, notices = _select(store, request)
     scored = [pricer.score(run) for run in runs]
     return Validation(scored, list(dict.fromkeys(notices + pricer.notices)), calibration)
@@ -127,7 +70,7 @@ def calibrate_runs(store: Store, request: RunsRequest, name: str) -> Calibration
     if not name.strip():
         raise InputError("--name is empty. Give the name that --calibration is to take.")
     runs, notices = _select(store, request)
-    pricer = _Pricer(store, None)
+    pricer = RunPricer(store)
     scored = [pricer.score(run) for run in runs]
     priced = [(stored, one.prediction) for stored, one in zip(runs, scored, strict=True) if one.prediction]
     timed = [(stored, prediction) for stored, prediction in priced if stored.run.measured.step_time_s]

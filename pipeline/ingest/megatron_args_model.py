@@ -30,7 +30,10 @@ def real_layers(args: Arguments) -> list[int]:
 def read_vocab(args: Arguments) -> int | None:
     """None where only the tokenizer's own files could tell."""
     stated = args.number("padded_vocab_size", "pad_vocab_size_to", "vocab_size")
-    return stated or _TOKENIZER_VOCAB.get(args.text("tokenizer_type") or "")
+    if stated:
+        return stated
+    default = "GPT2BPETokenizer" if args.has("merge_file") else ""
+    return _TOKENIZER_VOCAB.get(args.text("tokenizer_type") or default)
 
 
 def read_model(args: Arguments, name: str, vocab: int | None = None) -> Model:

@@ -60,7 +60,7 @@ def launch_environment(target: Target, layout: Layout, generation: str = "") -> 
 
 def per_stage_counts(strategy: Strategy) -> str | None:
     """As the per-stage launcher takes them; None where one count serves all ranks."""
-    return strategy.recompute if strategy.shared_recompute_count is None else None
+    return ",".join(map(str, strategy.recompute_counts)) if strategy.shared_recompute_count is None else None
 
 
 def _mtp_layers(problem: Problem) -> int:
@@ -81,8 +81,8 @@ def _split(problem: Problem, strategy: Strategy) -> Settings:
             return {"num_layer_list": ",".join(map(str, chunks))}
         case "first_last":
             stages = strategy.layers_per_stage
-            # With both counts, interleaving and no stage between, Megatron's layer offset divides by zero.
-            names_last = vpp == 1 or len(stages) > 2
+            # Given both counts and no stage between them, core 0.12 divides by zero.
+            names_last = len(stages) > 2
             return {
                 "decoder_first_pipeline_num_layers": str(stages[0]),
                 **({"decoder_last_pipeline_num_layers": str(stages[-1])} if names_last else {}),

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from pipeline.ingest.megatron_args import Arguments, UnknownValueError, flag_of
-from pipeline.ingest.megatron_args_model import read_layers, read_model
+from pipeline.ingest.megatron_args import Arguments, UnknownValueError
+from pipeline.ingest.megatron_args_model import read_layers, read_model, read_vocab
 from pipeline.ingest.megatron_args_plan import (
     read_attention,
     read_dtype,
@@ -16,10 +16,9 @@ from pipeline.ingest.megatron_args_plan import (
 )
 from pipeline.launch.command import Quantity
 from pipeline.launch.script import Script
-from pipeline.launch.shell.text import HOLE, Unknown
+from pipeline.launch.shell.text import HOLE, Piece, Unknown
 from pipeline.spec.errors import InputError
 from pipeline.spec.model import Model
-from pipeline.spec.problem import Problem
 from pipeline.spec.strategy import Strategy
 from pipeline.spec.target import Target, parse_target
 
@@ -38,6 +37,7 @@ _MINDSPEED_FLAGS = {
     "use_mc2",
 }
 _ASCEND = re.compile(r"^[^#\n]*?\b(NPUS_PER_NODE|HCCL_\w+|ASCEND_\w+|PYTORCH_NPU_\w+)=", re.MULTILINE)
+_COUNTS = re.compile(r"_size$|_layers$|^seq_length$|^num_(attention_heads|query_groups|experts)$")
 _NOT_PRICED = re.compile(
     r"fp8(_format)?|schedules_method|swap_\w+(?<!_times)|reuse_fp32_param|optimizer_cpu_offload|cpu_offloading"
     r"|use_precision_aware_optimizer|grad_reduce_in_bf16|recompute_(activation_function|norm|modules|in_\w+)"
@@ -88,18 +88,22 @@ def describe_job(script: Script, presets: Callable[[], Iterable[Model]]) -> Scri
     def attempt(field: str, read: Callable[[], T]) -> T | None:
         try:
             return read()
-        except InputError as error:
+        except UnknownValueError as error:
+            missing[field] = str(error) + _other_unknowns(script, str(error))
             # No option of ours can stand in for one unknown part of today's plan.
-            if field == "strategy" and isinstance(error, UnknownValueError):
-                raise
-            missing[field] = str(error) + ("" if isinstance(error, UnknownValueError) else _hint(script))
-            return None
+            if field == "strategy":
+                raise InputError(missing[field]) from None
+        except InputError as error:
+            missing[field] = str(error) + _hint(script)
+        return None
 
     per_node = attempt("devices_per_node", lambda: _size(script, "devices_per_node"))
     nodes = attempt("nodes", lambda: _nodes(script, per_node))
+    if "--set" in missing.get("devices_per_node", ""):
+        notes.append(missing["devices_per_node"])
     job = ScriptJob(
         path=Path(script.origin),
-        model=attempt("model", lambda: _model(args, Path(script.origin).stem, presets, notes)),
+        model=attempt("model", lambda: _model(script, args, presets, notes)),
         layers=attempt("layers", lambda: read_layers(args)),
         seq_len=attempt("seq_len", lambda: args.need("seq_length", "encoder_seq_length")),
         global_batch=attempt("global_batch", lambda: args.need("global_batch_size")),
@@ -128,10 +132,7 @@ def script_notes(script: Script) -> list[str]:
     if script.taken_as_unset:
         listed = ", ".join(f"${cause.name} (line {cause.line})" for cause in script.taken_as_unset[:10])
         notes.append(f"The script's conditions were read with {listed} unset; --set NAME=VALUE changes that.")
-    values = [
-        o.values[0] for o in script.command.options if o.values and re.search("_size$|layers|^seq", o.name)
-    ]
-    pieces = [piece for text in (*values, *(s.value for s in script.command.sizes)) for piece in text.pieces]
+    pieces = _pieces_that_matter(script)
     if defaults := {piece.default_of: piece.text for piece in pieces if piece.default_of}:
         listed = ", ".join(f"{name}={text}" for name, text in defaults.items())
         notes.append(f"The script's defaults were taken for {listed}; --set NAME=VALUE changes that.")
@@ -139,6 +140,19 @@ def script_notes(script: Script) -> list[str]:
         names = ", ".join(script.unused_variables)
         notes.append(f"--set {names} had no effect: the script sets that itself, or never reads it.")
     return notes
+
+
+def _pieces_that_matter(script: Script) -> list[Piece]:
+    """Those of the numbers that describe the model, the batch, the plan and the cluster."""
+    options = [option for option in script.command.options if _COUNTS.search(option.name)]
+    values = [*(size.value for size in script.command.sizes), *(o.values[0] for o in options if o.values)]
+    return [piece for value in values for piece in value.pieces]
+
+
+def _other_unknowns(script: Script, message: str) -> str:
+    names = [piece.unknown.name for piece in _pieces_that_matter(script) if piece.unknown]
+    others = [f"${name}" for name in dict.fromkeys(names) if name and f"--set {name}=" not in message]
+    return f" Also unknown: {', '.join(others)}." if others else ""
 
 
 def _called(cause: Unknown) -> str:
@@ -198,19 +212,29 @@ def _nodes(script: Script, per_node: int | None) -> int:
     return _size(script, "nodes")
 
 
-def _model(args: Arguments, name: str, presets: Callable[[], Iterable[Model]], notes: list[str]) -> Model:
-    shape = read_model(args, name, vocab=1)
-    try:
-        return read_model(args, name)
-    except InputError as error:
-        twins = {preset.vocab: preset for preset in presets() if _widths(preset) == _widths(shape)}
-        if len(twins) != 1:
-            raise type(error)(f"{error} Add --vocab-size to the script, or give --model.") from None
-    (twin,) = twins.values()
-    notes.append(
-        f"The script states no vocabulary size: {twin.vocab:,} is taken from {twin.name}, of the same shape."
-    )
+def _model(
+    script: Script, args: Arguments, presets: Callable[[], Iterable[Model]], notes: list[str]
+) -> Model:
+    shape = read_model(args, Path(script.origin).stem, read_vocab(args) or 1)
+    if read_vocab(args):
+        return shape
+    twins = [preset for preset in presets() if _widths(preset) == _widths(shape)]
+    # Llama 2 and 3, say, share a shape; a script nearly always names its model in some path.
+    text = re.sub(r"[-_]", "", Path(script.origin).name + script.code).lower()
+    twins = [twin for twin in twins if _series(twin) in text] or twins
+    if len({twin.vocab for twin in twins}) != 1:
+        raise InputError(
+            f"{args.origin}: --vocab-size is not given, and the tokenizer's files are not read. "
+            "Add it to the script, or give --model."
+        )
+    twin = min(twins, key=lambda preset: len(preset.name))
+    notes.append(f"The script states no vocabulary size: {twin.vocab:,} is taken from {twin.name}, its twin.")
     return replace(shape, vocab=twin.vocab)
+
+
+def _series(model: Model) -> str:
+    """'llama3' for llama-3.1-70b, and 'mistral' for mistral-7b."""
+    return "".join(re.findall(r"^([a-z]+)(?:-?(\d)(?=[-.]))?", model.name.lower())[0])
 
 
 def _widths(model: Model) -> tuple[int, ...]:
@@ -227,29 +251,3 @@ def _strategy(script: Script, args: Arguments, devices: int) -> Strategy:
     if not re.fullmatch(r"\d{1,4}(,\d{1,4})*", counts) or counts.count(",") + 1 != strategy.layout.pp:
         raise InputError(f"{args.origin}: the per-stage launcher needs one count for each pipeline stage.")
     return replace(strategy, recompute_counts=tuple(map(int, counts.split(","))))
-
-
-def differences(script: Script, problem: Problem) -> list[str]:
-    """Where the script describes another job than the one that was planned. Rewriting leaves these alone."""
-    args, job, profile = script.arguments(), problem.job, problem.profile
-    planned = {"seq_length": job.seq_len, "hidden_size": profile.shape.hidden if profile.shape else None}
-    notes = [
-        f"Warning: the plan is for {flag_of(name)} {number}, but the script has {args.values[name][:20]}."
-        for name, number in planned.items()
-        if number and args.values.get(name, "").isdigit() and args.values[name] != str(number)
-    ]
-    if not args.unknown.keys() & {"bf16", "fp16"} and read_dtype(args) != profile.dtype:
-        notes.append(
-            f"Warning: the plan is for {profile.dtype}, but the script trains in {read_dtype(args)}."
-        )
-    if is_mindspeed(script) and job.target.framework != "mindspeed":
-        notes.append(
-            f"Warning: the flags are for {job.target}, but the script looks like MindSpeed's. See --target."
-        )
-    if args.has("deepspeed"):
-        notes.append(
-            "Warning: DeepSpeed is no target. Its config file, ZeRO stage and partitioning are not changed."
-        )
-    if "\r\n" in script.code:
-        notes.append("The script has Windows line ends. They are kept, but bash cannot run it with them.")
-    return notes

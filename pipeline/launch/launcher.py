@@ -1,6 +1,7 @@
 """Shell text that starts a plan whose ranks need different flags."""
 
 import re
+from collections.abc import Mapping
 from importlib.resources import files
 
 from pipeline.launch.command import PER_STAGE_FILE
@@ -36,7 +37,7 @@ def without_per_stage(code: str) -> str:
     return _CALL.sub("", _INSTALLED.sub("", code))
 
 
-def launcher_script(problem: Problem, strategy: Strategy, environment: dict[str, str | None]) -> str:
+def launcher_script(problem: Problem, strategy: Strategy, environment: Mapping[str, str | None]) -> str:
     """A whole script for users who have none. Its arguments are the entry point and the model's flags."""
     job, counts = problem.job, per_stage_counts(strategy)
     command = [

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 
 from pipeline.ingest.megatron_args import flag_of
 from pipeline.ingest.megatron_args_model import read_layers
@@ -16,6 +17,7 @@ from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem
 from pipeline.spec.strategy import Strategy
 
+_MOST_CHARACTERS_READ = 20_000_000
 _ANCHORS = ("pipeline_model_parallel_size", "tensor_model_parallel_size", "micro_batch_size", "num_layers")
 
 
@@ -87,6 +89,7 @@ class _Editor:
         self._settled: list[Callable[[Command], object]] = [self._other_words]
         """What no further edit may change."""
         self._last_added = ""
+        self._tries_left = max(100, _MOST_CHARACTERS_READ // len(script.code))
 
     def _other_words(self, command: Command) -> list[str]:
         """The arguments that are none of the plan's business."""
@@ -104,7 +107,8 @@ class _Editor:
 
     def _try(self, offers: Iterable[edits.Edit], reaches: Callable[[Command], bool]) -> edits.Edit | None:
         before = [view(self.script.command) for view in self._settled]
-        for edit in offers:
+        for edit in islice(offers, self._tries_left):
+            self._tries_left -= 1
             try:
                 script = parse_script(edit.apply(self.script.code), self.script.origin, self._variables)
             except InputError:
@@ -116,8 +120,8 @@ class _Editor:
 
     def _refusal(self, what: str, text: Text | None = None) -> InputError:
         return InputError(
-            f"{self.script.place(text or Text())}: found no way to {what} that leaves the rest of the command "
-            "as it is. Export without --script, and put the flags in by hand."
+            f"{self.script.place(text or Text())}: found no way to {what} that leaves the rest of the "
+            "command as it is. Export without --script, and put the flags in by hand."
         )
 
     def _replace(self, flag: str, value: Text, new: str, reaches: Callable[[Command], bool]) -> bool:
@@ -127,8 +131,8 @@ class _Editor:
         if edit and edit.start != offers[0].start and not value.unknown:
             line = code.count("\n", 0, offers[0].start) + 1
             self.notes.append(
-                f"Other arguments also depend on line {line}, so it is left, and {flag} no "
-                f"longer reads {code[edit.start : edit.end][:40]}."
+                f"Line {line} is left as it is, since more than {flag} depends on it. "
+                f"The new value replaces {code[edit.start : edit.end][:40]} instead."
             )
         return edit is not None
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from pipeline.ingest.megatron_args import Arguments, name_of
@@ -23,6 +24,8 @@ from pipeline.launch.shell.text import HOLE, Piece, Text, Unknown
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_SCRIPT_BYTES
 
+_MOST_PLACES = 2000
+"""Flags past these are blamed on the command's line: finding a line takes a pass over the script."""
 _DIRECTIVE = re.compile(r"^#SBATCH[ \t]([^#\n]*)", re.MULTILINE)
 _SLURM_VARIABLES = {
     ("nodes", "N"): ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
@@ -54,16 +57,15 @@ class Script:
         return _explain(self.origin, subject, unknown)
 
     def arguments(self) -> Arguments:
-        values: dict[str, str] = {}
-        places: dict[str, str] = {}
-        unknown: dict[str, str] = {}
-        for option in self.command.options:
-            if len(places) < 2000:
-                places[option.name] = self.place(option.flag)
-            values[option.name] = option.value if option.value and HOLE not in option.value else "True"
-            unknown.pop(option.name, None)
-            if option.values and (cause := option.values[0].unknown):
-                unknown[option.name] = self.explain(option.flag.string, cause)
+        # Of a flag that is passed twice, the last counts.
+        options = {option.name: option for option in self.command.options}
+        values = {name: o.value if o.value and HOLE not in o.value else "True" for name, o in options.items()}
+        places = {name: self.place(option.flag) for name, option in islice(options.items(), _MOST_PLACES)}
+        unknown = {
+            name: self.explain(option.flag.string, cause)
+            for name, option in options.items()
+            if option.values and (cause := option.values[0].unknown)
+        }
         unknown |= self.doubtful_flags()
         return Arguments(values, f"{self.origin}, line {self.command.line}", places, unknown)
 

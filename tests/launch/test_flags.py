@@ -49,8 +49,9 @@ def test_forty_layers_on_sixteen_stages_take_a_layout_string():
     assert "layout 'Ett|(t*3|)*8(tt|)*6ttL'" in line("megatron", [2, *[3] * 8, *[2] * 7])
 
 
-def test_seven_layers_on_two_stages_of_an_older_core_take_first_and_last_counts():
-    flags = line("megatron@0.12", [4, 3])
+def test_an_older_core_takes_the_first_count_and_past_two_stages_the_last():
+    assert "--decoder-first-pipeline-num-layers 4 --micro" in line("megatron@0.12", [4, 3])
+    flags = line("megatron@0.12", [4, 5, 3])
     assert "--decoder-first-pipeline-num-layers 4 --decoder-last-pipeline-num-layers 3" in flags
 
 

@@ -9,12 +9,13 @@ from tests.launch.plans import SCRIPTS
 
 LLAMA = (
     "--num-layers 32 --hidden-size 4096 --ffn-hidden-size 14336 --num-attention-heads 32 --swiglu --bf16 "
-    "--group-query-attention --num-query-groups 8 --seq-length 8192 --micro-batch-size 1 --disable-bias-linear "
-    "--normalization RMSNorm --position-embedding-type rope --untie-embeddings-and-output-weights"
+    "--group-query-attention --num-query-groups 8 --seq-length 8192 --micro-batch-size 1 "
+    "--disable-bias-linear --normalization RMSNorm --position-embedding-type rope "
+    "--untie-embeddings-and-output-weights"
 )
 DEEPSEEK = (
-    "--hidden-size 7168 --ffn-hidden-size 18432 --num-attention-heads 128 --swiglu --disable-bias-linear --bf16 "
-    "--num-experts 256 --moe-router-topk 8 --q-lora-rank 1536 --kv-lora-rank 512 --v-head-dim 128 "
+    "--hidden-size 7168 --ffn-hidden-size 18432 --num-attention-heads 128 --swiglu --disable-bias-linear "
+    "--bf16 --num-experts 256 --moe-router-topk 8 --q-lora-rank 1536 --kv-lora-rank 512 --v-head-dim 128 "
     "--mtp-num-layers 1 --micro-batch-size 1 --pipeline-model-parallel-size 8 --tensor-model-parallel-size 2"
 )
 START = "torchrun --nnodes 4 --nproc_per_node 8 pretrain_gpt.py"
@@ -33,15 +34,17 @@ def read(tmp_path):
     ("dialect", "target", "split"),
     [
         (
-            "--num-layers 61 --moe-layer-freq '([0]*3+[1]*58)' --moe-ffn-hidden-size 2048 --vocab-size 129280 "
-            "--moe-shared-expert-intermediate-size 2048 --multi-latent-attention --qk-head-dim 128 "
+            "--num-layers 61 --moe-layer-freq '([0]*3+[1]*58)' --moe-ffn-hidden-size 2048 "
+            "--vocab-size 129280 --moe-shared-expert-intermediate-size 2048 "
+            "--multi-latent-attention --qk-head-dim 128 "
             "--qk-pos-emb-head-dim 64 --pipeline-model-parallel-layout 'E(t*8|)*7t*5mL' "
             "--expert-model-parallel-size 4 --expert-tensor-parallel-size 1",
             None,
             (*[8] * 7, 5),
         ),
         (
-            "--num-layers 64 --noop-layers 0,62,63 --first-k-dense-replace 4 --moe-layer-freq 1 --n-shared-experts 1 "
+            "--num-layers 64 --noop-layers 0,62,63 --first-k-dense-replace 4 --moe-layer-freq 1 "
+            "--n-shared-experts 1 "
             "--moe-intermediate-size 2048 --padded-vocab-size 129280 --multi-head-latent-attention "
             "--qk-nope-head-dim 128 --qk-rope-head-dim 64 --expert-model-parallel-size 2 --moe-tp-extend-ep",
             "mindspeed",
@@ -107,6 +110,7 @@ def test_the_vocabulary_comes_from_a_preset_of_the_same_shape_or_is_asked_for(re
     job = read(f"{START} {LLAMA} {qwen}")
     assert job.model.vocab == 151936
     assert "states no vocabulary" in job.notes[0]
+    assert read(f"{START} {LLAMA} --tokenizer-model /hf/Meta-Llama-3-8B").model.vocab == 128256
     assert "--vocab-size" in read(f"{START} {LLAMA} --num-layers 5").missing["model"]
 
 
@@ -117,7 +121,7 @@ def test_unknowns_that_matter_are_named_and_taken_from_set(read):
         "  --global-batch-size $((BATCH * 2)) --tensor-model-parallel-size $TP $EXTRA_ARGS"
     )
     with pytest.raises(
-        InputError, match=r"line 4: --tensor-model-parallel-size depends on \$2.*--set 2=VALUE"
+        InputError, match=r"line 4: --tensor-model-parallel-size depends on \$2.*--set 2=VALUE.*NODES, .BATCH"
     ):
         read(code)
     job = read(code, TP="2")

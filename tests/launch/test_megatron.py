@@ -1,4 +1,4 @@
-"""Real megatron-core takes the exported flags. One pair of CPU ranks, started by our launcher, does it all."""
+"""Real megatron-core takes the exported flags. Our launcher starts one pair of CPU ranks for it all."""
 
 import json
 import os

@@ -132,7 +132,7 @@ def test_a_variable_that_other_arguments_read_is_left_and_that_is_said():
     result = rewritten((SCRIPTS / "eval.sh").read_text(), plan)
     assert "tp=2; pp=1;" in result.code
     assert "--tensor-model-parallel-size 4 " in result.code
-    assert "line 8" in result.notes[0]
+    assert "Line 8 is left" in result.notes[0]
 
 
 def test_a_one_node_script_is_told_the_node_count(tmp_path):

@@ -67,7 +67,7 @@ class Syntax:
                 position = self._redirect(redirect, owner)
                 if not command:
                     self._skeleton[start] = ord("x")
-            elif character in ";&|()\n" and not self._is_arithmetic(start):
+            elif character in ";&|()\n" and not code.startswith("((", start):
                 self._skeleton[start] = ord(character)
                 position = self._read_heredocs(start + 1) if character == "\n" else start + 1
                 command = []
@@ -86,12 +86,10 @@ class Syntax:
                 self.words[start] = word
                 command = [] if keyword and text in (*_OPENING, "in") else [*command[:2], text]
 
-    def _is_arithmetic(self, start: int) -> bool:
-        return self.code.startswith("((", start) and read_arithmetic(self.code, start, 2) is not None
-
     def _word(self, start: int) -> Word:
         code = self.code
-        if code.startswith("((", start) and (arithmetic := read_arithmetic(code, start, 2)):
+        if code.startswith("((", start):
+            arithmetic = read_arithmetic(code, start, 2)
             return Word(start, arithmetic.end, (arithmetic,))
         if code.startswith(("<(", ">("), start):
             end = skip_command(code, start)

@@ -100,15 +100,17 @@ def _read_closed(code: str, start: int, width: int, closer: str, quoted: bool) -
     return parts, end + 1
 
 
-def read_arithmetic(code: str, start: int, width: int, quoted: bool = False) -> Part | None:
-    """Read $(( )) or (( )). None if the brackets turn out to be nested subshells."""
+def read_arithmetic(code: str, start: int, width: int, quoted: bool = False) -> Part:
+    """Read $(( )) or (( ))."""
     inner, end = _read_closed(code, start, width, ")", True)
-    return Part("arithmetic", start, end + 1, quoted, inner=inner) if code.startswith(")", end) else None
+    if not code.startswith(")", end):
+        raise ShellSyntaxError(start, "the (( has no )); between two subshells' brackets, put a space")
+    return Part("arithmetic", start, end + 1, quoted, inner=inner)
 
 
 def _read_dollar(code: str, start: int, quoted: bool) -> Part | None:
-    if code.startswith("$((", start) and (arithmetic := read_arithmetic(code, start, 3, quoted)):
-        return arithmetic
+    if code.startswith("$((", start):
+        return read_arithmetic(code, start, 3, quoted)
     if code.startswith("$(", start):
         return Part("command", start, skip_command(code, start), quoted)
     if code.startswith("$[", start):

@@ -1,0 +1,75 @@
+"""`stagewise export`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pipeline.commands import options
+
+
+def export(
+    reference: Annotated[
+        str, typer.Argument(metavar="SEARCH[:RANK]", help="A search's id or name, or last.")
+    ],
+    script: Annotated[
+        Path | None, typer.Option("--script", help="Your launch script, to rewrite into a new file.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", help="The file to write. With --script, by default a new one beside it."
+        ),
+    ] = None,
+    variables: options.SetVariables = None,
+    target: Annotated[
+        str | None,
+        typer.Option(metavar="NAME[@VERSION]", help="megatron or mindspeed. Default: the search's."),
+    ] = None,
+    as_json: options.Json = False,
+    home: options.Home = None,
+) -> None:
+    """Write a candidate's launch flags, or rewrite your launch script for it.
+
+    Example: stagewise export last:1 --script pretrain.sh -o pretrain-planned.sh
+    """
+    from pipeline.report.export import print_environment, print_heading, print_verbatim
+    from pipeline.report.plan_json import candidate_json, job_json
+    from pipeline.report.terminal import notice, print_json
+    from pipeline.store.store import Store
+    from pipeline.workflows.export import default_script_path, export_candidate, save_export
+
+    result = export_candidate(Store(home), reference, script, options.parse_pairs(variables, "--set"), target)
+    job, candidate = result.problem.job, result.candidate
+    output = output or (default_script_path(result, script) if script else None)
+    diff = result.diff(output) if script and output else None
+    document = {
+        "search_id": result.search_id,
+        **job_json(job),
+        **candidate_json(candidate),
+        "flags": result.flags,
+        "environment": dict(result.environment),
+        "launcher": result.text if result.is_script and not script else None,
+        "output": output,
+        "diff": diff,
+        "notes": result.notes,
+    }
+    saves_json = output is not None and not script and (as_json or output.suffix == ".json")
+    if output:
+        save_export(
+            result, output, json.dumps(document, indent=2, default=str) + "\n" if saves_json else None
+        )
+    print_heading(f"{result.search_id[:8]}:{candidate.rank}", result.problem, candidate.strategy)
+    if as_json:
+        print_json(document)
+    elif script or not output:
+        print_verbatim(result.text if diff is None else diff or "The script already launches this plan.")
+    if not result.is_script:
+        print_environment(result.environment)
+    elif not script:
+        notice("Each stage has its own recompute count, which no flag can say, so this is a launcher script.")
+    for note in result.notes:
+        notice(note)
+    if output:
+        notice(f"Wrote {output}")

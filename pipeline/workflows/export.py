@@ -1,0 +1,155 @@
+"""Turns a stored candidate into launch flags, a launcher, or the user's own script rewritten."""
+
+import difflib
+import os
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pipeline.launch.flags import flags_line, launch_environment, launch_flags, per_stage_counts
+from pipeline.launch.job import script_notes
+from pipeline.launch.launcher import launcher_script
+from pipeline.launch.mismatches import mismatches
+from pipeline.launch.rewrite import rewrite_script
+from pipeline.launch.script import load_code, parse_script
+from pipeline.search.legality import check_strategy
+from pipeline.spec.errors import InputError, StagewiseError
+from pipeline.spec.problem import Problem
+from pipeline.spec.result import Candidate
+from pipeline.spec.target import parse_target
+from pipeline.store.searches import load_candidate
+from pipeline.store.store import Store
+from pipeline.workflows.catalog import preset_device
+
+
+@dataclass(frozen=True)
+class Export:
+    search_id: str
+    problem: Problem
+    candidate: Candidate
+    flags: tuple[str, ...]
+    """What every rank is given."""
+    environment: Mapping[str, str | None]
+    """None is a variable that must not be set."""
+    text: str
+    """The flags on one line; or a whole script, if one was rewritten or the ranks need different flags."""
+    is_script: bool
+    notes: tuple[str, ...]
+    original: Path | None = None
+    original_text: str = ""
+    encoding: str = "utf-8"
+
+    def diff(self, new_name: Path) -> str:
+        before, after = (text.splitlines() for text in (self.original_text, self.text))
+        lines = difflib.unified_diff(before, after, str(self.original), str(new_name), n=1, lineterm="")
+        return "\n".join(lines).encode(errors="replace").decode()
+
+
+def export_candidate(
+    store: Store,
+    reference: str,
+    script: Path | None = None,
+    variables: Mapping[str, str] | None = None,
+    target: str | None = None,
+) -> Export:
+    """`reference` is SEARCH or SEARCH:RANK. `target` replaces the search's, if it can launch the plan."""
+    search, candidate = load_candidate(store, reference, rejections=False)
+    problem = search.problem
+    if target is not None:
+        problem = replace(problem, job=replace(problem.job, target=parse_target(target)))
+    if refusals := check_strategy(problem, candidate.strategy):
+        raise InputError(
+            f"{problem.job.target} cannot launch {candidate.strategy.describe()}: {'; '.join(refusals)}. "
+            f"Search with --target {problem.job.target} for plans that it can."
+        )
+    export = export_plan(search.search_id, problem, candidate)
+    return export if script is None else into_script(export, script, variables or {})
+
+
+def export_plan(search_id: str, problem: Problem, candidate: Candidate) -> Export:
+    strategy, target = candidate.strategy, problem.job.target
+    device = preset_device(problem.profile.device or "")
+    environment = launch_environment(target, strategy.layout, device.generation if device else "")
+    notes = {
+        "This plan does not fit the memory limit.": not candidate.fits,
+        "Megatron FSDP needs its own checkpoint format, so older checkpoints must be converted.": (
+            strategy.layout.zero > 1
+        ),
+        "The plan counts on tp traffic being overlapped: switch on MindSpeed's own feature for that.": (
+            strategy.layout.overlap and strategy.layout.sp and target.framework == "mindspeed"
+        ),
+    }
+    export = Export(
+        search_id=search_id,
+        problem=problem,
+        candidate=candidate,
+        flags=tuple(launch_flags(problem, strategy)),
+        environment=environment,
+        text=flags_line(problem, strategy) + "\n",
+        is_script=False,
+        notes=tuple(note for note, applies in notes.items() if applies),
+    )
+    return as_launcher(export) if per_stage_counts(strategy) else export
+
+
+def as_launcher(export: Export) -> Export:
+    text = launcher_script(export.problem, export.candidate.strategy, export.environment)
+    return replace(export, text=text, is_script=True)
+
+
+def into_script(export: Export, path: Path, variables: Mapping[str, str]) -> Export:
+    code, encoding = load_code(path)
+    script = parse_script(code, str(path), variables)
+    problem, strategy = export.problem, export.candidate.strategy
+    rewritten = rewrite_script(script, variables, problem, strategy, export.environment)
+    notes = (*export.notes, *script_notes(script), *rewritten.notes, *mismatches(script, problem, strategy))
+    if variables:
+        notes += ("The new script is right when it is started with the values that --set gave.",)
+    return replace(
+        export,
+        text=rewritten.code,
+        is_script=True,
+        notes=notes,
+        original=path,
+        original_text=code,
+        encoding=encoding,
+    )
+
+
+def default_script_path(export: Export, original: Path) -> Path:
+    """Beside the original, where its relative paths still hold, and never on top of another file."""
+    stem = f"{original.stem}.{export.search_id[:8]}-rank{export.candidate.rank}"
+    path, copies = original.with_name(stem + original.suffix), 1
+    while os.path.lexists(path):
+        copies += 1
+        path = original.with_name(f"{stem}-{copies}{original.suffix}")
+    return path
+
+
+def save_export(export: Export, path: Path, text: str | None = None) -> None:
+    """Writes the file whole or not at all. `text` replaces the export's own."""
+    data = (export.text if text is None else text).encode(export.encoding, "surrogateescape")
+    real = Path(os.path.realpath(path))
+    try:
+        if export.original and real.exists() and real.samefile(export.original):
+            raise InputError(
+                f"{path} is the script itself, which is never overwritten. Name a new file with -o."
+            )
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Give -o the name of a file.")
+        if path.exists() and not path.is_file():  # such as /dev/stdout
+            path.write_bytes(data)
+            return
+        real.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=real.parent, prefix=".stagewise-") as folder:
+            draft = Path(folder, "draft")
+            draft.touch(0o777 if export.is_script and text is None else 0o666)
+            draft.write_bytes(data)
+            if export.original:  # it may hold tokens, and be private for that reason
+                draft.chmod(export.original.stat().st_mode & 0o777 | 0o200)
+            draft.replace(real)
+    except OSError as error:
+        raise StagewiseError(
+            f"{path} cannot be written: {error.strerror}. Name another file with -o."
+        ) from None

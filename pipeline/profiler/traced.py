@@ -54,10 +54,11 @@ def traced_profile(
     )
     info = replace(
         estimate.info,
-        **{
-            key: document.get(key)
-            for key in ("name", "framework", "framework_version", "library_versions", "command")
-        },
+        name=document["name"],
+        framework=plan.framework,
+        framework_version=document.get("framework_version"),
+        library_versions=document["library_versions"],
+        command=document["command"],
         cluster=document.get("cluster", estimate.info.cluster),
         tags={**document["tags"], "memory": "traced"},
         notes=tuple(dict.fromkeys((note, *document["notes"], *estimate.info.notes[1:]))),

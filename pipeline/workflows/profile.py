@@ -53,7 +53,7 @@ class ProfileOutcome(NamedTuple):
 def write_worker(request: ProfileRequest, path: Path) -> None:
     if request.trace_only or request.devices or request.output:
         raise InputError(
-            "--write-worker excludes --trace-only, --devices and --output. The file takes the last two itself."
+            "--write-worker excludes --trace-only, --devices and --output. The file takes the last two."
         )
     source = worker_source(make_plan(request, find_subject(request)))
     try:

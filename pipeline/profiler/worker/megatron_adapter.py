@@ -33,7 +33,6 @@ def _expert_fields(experts: dict[str, int], engine: bool) -> dict[str, Any]:
         "moe_ffn_hidden_size": experts["ffn_hidden"],
         "moe_shared_expert_intermediate_size": experts["shared_ffn_hidden"] or None,
         "moe_token_dispatcher_type": "alltoall",
-        "moe_router_force_load_balancing": True,
         "moe_grouped_gemm": engine,
         "moe_permute_fusion": engine,
     }
@@ -94,7 +93,7 @@ def megatron_config(shape: BlockShape, point: Point, hardware: Hardware, engine:
         **changes,
     }
     kind = transformer_config.MLATransformerConfig if shape.mla else transformer_config.TransformerConfig
-    # Older cores lack some fields. `describe` says so where that matters.
+    # An older core lacks the newer fusions, in training too.
     known = {field.name for field in dataclasses.fields(kind)}
     return kind(**{name: value for name, value in fields.items() if name in known})
 
@@ -148,7 +147,6 @@ class MegatronAdapter(Adapter):
 
     def describe(self) -> dict[str, Any]:
         from megatron.core import __version__
-        from megatron.core.transformer.transformer_config import TransformerConfig
 
         shapes, versions, notes = self.plan.shapes.values(), {"megatron-core": __version__}, []
         tags = {"layer_spec": "transformer_engine" if self.engine else "local"}
@@ -156,8 +154,7 @@ class MegatronAdapter(Adapter):
             if self.engine and package in sys.modules:
                 versions[package] = sys.modules[package].__version__
         if any(shape.experts for shape in shapes):
-            even = hasattr(TransformerConfig, "moe_router_force_load_balancing")
-            tags["routing"] = "forced even" if even else "random weights"
+            tags["routing"] = "forced even"
         if not self.engine:
             notes.append("Measured in Megatron's local layer spec, so train with --transformer-impl local.")
         if self.has_vision:

@@ -53,6 +53,21 @@ def _accumulate_in_main_grad(module: Any, dtype: Any) -> None:
             parameter.register_post_accumulate_grad_hook(accumulate)
 
 
+def _route_evenly(router: Any, top_k: int) -> None:
+    """Deal the tokens to the experts in turn. Megatron's own switch is even only on average, and is newer."""
+    gating = router.gating
+
+    def even_gating(hidden: Any) -> Any:
+        logits = gating(hidden)
+        count = logits.shape[-1]
+        slots = torch.arange(logits.numel() // count * top_k, device=logits.device).view(
+            *logits.shape[:-1], top_k
+        )
+        return logits - logits.detach() + torch.zeros_like(logits).scatter_(-1, slots % count, 4.0)
+
+    router.gating = even_gating
+
+
 def _without_extras(output: Any) -> Any:
     return output[0] if isinstance(output, tuple) else output
 
@@ -81,6 +96,8 @@ def _layer_workload(model: Any, shape: BlockShape, point: Point, batch: Batch) -
             )
             return hidden + head.forward(_without_extras(further)).mean().to(hidden.dtype)
 
+    if shape.experts and _first_part(layer, "mlp.router.gating"):
+        _route_evenly(layer.mlp.router, shape.experts["top_k"])
     attention = _first_part(layer, "self_attention.core_attention_flash", "self_attention.core_attention")
     held_bytes = tensor_bytes(rotation)
     return Workload(module, forward, None, attention, _first_part(layer, "mlp.experts"), lambda: held_bytes)

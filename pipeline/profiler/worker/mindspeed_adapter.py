@@ -133,9 +133,8 @@ class MindSpeedAdapter(Adapter):
 
         tags = {"task": "full fine-tuning" if self.plan.options["full_tune"] else "pre-training"}
         if self.has_experts:
-            even = getattr(self.args, "fix_router", False) or getattr(
-                self.args, "moe_router_force_load_balancing", False
-            )
+            # The legacy model's router has no place to hook in.
+            even = getattr(self.args, "use_mcore_models", not getattr(self.args, "use_legacy_models", True))
             tags["routing"] = "forced even" if even else "random weights"
         return {
             "framework_version": self.plan.options["version"],

@@ -74,7 +74,7 @@ def load_entry_point(row: EntryPoints, name: str) -> Any:
     for place in getattr(row, name):
         module_name, _, owner = place.partition(":")
         try:
-            found = importlib.import_module(module_name)
+            found: Any = importlib.import_module(module_name)
         except ModuleNotFoundError as error:
             # A module that is there but lacks torch_npu, say, must not pass for one that is not there.
             if f"{module_name}.".startswith(f"{error.name}."):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import gc
+import importlib
 import json
 import os
 import signal
@@ -85,7 +86,7 @@ class Rank:
         kind = find_adapter(self.plan.framework) if isinstance(first, Point) else Adapter
         adapter = kind(self.plan, hardware)
         # Longer than the supervisor's patience, so that it is the one to name a hang.
-        patience = datetime.timedelta(seconds=2 * self.plan.timeout_s + 60)
+        patience = datetime.timedelta(seconds=2 * self.plan.timeout_s + 600)
         if "port" in order:
             self.store = dist.TCPStore(order["host"], order["port"], self.ranks, self.rank == 0, patience)
         else:
@@ -100,6 +101,9 @@ class Rank:
         torch.manual_seed(0)
         if isinstance(first, Point):
             adapter.start(first)
+            # torch loads this at first use, which would count against the first point's time and memory limit.
+            importlib.import_module("torch._dynamo")
+        gc.freeze()  # Collections between points then skip the libraries' objects.
         return adapter
 
     def _environment(self, adapter: Adapter) -> dict[str, Any]:

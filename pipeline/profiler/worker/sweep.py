@@ -19,6 +19,8 @@ from pipeline.profiler.worker.registry import find_adapter
 from pipeline.profiler.worker.team import Team, Workers, free_port, running_workers
 
 _POLL_S = 0.1
+_START_S = 120
+"""On top of the timeout, for loading the framework."""
 _GRACE_S = 0.5
 """A rank's death makes its peers fail too. Wait for all the reports, so as to name the cause."""
 
@@ -155,7 +157,7 @@ class Sweep:
             self._give_up(self._pending(tasks), failure, started)
 
     def _watch(self, number: int, tasks: list[Task], workers: Workers) -> dict[str, Any] | None:
-        seen, deadline_s = None, 0.0
+        seen, deadline_s, starts = None, 0.0, len(self.journal.environments)
         while True:
             self.journal.refresh()
             pending = self._pending(tasks)
@@ -163,7 +165,8 @@ class Sweep:
                 return None
             if seen != (len(pending), len(self.journal.environments)):
                 seen = len(pending), len(self.journal.environments)
-                deadline_s = time.monotonic() + self.plan.timeout_s
+                starting = len(self.journal.environments) == starts
+                deadline_s = time.monotonic() + self.plan.timeout_s + _START_S * starting
                 self._report(pending[0])
             if workers.failures() or self.team.has(f"failure/{number}"):
                 time.sleep(_GRACE_S)

@@ -144,6 +144,7 @@ class Roofline:
         """A pass is never quicker than the host can issue it. Near the crossing, each waits for the other."""
         efficiency = self.efficiency
         calls = len(table.operations) + efficiency.transfer_launch * len(table.transfers)
+        calls += efficiency.routing_launch * any(op.name == "routing" for op in table.operations)
         host_us = calls * efficiency.launch_us
         return (
             _rounded_max(forward_us, host_us, efficiency.host_sharpness),

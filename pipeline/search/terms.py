@@ -201,7 +201,9 @@ def _sync_s(
     weight, gradient, _ = state_bytes(problem.profile.dtype, problem.runtime)
     scatters = np.where(layouts.zero >= 2, micro_batches, 1)
     gathers = np.where(layouts.zero == 3, 2 * micro_batches, 1)
-    sharded = scatters * gradient * replicas.reduce_scatter + gathers * weight * replicas.all_gather
+    # Sent that often, gradients travel in the weights' type.
+    scattered = np.where(layouts.zero >= 2, min(weight, gradient), gradient)
+    sharded = scatters * scattered * replicas.reduce_scatter + gathers * weight * replicas.all_gather
     sharded = sharded * np.where(layouts.zero == 1, problem.runtime.sharded_sync_scale, 1)
     per_parameter = np.where(layouts.zero == 0, gradient * replicas.all_reduce, sharded)
     return np.asarray(parameters * per_parameter * problem.runtime.sync_scale)

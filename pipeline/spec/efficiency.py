@@ -38,7 +38,8 @@ class Efficiency:
     """What the host needs to issue one operation of the forward pass."""
     backward_launch: float = 1.5
     transfer_launch: float = 0.3
-    """The same for the backward pass, and for a transfer, as multiples of that."""
+    routing_launch: float = 15.0
+    """The same for the backward pass, for a transfer and for routing to experts, as multiples of that."""
     host_sharpness: float = 6.0
     """The exponent of the norm that joins the host's time and the device's: if large, their maximum."""
     intra_node: float = 0.78

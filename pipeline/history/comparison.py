@@ -89,7 +89,7 @@ def regressions(comparison: Comparison, threshold: float) -> list[str]:
             f"no times that can be compared. {' '.join(comparison.notes)}".strip()
         )
     return [
-        f"{series.name} {series.quantity} rose by {rise.change:.1%} at {rise.where}"
+        f"{series.name} {series.quantity} rose by {rise.change:.1%} ({rise.where})"
         for series in timed
         if not is_negligible(series)
         # The widest scope that fails says the most.

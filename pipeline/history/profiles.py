@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from math import log
 
 from pipeline.curves.blocks import BlockCurves, Reading, describe_setting
 from pipeline.curves.links import Group, LinkCurves, scope
@@ -53,13 +52,18 @@ def compare_samples(
             f"The measured points differ: {on_curve:,} of the {total:,} times compared are read from one "
             "side's curves."
         )
-    if not any(each.has_repeats for each in times) and any(each.verdict != "same" for each in times):
+    differ = any(each.verdict != "same" for each in times)
+    if differ and not _estimates(before[0], after[0]) and not any(each.has_repeats for each in times):
         notes.append("Neither side has repeats, so only the scatter between points tells noise from change.")
     return SampleChanges(tuple(sorted(series, key=_prominence)), tuple(notes))
 
 
+def _estimates(before: ProfileInfo, after: ProfileInfo) -> bool:
+    return before.source == after.source == "estimated"
+
+
 def _prominence(series: Series) -> tuple[bool, bool, bool, float, float]:
-    size = round(abs(log(1 + series.telling.change)), 6)
+    size = round(series.telling.size, 6)
     return (
         not series.real_shifts,
         series.kind == "memory",
@@ -82,7 +86,7 @@ def _block_series(
 ) -> Iterator[Series]:
     curves = BlockCurves(before[1].blocks), BlockCurves(after[1].blocks)
     places = _places(before[1]), _places(after[1])
-    exact = before[0].source == after[0].source == "estimated"
+    exact = _estimates(before[0], after[0])
     unmatched = 0
     for name in dict.fromkeys(block.name for block in (*before[0].blocks, *after[0].blocks)):
         own, other = places[0][name], places[1][name]
@@ -120,7 +124,7 @@ def _block_point(field: str, place: _Place, before: Reading, after: Reading, on_
 
     setting = describe_setting(place[0])
     where = f"{setting}, micro-batch {place[1]}, sequence {place[2]}"
-    return Point(where, setting, value(before), value(after), spread(before), spread(after), on_curve)
+    return Point(where, (setting,), value(before), value(after), spread(before), spread(after), on_curve)
 
 
 def _weighed(series: Sequence[Series], info: ProfileInfo) -> list[Series]:
@@ -159,19 +163,25 @@ def _link_series(
         if only:
             notes.append(f"Only the {side} side has these links: {', '.join(sorted(only))}.")
     exact = all(point.label == "estimated" for point in (*before, *after))
-    for group in sorted({*sizes[0], *sizes[1]}):
-        if link_name(group) not in names[0] & names[1]:
-            continue
-        own, other = sizes[0].get(group, set()), sizes[1].get(group, set())
+    for name in sorted(names[0] & names[1]):
+        groups = sorted(group for group in {*sizes[0], *sizes[1]} if link_name(group) == name)
         points = []
-        for size in _sizes_to_compare(own, other):
-            first, second = (side.at(*group, size) for side in curves)
-            part = "messages up to 1 MiB" if size <= MIB else "messages over 1 MiB"
-            figures = first.time_us, second.time_us, first.spread_us, second.spread_us
-            points.append(Point(_size(size), part, *figures, not (size in own and size in other)))
-        ranks = f"{group.ranks} ranks" + (f" on {group.nodes} nodes" if group.nodes > 1 else "")
-        if series := compare_points(link_name(group), ranks, "link", points, exact):
+        for group in groups:
+            own, other = sizes[0].get(group, set()), sizes[1].get(group, set())
+            whose = f"{_ranks(group)}, " if len(groups) > 1 else ""
+            for size in _sizes_to_compare(own, other):
+                first, second = (side.at(*group, size) for side in curves)
+                parts = "sizes up to 1 MiB" if size <= MIB else "sizes over 1 MiB", _ranks(group)
+                figures = first.time_us, second.time_us, first.spread_us, second.spread_us
+                points.append(
+                    Point(whose + _size(size), parts, *figures, not (size in own and size in other))
+                )
+        if series := compare_points(name, "transfer", "link", points, exact):
             yield series
+
+
+def _ranks(group: Group) -> str:
+    return f"{group.ranks} ranks" + (f" on {group.nodes} nodes" if group.nodes > 1 else "")
 
 
 def _sizes_to_compare(own: set[int], other: set[int]) -> list[int]:

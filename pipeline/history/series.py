@@ -14,14 +14,16 @@ ROUNDING = 1e-9
 """Relative differences below this come from floating point."""
 LONE_POINT_SPREADS = 3
 """Among many points, some always stray past the spread. One alone must stray this many spreads to count."""
+_HIDDEN_BELOW = 0.6
+"""A mean under this share of the largest change among its points hides that change."""
 _FEWEST_POINTS_FOR_SCATTER = 5
 _SIGMAS_PER_MEDIAN_DEVIATION = 1.4826
 
 
 class Point(NamedTuple):
     where: str
-    part: str
-    """Points that may well change together: a parallel setting, or a range of sizes."""
+    parts: tuple[str, ...]
+    """The sets of points with which it may well change: a setting, a range of sizes, a group of ranks."""
     before: float
     after: float
     before_spread: float = 0.0
@@ -41,13 +43,18 @@ class Shift(NamedTuple):
     def beyond_spread(self) -> bool:
         return abs(self.change) > self.spread + ROUNDING
 
+    @property
+    def size(self) -> float:
+        """Halving counts as much as doubling."""
+        return abs(log(1 + self.change))
+
 
 @dataclass(frozen=True)
 class Series:
     name: str
     """A block, or a link such as 'all_reduce inter-node'."""
     quantity: str
-    """forward, backward, optimizer, activations, weights or workspace; for a link, its group of ranks."""
+    """forward, backward, optimizer, activations, weights or workspace; for a link, transfer."""
     kind: Kind
     points: tuple[Point, ...]
     overall: Shift
@@ -63,11 +70,12 @@ class Series:
 
     @property
     def telling(self) -> Shift:
-        """The overall change, unless that would hide a much larger one at some of the points."""
-        overall = self.overall
-        largest = max(self.local, key=lambda shift: round(abs(log(1 + shift.change)), 6), default=overall)
-        hidden = not overall.beyond_spread or abs(largest.change) > 2 * abs(overall.change)
-        return largest if hidden else overall
+        """The change over the widest scope that does not hide a much larger one."""
+        largest = max((shift.size for shift in self.local), default=0.0)
+        # `real_shifts` has the wider scopes first.
+        return next(
+            (shift for shift in self.real_shifts if shift.size >= _HIDDEN_BELOW * largest), self.overall
+        )
 
     @property
     def verdict(self) -> Verdict:
@@ -119,9 +127,11 @@ def _scatter(points: Sequence[Point]) -> float:
 def _local_shifts(points: Sequence[Point], noise: _Noise) -> tuple[Shift, ...]:
     parts = defaultdict(list)
     for point in points:
-        parts[point.part].append(point)
+        for part in point.parts:
+            parts[part].append(point)
     found = []
-    for where, some in (*parts.items(), *((point.where, [point]) for point in points)):
+    widest_first = sorted(parts.items(), key=lambda part: -len(part[1]))
+    for where, some in (*widest_first, *((point.where, [point]) for point in points)):
         shift = noise.shift(where, some)
         shift = shift._replace(spread=shift.spread * max(1.0, LONE_POINT_SPREADS / sqrt(len(some))))
         if shift.beyond_spread and len(some) < len(points):

@@ -15,6 +15,8 @@ from pipeline.spec.run import MeasuredRun, RunSetup
 from pipeline.spec.strategy import Strategy
 
 UNEXPLAINED = "unexplained"
+CHANGE_OF = "change of "
+"""Starts the name of a cause that moves every term at once: another plan or job."""
 
 
 class Plan(NamedTuple):
@@ -110,7 +112,7 @@ def _causes(before: Plan, after: Plan) -> list[Change]:
     """Hold one side's job and plan while the profile changes; the rest is due to the job and the plan."""
     old, new = before.problem, after.problem
     others = ["job"] * (_size(old.job) != _size(new.job)) + ["plan"] * (before.strategy != after.strategy)
-    cause = f"change of {' and '.join(others)}"
+    cause = CHANGE_OF + " and ".join(others)
     if old.profile.layers == new.profile.layers:
         # Either profile may lack the points of the other side's plan.
         with suppress(InputError):
@@ -119,7 +121,7 @@ def _causes(before: Plan, after: Plan) -> list[Change]:
         with suppress(InputError):
             middle = Plan(replace(old, job=_reaching(new.job, old.job)), after.strategy)
             return by_term(cause, before, middle) + attribute(middle.problem, new, middle.strategy)
-    return by_term(f"change of {', '.join(['profile', *others])}", before, after)
+    return by_term(CHANGE_OF + ", ".join(["profile", *others]), before, after)
 
 
 def _reaching(job: Job, own: Job) -> Job:

@@ -68,7 +68,7 @@ class Trends:
 
 
 def commonest_setting(profiles: Iterable[DatedProfile]) -> Setting:
-    """Among settings that differ only in the experts' grid. Those that blocks with experts have come first."""
+    """Of settings that differ only in the experts' grid. Those of blocks with experts come first."""
     counts: Counter[tuple[bool, Setting]] = Counter()
     for profile in profiles:
         with_experts = {block.name for block in profile.info.blocks if block.role == "moe_layer"}
@@ -82,7 +82,8 @@ def cost_rows(
     profiles: Iterable[DatedProfile], setting: Setting, micro_batch: int, seq_len: int
 ) -> tuple[CostRow, ...]:
     """Oldest first."""
-    rows, previous_us = [], None
+    rows = []
+    previous_us: float | None = None
     for profile in sorted(profiles, key=lambda profile: profile.dated_at):
         curves, blocks = BlockCurves(profile.points), profile.info.blocks
         found = {block.name: curves.at(block.name, setting, micro_batch, seq_len) for block in blocks}

@@ -49,7 +49,7 @@ def print_gate(comparisons: Sequence[Comparison], failures: Sequence[list[str]],
 def _print_pair(comparison: Comparison) -> None:
     """The evidence first and the conclusions last, where the eye lands."""
     say(title(comparison))
-    _print(environment_table(comparison))
+    _print(environment_table(comparison, longest=160))
     changed = [series for series in comparison.series if series.verdict != "same"]
     _print(series_table(changed))
     if same := len(comparison.series) - len(changed):
@@ -113,10 +113,12 @@ def _rematch_json(match: Rematch) -> dict[str, Any]:
 
 
 def _series_json(series: Series) -> dict[str, Any]:
-    names = ("link", "group") if series.kind == "link" else ("block", "quantity")
-    return {
-        names[0]: series.name,
-        names[1]: series.quantity,
+    names = (
+        {"link": series.name}
+        if series.kind == "link"
+        else {"block": series.name, "quantity": series.quantity}
+    )
+    return names | {
         "ratio": 1 + series.overall.change,
         "spread": series.overall.spread if series.has_repeats else None,
         "verdict": series.verdict,

@@ -1,18 +1,23 @@
 """A comparison in sentences and tables, the same for the terminal and for HTML."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import geometric_mean
 from typing import NamedTuple
 
 from pipeline.history.attribution import Change
 from pipeline.history.comparison import Comparison
 from pipeline.history.profiles import is_negligible
 from pipeline.history.series import Series
-from pipeline.history.step import UNEXPLAINED, StepChange
+from pipeline.history.step import CHANGE_OF, UNEXPLAINED, StepChange
 from pipeline.report.plan import compact
 from pipeline.report.terminal import duration, gib
 from pipeline.spec.result import Candidate
 from pipeline.spec.units import MIB
+
+_ALWAYS_ROWS = 6
+_WORTH_A_ROW = 0.001
+"""Of the step time."""
 
 
 class Table(NamedTuple):
@@ -31,8 +36,10 @@ def cause(change: Change) -> str:
 
 
 def title(comparison: Comparison) -> str:
-    before, after = comparison.before, comparison.after
-    return f"{before.name} ({before.id[:8]}) -> {after.name} ({after.id[:8]})"
+    sides = comparison.before, comparison.after
+    return " -> ".join(
+        side.name if side.id[:8] in side.name else f"{side.name} ({side.id[:8]})" for side in sides
+    )
 
 
 def conclusions(comparison: Comparison) -> list[str]:
@@ -49,9 +56,8 @@ def conclusions(comparison: Comparison) -> list[str]:
         found.append(f"The jobs differ. Device time per token changes by {step.slowdown:+.1%}.")
     if comparison.kind == "runs" and step.plans:
         explained_s = step.plans[1].step_time_s - step.plans[0].step_time_s
-        found.append(
-            f"The cost model explains {signed(explained_s)}; {signed(step.total_s - explained_s)} is unexplained."
-        )
+        rest = signed(step.total_s - explained_s)
+        found.append(f"The cost model explains {signed(explained_s)}; {rest} is unexplained.")
     return found + _about_rematch(comparison)
 
 
@@ -62,7 +68,7 @@ def _largest_series(series: Sequence[Series]) -> str:
         shift = real[0].telling
         size = ", a negligible part of the model" if is_negligible(real[0]) else ""
         return (
-            f"Largest change: {real[0].name}, {real[0].quantity}, {shift.change:+.1%} at {shift.where}{size}."
+            f"Largest change: {real[0].name}, {real[0].quantity}, {shift.change:+.1%} ({shift.where}){size}."
         )
     if not timed:
         return "The two have no times that can be compared."
@@ -73,13 +79,21 @@ def _largest_series(series: Sequence[Series]) -> str:
 def _largest_change(step: StepChange) -> str:
     if not step.changes:
         return "Nothing that this step depends on differs."
-    real = [change for change in step.changes if not change.within_spread]
-    if not real:
-        return "All of that is within the spread of the repeats: it is noise."
-    # What pulls the other way does not explain the total.
-    first = next((change for change in real if change.change_s * step.total_s > 0), real[0])
-    noise = f" Of the total, {signed(step.noise_s)} is within the spread." if step.noise_s else ""
-    return f"Largest part: {cause(first)}, {signed(first.change_s)}.{noise}"
+    # The terms of a new plan largely offset each other, so it counts as one cause.
+    real: dict[str, float] = defaultdict(float)
+    for change in step.changes:
+        if not change.within_spread:
+            real[change.block if change.block.startswith(CHANGE_OF) else cause(change)] += change.change_s
+    if not real or step.noise_s == step.total_s != 0:
+        return "All of that is within the spread: it is noise."
+    direction = 1 if step.total_s >= 0 else -1
+    leader, opponent = (pick(real, key=lambda name: direction * real[name]) for pick in (max, min))
+    sentences = [f"Largest part: {leader}, {signed(real[leader])}."]
+    if opponent != leader and real[opponent] * direction < -_WORTH_A_ROW * step.before_s:
+        sentences.append(f"The other way: {opponent}, {signed(real[opponent])}.")
+    if step.noise_s:
+        sentences.append(f"Of the total, {signed(step.noise_s)} is within the spread.")
+    return " ".join(sentences)
 
 
 def describe_plan(plan: Candidate) -> str:
@@ -103,9 +117,10 @@ def _about_rematch(comparison: Comparison) -> list[str]:
     if not match.wins:
         return [*found, f"No other plan is faster under {name}."]
     margin = f"{duration(abs(match.gain_s))} ({abs(match.gain_s) / held.step_time_s:.1%})"
+    word = "faster" if match.gain_s > 0 else "slower"
     found.append(
-        f"Another plan wins under {name}: {describe_plan(match.best)}, at {duration(match.best.step_time_s)}, "
-        f"{margin} {'faster' if match.gain_s > 0 else 'slower'} than the held plan"
+        f"Another plan wins under {name}: {describe_plan(match.best)}, "
+        f"at {duration(match.best.step_time_s)}, {margin} {word} than the held plan"
         + (", which is too close to call." if match.tie else ".")
     )
     if earlier := match.best_before:
@@ -133,21 +148,24 @@ def plan_lines(comparison: Comparison) -> list[str]:
 
 
 def changes_table(step: StepChange) -> Table:
-    rows: list[tuple[object, ...]] = [
-        (
-            change.block,
-            change.term,
-            signed(change.change_s),
-            f"{change.change_s / step.before_s:+.2%}",
-            "within spread" if change.within_spread else "",
+    def row(name: str, term: str, change_s: float, within_spread: bool = False) -> tuple[object, ...]:
+        return (
+            name,
+            term,
+            signed(change_s),
+            f"{change_s / step.before_s:+.2%}",
+            "within spread" * within_spread,
         )
-        for change in step.changes
-    ]
-    rows.append(("total", "", signed(step.total_s), f"{step.total_s / step.before_s:+.2%}", ""))
+
+    shown = max(_ALWAYS_ROWS, sum(abs(c.change_s) >= _WORTH_A_ROW * step.before_s for c in step.changes))
+    rows = [row(*change) for change in step.changes[:shown]]
+    if rest := step.changes[shown:]:
+        rows.append(row(f"{len(rest)} smaller", "", sum(change.change_s for change in rest)))
+    rows.append(row("total", "", step.total_s))
     return Table(("cause", "term", "change", "of the step", ""), rows, (0, 1, 4))
 
 
-def verdict_word(series: Series) -> str:
+def _verdict_word(series: Series) -> str:
     words = (
         {"higher": "larger", "lower": "smaller"}
         if series.kind == "memory"
@@ -158,7 +176,7 @@ def verdict_word(series: Series) -> str:
 
 def series_table(series: Sequence[Series]) -> Table:
     def row(each: Series) -> tuple[object, ...]:
-        means = fmean(point.before for point in each.points), fmean(point.after for point in each.points)
+        means = geometric_mean(p.before for p in each.points), geometric_mean(p.after for p in each.points)
         shown = [
             f"{mean / MIB:,.1f} MiB" if each.kind == "memory" else duration(mean / 1e6) for mean in means
         ]
@@ -171,13 +189,17 @@ def series_table(series: Sequence[Series]) -> Table:
             *shown,
             f"{1 + each.overall.change:.3f}",
             f"{each.overall.spread:.1%}" if each.has_repeats else None,
-            verdict_word(each) + local,
+            _verdict_word(each) + local,
         )
 
     headers = ("block or link", "of", "points", "before", "after", "ratio", "spread", "verdict")
     return Table(headers, [row(each) for each in series], (0, 1, 7))
 
 
-def environment_table(comparison: Comparison) -> Table:
+def environment_table(comparison: Comparison, longest: int) -> Table:
     names = ("differs in", comparison.before.name, comparison.after.name)
-    return Table(names, [tuple(difference) for difference in comparison.environment], (0, 1, 2))
+    rows: list[tuple[object, ...]] = [
+        tuple(cell if cell is None or len(cell) <= longest else f"{cell[:longest]}..." for cell in difference)
+        for difference in comparison.environment
+    ]
+    return Table(names, rows, (0, 1, 2))

@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 
 from pipeline.history.environment import search_facts
+from pipeline.launch.flags import flags_line
 from pipeline.report.html_page import Html, bullets, card, chart, join, page, side_by_side, table, tag, tiles
-from pipeline.report.html_plan import block_curve_cards, link_curves_card, memory_card, timeline_card
+from pipeline.report.html_plan import block_curve_cards, link_curve_cards, memory_card, timeline_card
 from pipeline.report.plan import compact
 from pipeline.report.plots import pareto_figure
 from pipeline.report.terminal import duration, gib
+from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem
 from pipeline.spec.result import Candidate, Rejection, Search
 
@@ -32,7 +34,7 @@ def search_html(search: Search, rank: int = 1) -> str:
         _plans(search, rank)
         if search.result.candidates
         else card("Nothing fits", "No layout is a candidate."),
-        link_curves_card([search.problem.curves.links]),
+        link_curve_cards([search.problem.curves.links], job.devices),
         card("Assumptions", None, bullets(notes)) if notes else None,
         _rejections(search.result.rejections),
         card("Inputs", None, table(("input", "value"), (inputs | search_facts(search)).items(), left=(0, 1))),
@@ -92,11 +94,12 @@ def _ranking(candidates: Sequence[Candidate], detailed: set[int], chosen: int) -
     best_s = candidates[0].step_time_s
 
     def row(plan: Candidate) -> tuple[object, ...]:
+        split = compact(plan.strategy.layers_per_stage)
         marks = {"tie": plan.tie, "Pareto": plan.pareto, "leaner": plan.leaner, "at risk": plan.at_risk}
         return (
             plan.rank,
             plan.strategy.describe(),
-            compact(plan.strategy.layers_per_stage),
+            tag("span", split, title=split),
             duration(plan.step_time_s),
             f"{plan.step_time_s / best_s - 1:+.1%}",
             f"{plan.tokens_per_device_s:,.0f}",
@@ -131,7 +134,15 @@ def _ranking(candidates: Sequence[Candidate], detailed: set[int], chosen: int) -
 
 def _details(problem: Problem, plan: Candidate) -> Html:
     timeline = timeline_card(problem, plan, f"rank {plan.rank}")
-    return join((timeline, block_curve_cards([problem], plan.strategy.layout)))
+    return join((timeline, _flags(problem, plan), block_curve_cards([problem], plan.strategy.layout)))
+
+
+def _flags(problem: Problem, plan: Candidate) -> Html:
+    title = f"Launch flags, rank {plan.rank}"
+    try:
+        return card(title, f"For {problem.job.target}.", tag("code", flags_line(problem, plan.strategy)))
+    except InputError as error:
+        return card(title, str(error))
 
 
 def _rejections(rejections: Sequence[Rejection]) -> Html | None:

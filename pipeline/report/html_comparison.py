@@ -6,7 +6,7 @@ from pipeline.history.comparison import Comparison
 from pipeline.history.step import StepChange
 from pipeline.report import comparison_text as text
 from pipeline.report.html_page import Html, bullets, card, chart, join, page, side_by_side, table, tag, tiles
-from pipeline.report.html_plan import block_curve_cards, link_curves_card, memory_card, timeline_card
+from pipeline.report.html_plan import block_curve_cards, link_curve_cards, memory_card, timeline_card
 from pipeline.report.plot_changes import ratios_figure, waterfall_figure
 from pipeline.report.terminal import duration
 
@@ -24,8 +24,8 @@ def comparison_html(comparisons: Sequence[Comparison]) -> str:
 
 
 def _pair(comparison: Comparison) -> Html:
-    step, findings = comparison.step, text.conclusions(comparison) + text.plan_lines(comparison)
-    environment = text.environment_table(comparison)
+    step, findings = comparison.step, text.plan_lines(comparison) + text.conclusions(comparison)
+    environment = text.environment_table(comparison, longest=2000)
     return join(
         (
             _headline(comparison, step) if step else None,
@@ -34,7 +34,7 @@ def _pair(comparison: Comparison) -> Html:
             card("What differs", None, table(*environment)) if environment.rows else None,
             _series(comparison),
             _plans(comparison),
-            link_curves_card([comparison.before.links, comparison.after.links]),
+            link_curve_cards([comparison.before.links, comparison.after.links]),
             card("Notes", None, bullets(comparison.notes)) if comparison.notes else None,
         )
     )
@@ -65,12 +65,13 @@ def _waterfall(step: StepChange) -> Html:
 def _series(comparison: Comparison) -> Html | None:
     if not any(each.kind != "memory" for each in comparison.series):
         return None
+    changed = [each for each in comparison.series if each.kind != "memory" and each.verdict != "same"]
     styles = {"higher": "slower", "lower": "faster"}
     rows = [{"class_": styles.get(each.verdict, "quiet")} for each in comparison.series]
     return card(
         "Block by block, link by link",
-        "Means over the points that both sides' curves reach. The grey band is what noise would explain.",
-        chart(ratios_figure(comparison.series), "ratios"),
+        "Geometric means over the points that both sides reach. A grey band is what noise would explain.",
+        chart(ratios_figure(changed), "ratios") if changed else None,
         table(*text.series_table(comparison.series), rows, "series"),
     )
 

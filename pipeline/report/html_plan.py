@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from pipeline.curves.blocks import describe_setting
+from pipeline.curves.links import scope
 from pipeline.report.html_page import Html, card, chart, side_by_side
 from pipeline.report.plot_curves import block_curves_figure, link_curves_figure
 from pipeline.report.plot_timeline import extent, timeline_figure
 from pipeline.report.plots import memory_figure
 from pipeline.spec.curves import LinkPoint
+from pipeline.spec.limits import MAX_DEVICES
 from pipeline.spec.problem import Problem
 from pipeline.spec.result import Candidate
 from pipeline.spec.strategy import Layout
@@ -30,6 +32,8 @@ def timeline_card(problem: Problem, plan: Candidate, whose: str) -> Html:
         )
     if len(shown.stages) < pp:
         caption += f" {len(shown.stages)} of the {pp} stages are shown, the slowest among them."
+    if plan.strategy.layout.zero >= 2 or plan.strategy.layout.overlap:
+        caption += " Gradient traffic that is not hidden is drawn at the end, wherever it falls."
     return card(f"Pipeline timeline, {whose}", caption, chart(timeline_figure(problem, plan), "timeline"))
 
 
@@ -50,7 +54,9 @@ def block_curve_cards(problems: Sequence[Problem], layout: Layout) -> Html:
     )
 
 
-def link_curves_card(sides: Sequence[Sequence[LinkPoint]]) -> Html | None:
-    figure = link_curves_figure(sides)
-    dotted = " Dotted lines are before." if len(sides) > 1 else ""
-    return card("Link curves", _MARKERS + dotted, chart(figure, "links")) if figure else None
+def link_curve_cards(sides: Sequence[Sequence[LinkPoint]], devices: int = MAX_DEVICES) -> Html:
+    caption = _MARKERS + (" Dotted lines are before." if len(sides) > 1 else "")
+    figures = {scope(nodes): link_curves_figure(sides, scope(nodes), devices) for nodes in (1, 2)}
+    return side_by_side(
+        *(card(f"Links, {where}", caption, chart(drawn, where)) for where, drawn in figures.items() if drawn)
+    )

@@ -75,7 +75,7 @@ def waterfall_figure(step: StepChange) -> Figure:
 
 def ratios_figure(series: Sequence[Series]) -> Figure:
     """Each block's and link's change in time, with the spread around no change."""
-    shown = [each for each in series if each.kind != "memory"][: 2 * MAX_BARS]
+    shown = series[: 2 * MAX_BARS]
     rows = list(range(len(shown)))
     spread = {
         "type": "bar",

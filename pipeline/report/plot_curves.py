@@ -6,12 +6,12 @@ from itertools import pairwise
 from typing import Literal
 
 from pipeline.curves.blocks import Reading
-from pipeline.curves.links import Group, LinkCurves
-from pipeline.history.profiles import link_name
+from pipeline.curves.links import Group, LinkCurves, scope
 from pipeline.history.trends import both_passes_us
 from pipeline.report.plot_style import Figure, Trace, axis, figure, plain, series_color
 from pipeline.search.cost_model import CostModel
 from pipeline.spec.curves import LinkPoint
+from pipeline.spec.limits import MAX_DEVICES
 from pipeline.spec.problem import Problem
 from pipeline.spec.profile import Label
 from pipeline.spec.strategy import Layout
@@ -91,16 +91,19 @@ def block_curves_figure(
 
 
 def _log_axis(title: str) -> dict[str, object]:
-    return axis(title, type="log", tickformat=",~g", minorloglabels="complete")
+    return axis(title, type="log", exponentformat="none", minorloglabels="complete")
 
 
-def link_curves_figure(sides: Sequence[Sequence[LinkPoint]]) -> Figure | None:
-    """The widest group of each kind of link. With two sides, the first is dotted. None if there are no links."""
-    widest = {
-        link_name(point): Group(point.op, point.ranks, point.nodes)
-        for point in sorted((point for links in sides for point in links), key=lambda point: point.ranks)
-        if point.ranks > 1
-    }
+def link_curves_figure(
+    sides: Sequence[Sequence[LinkPoint]], where: str, devices: int = MAX_DEVICES
+) -> Figure | None:
+    """The intra-node or inter-node links: of each operation, the widest group that the devices could form.
+
+    With two sides, the first is dotted. None if there is no such link.
+    """
+    groups = {Group(*point[:3]) for links in sides for point in links if scope(point.nodes) == where}
+    by_fitness = sorted(groups, key=lambda g: (g.ranks if g.ranks <= devices else -g.ranks, g.nodes))
+    widest = {group.op: group for group in by_fitness if group.ranks > 1}
     traces = []
     for position, links in enumerate(sides):
         curves = LinkCurves(links)
@@ -113,4 +116,4 @@ def link_curves_figure(sides: Sequence[Sequence[LinkPoint]]) -> Figure | None:
             traces += _curve(label, series_color(index), line, marked, position < len(sides) - 1)
     if not traces:
         return None
-    return figure(traces, _log_axis("message (MiB)"), _log_axis("time (ms)"), legend={"font": {"size": 11}})
+    return figure(traces, _log_axis("message (MiB)"), _log_axis("time (ms)"))

@@ -45,6 +45,7 @@ def axis(title: str, **settings: Any) -> dict[str, Any]:
 
 
 def figure(traces: list[Trace], x: dict[str, Any], y: dict[str, Any], **layout: Any) -> Figure:
+    legend = {"orientation": "h", "x": 0, "y": 1.01, "yanchor": "bottom", "traceorder": "normal"}
     shared = {
         "height": 320,
         "margin": {"l": 10, "r": 14, "t": 10, "b": 10},
@@ -54,7 +55,7 @@ def figure(traces: list[Trace], x: dict[str, Any], y: dict[str, Any], **layout: 
         "hovermode": "closest",
         "hoverlabel": {"namelength": -1},
         "showlegend": True,
-        "legend": {"orientation": "h", "x": 0, "y": 1.01, "yanchor": "bottom", "traceorder": "normal"},
+        "legend": legend | {"font": {"size": 11}, "tracegroupgap": 0},
     }
     return {"data": traces, "layout": {**shared, "xaxis": x, "yaxis": y, **layout}}
 

@@ -92,7 +92,7 @@ class Extent(NamedTuple):
 
 
 def extent(problem: Problem, candidate: Candidate) -> Extent:
-    """A long steady state only repeats itself, so it is shortened; of a deep pipeline, some stages are shown."""
+    """A long steady state only repeats itself, so it is shortened. A deep pipeline shows some stages."""
     layout = candidate.strategy.layout
     total = problem.job.global_batch // (layout.dp * layout.micro_batch)
     drawn = min(total, _micro_batches_to_draw(layout))

@@ -6,13 +6,14 @@ from os.path import exists
 from typing import get_args
 
 from pipeline.history.comparison import Comparison, Kind
+from pipeline.report.command_line import option_name
 from pipeline.spec.errors import InputError
 from pipeline.store.names import UnknownName
 from pipeline.store.profiles import find_profile
 from pipeline.store.runs import match_run
 from pipeline.store.searches import find_candidate
 from pipeline.store.store import Store
-from pipeline.workflows.request import PlanRequest, option
+from pipeline.workflows.request import PlanRequest
 
 _FINDERS: dict[Kind, Callable[[Store, str], tuple[str, ...]]] = {
     "profiles": lambda store, reference: find_profile(store, reference).notices,
@@ -46,7 +47,7 @@ def compare(
     else:
         from pipeline.workflows.compare_stored import compare_runs, compare_searches
 
-        unused = [option(name) for name in request.given() if name != "calibration"]
+        unused = [option_name(name) for name in request.given() if name != "calibration"]
         if unused := unused + ["--candidate"] * bool(candidate):
             raise InputError(
                 f"{', '.join(unused)}: only for profiles. Stored {found_kind} have their own jobs."

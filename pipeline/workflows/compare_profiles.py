@@ -8,6 +8,7 @@ from pipeline.history.comparison import Comparison, Rematch, Side, rematch
 from pipeline.history.environment import differences, profile_facts
 from pipeline.history.profiles import compare_samples
 from pipeline.history.step import Plan, priced_change
+from pipeline.report.command_line import option_name
 from pipeline.search.advice import assumptions
 from pipeline.search.cost import price
 from pipeline.search.cost_model import CostModel
@@ -21,7 +22,7 @@ from pipeline.store.profiles import StoredProfile, find_profile, load_curves
 from pipeline.store.searches import load_candidate
 from pipeline.store.store import Store
 from pipeline.workflows import network
-from pipeline.workflows.request import PlanRequest, option
+from pipeline.workflows.request import PlanRequest
 from pipeline.workflows.resolve import Resolved, resolve
 from pipeline.workflows.simulate import run_simulate
 
@@ -124,12 +125,10 @@ def _like_search(
     store: Store, profiles: Sequence[StoredProfile], request: PlanRequest, found: Search
 ) -> list[Resolved]:
     given, job, layers = request.given(), found.problem.job, found.problem.profile.layers
-    if extra := [option(name) for name in given if name not in _WITH_A_CANDIDATE]:
+    if extra := [option_name(name) for name in given if name not in _WITH_A_CANDIDATE]:
         raise InputError(f"--candidate gives the job and the plan, so leave out {', '.join(extra)}.")
-    if layers != profiles[0].info.layers:
-        raise InputError(
-            f"That candidate splits {layers} layers, but {profiles[0].info.name} has {profiles[0].info.layers}."
-        )
+    if layers != (first := profiles[0].info).layers:
+        raise InputError(f"That candidate splits {layers} layers, but {first.name} has {first.layers}.")
     stored = PlanRequest(
         nodes=job.nodes,
         devices_per_node=job.devices_per_node,

@@ -105,7 +105,7 @@ def _priced(store: Store, reference: str, calibration: str | None) -> _Priced:
         else [f"{side.name} has no step time (status: {measured.status or 'unknown'})."]
     )
     try:
-        plan = Plan(*price_run(store, stored, calibration))
+        plan = Plan(*price_run(store, stored, calibration, notes))
         price(*plan)
     except InputError as error:
         return _Priced(

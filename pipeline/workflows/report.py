@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pipeline.report.command_line import option_name
 from pipeline.report.html import search_html
 from pipeline.spec.errors import InputError
 from pipeline.store.searches import find_candidate, load_candidate, load_search
 from pipeline.store.store import Store
-from pipeline.workflows.request import PlanRequest, option
+from pipeline.workflows.request import PlanRequest
 
 
 class Report(NamedTuple):
@@ -33,7 +34,7 @@ def report(
         comparisons = compare(store, references, request, candidate=candidate, kind=kind)
         ids = f"{comparisons[0].before.id[:8]}-{comparisons[-1].after.id[:8]}"
         return Report(comparison_html(comparisons), f"comparison-{ids}.html", ())
-    unused = [option(name) for name in (request or PlanRequest()).given()]
+    unused = [option_name(name) for name in (request or PlanRequest()).given()]
     if unused := unused + ["--candidate"] * bool(candidate) + ["--kind"] * bool(kind):
         raise InputError(f"{', '.join(unused)}: only for a comparison. Name two things, or one search alone.")
     with store.read():

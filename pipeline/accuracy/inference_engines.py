@@ -69,8 +69,8 @@ def engine_notes(name: str | None, choice: EngineChoice, device: str) -> list[st
         )
     if choice.unused_calibration:
         notes.append(
-            f"Warning: the calibration {choice.unused_calibration!r} has no runs of {fit.engine}, so the preset "
-            "is used. Without an engine, its generic constants would be."
+            f"Warning: the calibration {choice.unused_calibration!r} has no runs of {fit.engine}, so the "
+            "preset is used. Without an engine, its generic constants would be."
         )
     if device not in fit.devices:
         notes.append(

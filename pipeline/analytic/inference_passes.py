@@ -23,16 +23,18 @@ from pipeline.spec.model import Model, distinct_blocks
 from pipeline.spec.profile import LAYER_ROLES, Block, LinkOp, Setting
 from pipeline.spec.units import DTYPE_BYTES
 
-_PARTS = {"attention_projections": "attention", "attention_core": "attention", "residual": "norm"} | {
-    part: "mlp" for part in ("router", "routed_experts", "shared_experts")
-}
+_PARTS = {
+    "attention_projections": "attention",
+    "attention_core": "attention",
+    "residual": "norm",
+} | dict.fromkeys(("router", "routed_experts", "shared_experts"), "mlp")
 _DECODE_SAMPLES = 8
 _WIDEST_REREAD = 8
 """A kernel serves more query heads than this from one read."""
 
 
 class Demand(NamedTuple):
-    """Seconds at the hardware's peaks; then, from `steps` on, how often each of the engine's delays is paid."""
+    """Seconds at the hardware's peaks; from `steps` on, how often each of the engine's delays is paid."""
 
     compute_s: float = 0
     memory_s: float = 0

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from pipeline.analytic.inference import estimate_inference
 from pipeline.analytic.inference_memory import Footprint
+from pipeline.analytic.parameters import count_parameters
 from pipeline.analytic.settings import tp_sizes
 from pipeline.spec.inference import Deployment, EngineConstants, InferenceEstimate, Targets
 
@@ -32,7 +33,7 @@ class Sizing(NamedTuple):
 
 
 def layouts(deployment: Deployment) -> list[tuple[int, int]]:
-    """Each (tp, pp) worth trying, fewest devices first. A tp group fills whole nodes or a whole share of one."""
+    """Each (tp, pp) worth trying, fewest devices first. No tp group leaves a node part full."""
     model, per_node = deployment.model, deployment.device.devices_per_node
     sizes = [tp for tp in tp_sizes(model) if per_node % tp == 0 or tp % per_node == 0]
     pairs = [(tp, pp) for tp in sizes for pp in _PP_SIZES if pp <= model.layers]
@@ -59,8 +60,13 @@ def remedies(estimate: InferenceEstimate) -> list[Remedy]:
 
 
 def _fitting(deployment: Deployment, tries: Sequence[dict[str, Any]]) -> Iterator[Remedy]:
+    parameters = count_parameters(deployment.model).total
     for changes in tries:
         changed = replace(deployment, **changes)
+        # Most tries fail even with the weights spread perfectly, which is far quicker to see.
+        holders = changed.devices if changed.shards_weights else changed.tp * changed.pp
+        if parameters * changed.bytes_per_param > holders * deployment.memory_limit_bytes:
+            continue
         peak_bytes = max(stage.total_bytes for stage in Footprint(changed).stages(changed.batch))
         if peak_bytes <= deployment.memory_limit_bytes:
             yield Remedy(changes, peak_bytes)

@@ -44,7 +44,7 @@ def verdict(result: Result) -> list[str]:
         lines = [f"It fits: {gib(needed)} of the {gib(limit)} GiB that a device offers."]
     else:
         lines = [
-            f"It does not fit: a device needs {gib(needed)} GiB and offers {gib(limit)}. Times are as if it did."
+            f"It does not fit: a device needs {gib(needed)} GiB of {gib(limit)}. Times are as if it did."
         ]
         fixes = [
             f"{fix['options']} ({gib(fix['peak_memory_bytes'])} GiB)" for fix in result.get("would_fit", ())
@@ -93,11 +93,11 @@ def headline(result: Result) -> list[tuple[str, str, str]]:
         ]
     activations = f"activations {_size(result['activation_bytes'])}"
     return [
-        ("Time to first token", _ms(result["ttft_ms"]), "the prompts' pass"),
+        ("Time to first token", _ms(result["ttft_ms"]), "reading the prompts"),
         ("Time per later token", _ms(result["tpot_ms"]), "on average"),
         ("Total latency", _ms(result["total_ms"]), f"{result['total_flops']:.3g} FLOPs a replica"),
         *rates,
-        ("Weights per device", _size(result["weight_bytes"]), f"of {counts[1]} parameters, {counts[2]}"),
+        ("Weights per device", _size(result["weight_bytes"]), f"{counts[1]} parameters"),
         ("KV cache per device", _size(result["kv_cache_bytes"]), activations),
         ("Largest batch", f"{result['max_batch']:,}", f"room for {result['max_tokens']:,} tokens"),
     ]

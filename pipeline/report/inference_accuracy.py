@@ -149,7 +149,7 @@ def print_calibration(document: Mapping[str, Any]) -> None:
     say(f"Median error in total latency: {document['error_before']:.1%} with the presets{left_out}.")
     for first in range(0, len(document["engines"]), _ENGINES_SIDE_BY_SIDE):
         fits = document["engines"][first : first + _ENGINES_SIDE_BY_SIDE]
-        rows = [
+        rows: list[tuple[object, ...]] = [
             (name, *(f"{fit['constants'][name]:.4g}" for fit in fits)) for name in EngineConstants._fields
         ]
         rows.append(("runs", *(fit["runs"] for fit in fits)))

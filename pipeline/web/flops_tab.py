@@ -10,7 +10,8 @@ from pipeline.report.flops import flops_json
 from pipeline.report.html_page import Html, join, tag, tiles
 from pipeline.report.inference import Section
 from pipeline.spec.checks import parse_sizes
-from pipeline.web.form import Form, Options, Updates, command_html, hint_html, notes_html, section_html
+from pipeline.web.form import FORM_WIDTH, Form, Options, Updates
+from pipeline.web.results import command_html, hint_html, notes_html, section_html
 from pipeline.web.site import Site
 from pipeline.workflows.catalog import find_device, find_model, images_from_options
 from pipeline.workflows.flops import FlopsRequest, count_training_flops
@@ -21,20 +22,18 @@ _IMAGE_OPTIONS = ("images", "image_size", "image_min_pixels", "image_max_pixels"
 def add_flops_tab(site: Site) -> None:
     form = Form(site, "flops")
     with gr.Row():
-        with gr.Column(scale=0, min_width=470):
+        with gr.Column(scale=0, min_width=FORM_WIDTH):
             _fields(form)
             count = gr.Button("Count FLOPs", variant="primary")
-            message = gr.HTML(elem_id="flops-message", padding=False)
+            message = gr.HTML(elem_id="flops-message")
             form.upload_fields()
         with gr.Column():
             start = hint_html(
                 "Press Count FLOPs. With a measured step time and its devices, you also get MFU."
             )
-            summary = gr.HTML(start, elem_id="flops-summary", padding=False)
+            summary = gr.HTML(start, elem_id="flops-summary")
 
     def answer(options: Options) -> Updates:
-        # An unticked box is the default, which has no flag of this name.
-        options["train_vision"] = options["train_vision"] or None
         model = find_model(options.get("model", ""))
         request = FlopsRequest(
             seq_lens=parse_sizes(options.get("seq_len"), "--seq-len"),
@@ -85,7 +84,7 @@ def _summary(result: Mapping[str, Any]) -> Html:
         (
             tag(
                 "h3",
-                f"{result['model']}: one step of {result['sequences']:,} sequence(s), {result['tokens']:,} tokens",
+                f"{result['model']}: one step of {result['tokens']:,} tokens",
             ),
             tiles(figures),
             notes_html(result["notes"]),
@@ -100,7 +99,7 @@ def _fields(form: Form) -> None:
     with gr.Group():
         form.model_and_device("kimi-k2.5", "h100-sxm-80gb", no_device="none")
         with gr.Row():
-            form.text("seq_len", "Sequence length, or a list of them", 8192)
+            form.text("seq_len", "Sequence length(s)", 8192)
             form.number("global_batch", "Global batch", 16, empty="one of each length")
     with gr.Group():
         with gr.Row():
@@ -112,5 +111,5 @@ def _fields(form: Form) -> None:
         form.add("train_vision", gr.Checkbox, "Train the vision tower (else it is frozen)", False)
     with gr.Group(), gr.Row():
         form.number("step_time", "Measured step, s", empty="for MFU", kind=float)
-        form.number("devices", "On how many devices", empty="for MFU")
+        form.number("devices", "Devices in that step", empty="for MFU")
         form.choice("recompute", "Recompute", ("none", "selective", "full"), FlopsRequest.recompute)

@@ -1,18 +1,18 @@
-"""A form whose fields are named after a command's options, and the pieces that every result has."""
+"""A form whose fields are named after a command's options."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import gradio as gr
 
-from pipeline.report.html_page import Html, bullets, join, table, tag
-from pipeline.report.inference import Section
 from pipeline.spec.errors import InputError, StagewiseError
+from pipeline.web.results import refusal_html
 from pipeline.web.site import Site
 from pipeline.workflows.catalog import device_names, model_names, own_device_files
 
 Options = dict[str, Any]
 Updates = dict[Any, Any]
+FORM_WIDTH = 460
 NOT_GIVEN = ""
 _UPLOADS = {"model": ("A model's config.json", ".json"), "device": ("A device's TOML file", ".toml")}
 _USERS_AT_ONCE = 8
@@ -77,9 +77,10 @@ class Form:
     def on_click(
         self, button: Any, answer: Callable[[Options], Updates], message: Any, blank: Updates
     ) -> Any:
-        """`blank` holds each output as it is without a result, so that a refusal never stands beside an old one."""
+        """`blank` is each output without a result: a refusal must not stand beside an old one."""
 
         def respond(values: Mapping[Any, Any]) -> Updates:
+            # Gradio consumes the updates that it is given, so each answer gets copies.
             blanks = {
                 output: dict(value) if isinstance(value, dict) else value for output, value in blank.items()
             }
@@ -93,6 +94,8 @@ class Form:
 
     def _read(self, name: str, value: Any) -> Any:
         value = value.strip() if isinstance(value, str) else value
+        if isinstance(value, bool) and value == self.fields[name].value:
+            return None  # A box left as it was is the command's default, and needs no flag.
         if name not in self.numbers or not value:
             return value
         try:
@@ -100,35 +103,3 @@ class Form:
         except ValueError:
             wanted = "a whole number" if self.numbers[name] is int else "a number, such as 0.5"
             raise InputError(f"{self.fields[name].label} must be {wanted}, not {value[:40]!r}.") from None
-
-
-def refusal_html(error: StagewiseError) -> Html:
-    return tag("p", error, class_="refusal", role="alert")
-
-
-def section_html(section: Section) -> Html:
-    return join((tag("h4", section.title), table(section.headers, section.rows, section.left)))
-
-
-def notes_html(notes: Sequence[str]) -> Html | None:
-    return tag("div", bullets(notes), class_="notes") if notes else None
-
-
-def command_html(command: str) -> Html:
-    return join((tag("h4", "The same from the command line"), tag("pre", command, class_="command")))
-
-
-def hint_html(text: str) -> Html:
-    return tag("p", text, class_="hint")
-
-
-def run_link_html(site: Site, link: str | None) -> Html:
-    if link:
-        return tag(
-            "a", "Open this result in MLflow", href=link, target="_blank", rel="noopener", class_="run"
-        )
-    if site.track == "none":
-        return hint_html("Stored. Logging to MLflow is off; `stagewise track` catches up.")
-    return hint_html(
-        "Stored. On the server, `stagewise track` logs what is missing and `stagewise mlflow-ui` shows it."
-    )

@@ -7,19 +7,17 @@ import gradio as gr
 from pipeline.accuracy.inference_engines import GENERIC, engine_presets
 from pipeline.report import inference as words
 from pipeline.report.html_page import Html, join, tag, tiles
-from pipeline.report.plot_style import to_plotly
 from pipeline.store.inference import list_inference_calibrations
-from pipeline.web.form import (
-    NOT_GIVEN,
-    PRIVATE,
-    Form,
-    Options,
-    Updates,
+from pipeline.web.form import FORM_WIDTH, NOT_GIVEN, PRIVATE, Form, Options, Updates
+from pipeline.web.results import (
     command_html,
+    hidden_plot,
     hint_html,
     notes_html,
     run_link_html,
     section_html,
+    sentence,
+    shown_plot,
 )
 from pipeline.web.site import Site
 from pipeline.workflows.infer import record_inference, run_infer, track_inference
@@ -32,7 +30,6 @@ from pipeline.workflows.infer_request import (
     InferRequest,
 )
 
-_PLOTS = ("Roofline", "Memory against batch", "Latency against batch")
 _RANKED = ("tp", "pp", "dp", "batch")
 _RANKING_ONLY = ("devices", "rank_by")
 
@@ -40,26 +37,27 @@ _RANKING_ONLY = ("devices", "rank_by")
 def add_inference_tab(site: Site) -> None:
     form = Form(site, "infer")
     with gr.Row():
-        with gr.Column(scale=0, min_width=470):
+        with gr.Column(scale=0, min_width=FORM_WIDTH):
             _main_fields(form)
             estimate = gr.Button("Estimate", variant="primary")
-            message = gr.HTML(elem_id="infer-message", padding=False)
+            message = gr.HTML(elem_id="infer-message")
             _further_fields(form)
-            with gr.Accordion("Find the best tp, pp and batch", open=False):
+            with gr.Accordion("Latency targets, and the best tp, pp and batch", open=False):
                 _ranking_fields(form)
                 rank = gr.Button("Rank layouts", variant="primary")
             form.upload_fields()
+            roofline = hidden_plot()
         with gr.Column():
             start = hint_html("Choose a model and a device, then press Estimate.")
-            summary = gr.HTML(start, elem_id="infer-summary", padding=False)
-            link = gr.HTML(elem_id="infer-link", padding=False)
+            summary = gr.HTML(start, elem_id="infer-summary")
+            link = gr.HTML(elem_id="infer-link")
             with gr.Row():
-                plots = {name: gr.Plot(label=name, visible=False, min_width=280) for name in _PLOTS}
-            detail = gr.HTML(elem_id="infer-detail-tables", padding=False)
+                plots = (roofline, hidden_plot(), hidden_plot())
+            detail = gr.HTML(elem_id="infer-tables")
     stored = gr.State()
 
     def answer(options: Options, left_out: tuple[str, ...]) -> Updates:
-        shows_detail = options.pop("detail")
+        shows_detail = options.pop("detail", True)
         inference = run_infer(
             site.store, InferRequest(**{k: v for k, v in options.items() if k not in left_out})
         )
@@ -68,8 +66,8 @@ def add_inference_tab(site: Site) -> None:
             summary: _summary(inference.result, shows_detail),
             detail: join(map(section_html, words.details(inference.result) if shows_detail else ())),
             **{
-                plots[name]: gr.update(value=to_plotly(figure), visible=True)
-                for name, figure in inference.figures().items()
+                plot: shown_plot(*figure)
+                for plot, figure in zip(plots, inference.figures().items(), strict=False)
             },
         }
 
@@ -83,7 +81,7 @@ def add_inference_tab(site: Site) -> None:
         summary: "",
         link: "",
         detail: "",
-        **{plot: gr.update(visible=False) for plot in plots.values()},
+        **{plot: gr.update(visible=False) for plot in plots},
     }
     events = (
         form.on_click(estimate, lambda options: answer(options, _RANKING_ONLY), message, blank),
@@ -99,7 +97,11 @@ def _summary(result: dict[str, Any], shows_detail: bool) -> Html:
         (
             section_html(ranking) if ranking else None,
             tag("h3", "Rank 1: " if ranking else None, words.title(result)),
-            tag("p", " ".join(words.verdict(result)), class_="fits" if result["fits"] else "too-large"),
+            tag(
+                "p",
+                sentence(" ".join(words.verdict(result))),
+                class_="fits" if result["fits"] else "too-large",
+            ),
             tiles(words.headline(result)),
             notes_html([words.evidence(result), *result["notes"]]),
             command_html(result["command"] + ("" if shows_detail else " --no-detail")),
@@ -132,7 +134,7 @@ def _main_fields(form: Form) -> None:
             form.number("price", "Price of a device-hour", empty=f"assumed: {ASSUMED_PRICE:g}", kind=float)
         with gr.Row():
             form.add("kv_cache", gr.Checkbox, "Use the KV cache", True)
-            form.add("detail", gr.Checkbox, "Show the detailed analysis", True)
+            form.add("detail", gr.Checkbox, "Detailed analysis", True)
 
 
 def _further_fields(form: Form) -> None:

@@ -1,5 +1,6 @@
 """The tab of `stagewise search`, `show` and `export`."""
 
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
@@ -8,25 +9,23 @@ from pipeline.report.command_line import command_line
 from pipeline.report.html_page import Html, join, tag, tiles
 from pipeline.report.inference import Section
 from pipeline.report.plan import compact, describe_job, fit_verdict, stage_tables
-from pipeline.report.plot_style import to_plotly
-from pipeline.report.plot_timeline import timeline_figure
+from pipeline.report.plot_timeline import extent, timeline_figure
 from pipeline.report.plots import memory_figure, pareto_figure
 from pipeline.report.terminal import duration, gib
 from pipeline.spec.errors import StagewiseError
 from pipeline.spec.result import Candidate, Search
 from pipeline.store.profiles import list_profiles
-from pipeline.web.form import (
-    NOT_GIVEN,
-    PRIVATE,
-    Form,
-    Options,
-    Updates,
+from pipeline.web.form import FORM_WIDTH, NOT_GIVEN, PRIVATE, Form, Options, Updates
+from pipeline.web.results import (
+    code_html,
     command_html,
+    hidden_plot,
     hint_html,
     notes_html,
     refusal_html,
     run_link_html,
     section_html,
+    shown_plot,
 )
 from pipeline.web.site import Site
 from pipeline.workflows.export import Export, export_candidate
@@ -34,105 +33,114 @@ from pipeline.workflows.plan import run_search
 from pipeline.workflows.request import PlanRequest
 from pipeline.workflows.tracking import track_search
 
-_SHOWN = 30
-_PINS = ("tp", "pp", "vpp", "cp", "ep", "micro_batch", "zero")
+_SHOWN = 10
+_SEQ_LEN = 8192
+_PINS = ("tp", "pp", "vpp", "cp", "ep", "micro_batch", "zero", "recompute")
 _ESTIMATE = ("none: estimate one from the model and device", NOT_GIVEN)
 _STAGE_TITLES = ("Milliseconds per micro-batch; the last two columns are per step", "Memory in GiB")
 
 
-def add_plan_tab(site: Site, tab: Any) -> None:
-    form = Form(site, "plan")
-    with gr.Row():
-        with gr.Column(scale=0, min_width=470):
-            _fields(form)
-            button = gr.Button("Search", variant="primary")
-            message = gr.HTML(elem_id="plan-message", padding=False)
-            _pin_fields(form)
-            form.upload_fields()
-            pareto = gr.Plot(label="Time against memory", visible=False)
-        with gr.Column():
-            start = hint_html("Describe the job, then press Search.")
-            ranking = gr.HTML(start, elem_id="plan-ranking", padding=False)
-            link = gr.HTML(elem_id="plan-link", padding=False)
-            picked = gr.Dropdown(
-                label="Pick a candidate", visible=False, interactive=True, elem_id="plan-candidate"
-            )
-            chosen = gr.HTML(elem_id="plan-chosen", padding=False)
-            download = gr.DownloadButton("Download the launch flags", visible=False)
-            with gr.Row():
-                memory = gr.Plot(label="Memory per stage", visible=False, min_width=320)
-                timeline = gr.Plot(label="Pipeline timeline", visible=False, min_width=320)
-            stages = gr.HTML(elem_id="plan-stages", padding=False)
-    stored = gr.State()
+class PlanTab:
+    def __init__(self, site: Site, tab: Any) -> None:
+        self.site, self.form, self.search_id = site, Form(site, "plan"), gr.State()
+        with gr.Row():
+            with gr.Column(scale=0, min_width=FORM_WIDTH):
+                _fields(self.form)
+                button = gr.Button("Search", variant="primary")
+                message = gr.HTML(elem_id="plan-message")
+                _pin_fields(self.form)
+                self.form.upload_fields()
+                self.pareto = hidden_plot()
+            with gr.Column():
+                self.ranking = gr.HTML(
+                    hint_html("Describe the job, then press Search."), elem_id="plan-ranking"
+                )
+                self.link = gr.HTML(elem_id="plan-link")
+                self.picked = gr.Dropdown(
+                    label="Pick a candidate", visible=False, interactive=True, elem_id="plan-candidate"
+                )
+                self.chosen = gr.HTML(elem_id="plan-chosen")
+                self.download = gr.DownloadButton("Download the launch flags", visible=False, size="md")
+        with gr.Row():
+            self.memory, self.timeline = hidden_plot(), hidden_plot()
+        self.stages = gr.HTML(elem_id="plan-stages", elem_classes="tables")
+        self._connect(tab, button, message)
 
-    def search(options: Options) -> Updates:
-        if "profile" in options:
-            # The lists always hold a choice, which must not overrule what the profile says of itself.
-            options = {name: value for name, value in options.items() if name not in ("model", "device")}
-        found = run_search(site.store, PlanRequest(**options))
+    def _connect(self, tab: Any, button: Any, message: Any) -> None:
+        blank = {self.search_id: None, self.ranking: "", self.link: "", **self._no_candidate()}
+        blank |= {output: gr.update(visible=False) for output in (self.picked, self.pareto)}
+        searched = self.form.on_click(button, self._search, message, blank)
+        searched.then(self._track, self.search_id, self.link, concurrency_id="mlflow", **PRIVATE)
+        self.picked.input(self._show, [self.search_id, self.picked], list(self._no_candidate()), **PRIVATE)
+        profile, *estimated = (self.form.fields[name] for name in ("profile", "model", "device", "seq_len"))
+        tab.select(self._list_profiles, None, profile, **PRIVATE)
+        profile.change(_use_profile, profile, estimated, **PRIVATE)
+
+    def _no_candidate(self) -> Updates:
+        hidden = {output: gr.update(visible=False) for output in (self.download, self.memory, self.timeline)}
+        return {self.chosen: "", self.stages: "", **hidden}
+
+    def _search(self, options: Options) -> Updates:
+        for name in ("model", "device"):
+            # These lists always hold a choice, which must not overrule a profile. An upload may.
+            if "profile" in options and not Path(options.get(name, "")).is_absolute():
+                options.pop(name, None)
+        found = run_search(self.site.store, PlanRequest(**options))
         candidates, limit_bytes = found.result.candidates, found.problem.job.memory_limit_bytes
-        updates = {stored: found.search_id, ranking: _ranking(found, command_line("search", options))}
+        updates = {
+            self.search_id: found.search_id,
+            self.ranking: _ranking(found, command_line("search", options)),
+        }
         if not candidates:
             return updates
         choices = [(f"{each.rank}. {each.strategy.describe()}", each.rank) for each in candidates]
         return updates | {
-            picked: gr.update(choices=choices, value=1, visible=True),
-            pareto: gr.update(value=to_plotly(pareto_figure(candidates, limit_bytes)), visible=True),
-            **show(found.search_id, 1),
+            self.picked: gr.update(choices=choices, value=1, visible=True),
+            self.pareto: shown_plot("Time against memory", pareto_figure(candidates, limit_bytes)),
+            **self._show(found.search_id, 1),
         }
 
-    def show(search_id: str, rank: int) -> Updates:
+    def _show(self, search_id: str, rank: int) -> Updates:
         try:
-            export = export_candidate(site.store, f"{search_id}:{rank}")
+            export = export_candidate(self.site.store, f"{search_id}:{rank}")
         except StagewiseError as error:
-            return {**hidden, chosen: refusal_html(error), stages: ""}
-        problem, candidate = export.problem, export.candidate
+            return {**self._no_candidate(), self.chosen: refusal_html(error)}
+        problem, plan = export.problem, export.candidate
         name = f"plan-{search_id[:8]}-{rank}.{'sh' if export.is_script else 'txt'}"
-        sections = (
-            Section(title, *each, ())
-            for title, each in zip(_STAGE_TITLES, stage_tables(candidate), strict=True)
+        tables = zip(_STAGE_TITLES, stage_tables(plan), strict=True)
+        drawn = extent(problem, plan)
+        schedule = (
+            f"Schedule, with {drawn.micro_batches} of the step's {drawn.of_micro_batches:,} micro-batches"
         )
         return {
-            chosen: _candidate(export),
-            download: gr.update(value=site.offer_download(name, export.text), visible=True),
-            memory: gr.update(
-                value=to_plotly(memory_figure(candidate, problem.job.memory_limit_bytes)), visible=True
-            ),
-            timeline: gr.update(value=to_plotly(timeline_figure(problem, candidate)), visible=True),
-            stages: join(map(section_html, sections)),
+            self.chosen: _candidate(export),
+            self.download: gr.update(value=self.site.offer_download(name, export.text), visible=True),
+            self.memory: shown_plot("Memory per stage", memory_figure(plan, problem.job.memory_limit_bytes)),
+            self.timeline: shown_plot(schedule, timeline_figure(problem, plan)),
+            self.stages: join(section_html(Section(title, *table, ())) for title, table in tables),
         }
 
-    def track(search_id: str | None) -> str:
+    def _track(self, search_id: str | None) -> str:
         if search_id is None:
             return ""
+        site = self.site
         return run_link_html(site, track_search(site.store, search_id, site.track, ui=site.mlflow_address))
 
-    def list_stored() -> Any:
-        stored_profiles = [
+    def _list_profiles(self) -> Any:
+        stored = [
             (f"{each.info.name} ({each.info.source}, {each.profile_id[:8]})", each.profile_id)
-            for each in list_profiles(site.store)
+            for each in list_profiles(self.site.store)
         ]
-        return gr.update(choices=[_ESTIMATE, *stored_profiles])
+        return gr.update(choices=[_ESTIMATE, *stored])
 
-    def use_profile(profile: str) -> list[Any]:
-        return [
-            gr.update(interactive=not profile),
-            gr.update(interactive=not profile),
-            "" if profile else "8192",
-        ]
 
-    hidden = {output: gr.update(visible=False) for output in (download, memory, timeline)}
-    blank = {stored: None, **dict.fromkeys((ranking, link, chosen, stages), ""), **hidden}
-    blank |= {output: gr.update(visible=False) for output in (picked, pareto)}
-    form.on_click(button, search, message, blank).then(
-        track, stored, link, concurrency_id="mlflow", **PRIVATE
-    )
-    picked.input(show, [stored, picked], [chosen, stages, *hidden], **PRIVATE)
-    profile = form.fields["profile"]
-    tab.select(list_stored, None, profile, **PRIVATE)
-    profile.change(
-        use_profile, profile, [form.fields[name] for name in ("model", "device", "seq_len")], **PRIVATE
-    )
+def _use_profile(profile: str) -> list[Any]:
+    """The model, the device and the sequence length."""
+    return [
+        gr.update(interactive=not profile),
+        gr.update(interactive=not profile),
+        "" if profile else str(_SEQ_LEN),
+    ]
 
 
 def _ranking(search: Search, command: str) -> Html:
@@ -145,7 +153,7 @@ def _ranking(search: Search, command: str) -> Html:
         )
 
     candidates = search.result.candidates
-    headers = ("rank", "strategy", "layers per stage", "step", "tokens/device/s", "MFU", "GiB", "")
+    headers = ("rank", "strategy", "layers per stage", "step", "tokens/s a device", "MFU", "GiB", "")
     title = f"The best {min(_SHOWN, len(candidates))} of {len(candidates):,} candidates"
     best = Section(title, headers, list(map(row, candidates[:_SHOWN])), (1, 2, 7))
     return join(
@@ -175,7 +183,7 @@ def _candidate(export: Export) -> Html:
             tag("p", fit_verdict(export.problem, plan), class_="fits"),
             tiles(figures),
             tag("h4", "Launch flags"),
-            tag("pre", export.text.rstrip(), class_="command flags"),
+            code_html(export.text.rstrip(), "flags"),
             notes_html(export.notes),
             command_html(f"stagewise show {reference}\nstagewise export {reference}"),
         )
@@ -187,7 +195,7 @@ def _fields(form: Form) -> None:
         form.add("profile", gr.Dropdown, "Stored profile", NOT_GIVEN, choices=[_ESTIMATE])
         form.model_and_device("llama3-70b", "h100-sxm-80gb")
         with gr.Row():
-            form.number("seq_len", "Sequence length", 8192, empty="the profile's")
+            form.number("seq_len", "Sequence length", _SEQ_LEN, empty="the profile's")
             form.number("global_batch", "Global batch", 512)
         with gr.Row():
             form.number("nodes", "Nodes", 8)
@@ -205,3 +213,4 @@ def _pin_fields(form: Form) -> None:
         with gr.Row():
             form.number("images", "Images per sequence", empty="none")
             form.text("image_size", "Image size in pixels", empty="1024x1024")
+        form.add("overlap", gr.Checkbox, "Overlap traffic with compute", False)

@@ -32,18 +32,18 @@ def inference_notes(
     yield from _idle_inputs(request, deployment, constants)
     model, device = deployment.model, deployment.device
     if model.position == "rope" and deployment.total_len > model.max_positions > 0:
-        yield f"Warning: {model.name} was built for {model.max_positions:,} tokens, not {deployment.total_len:,}."
+        yield f"Warning: {model.name} was built for only {model.max_positions:,} tokens."
     if deployment.bytes_per_param < DTYPE_BYTES.get(deployment.dtype, 0):
         yield (
-            f"Narrow weights are multiplied in {deployment.dtype}; the time to widen them and the memory of their "
-            "scales are not counted. --dtype fp8 or int8 multiplies at that type's peak."
+            f"Narrow weights are multiplied in {deployment.dtype}; widening them and their scales are not "
+            "counted. --dtype fp8 or int8 multiplies at that type's peak."
         )
     if model.experts:
         yield "Routing is taken to be even, with each expert split over tp. No run of a MoE was in the fit."
     if model.vision:
         yield "The vision tower's weights are counted, but no images are priced."
     if deployment.tp > model.kv_heads and not model.mla:
-        yield f"tp {deployment.tp} is above the {model.kv_heads} KV head(s), so their cache is held more than once."
+        yield f"tp {deployment.tp} is above the {model.kv_heads} KV head(s), so ranks hold copies of them."
     unused = [key for dtype, key in PEAK_KEYS.items() if dtype != deployment.dtype]
     if doubtful := [key for key in device.doubtful if key not in unused]:
         yield f"Doubtful for {device.name}: {', '.join(doubtful)}. {device.note}".strip()
@@ -69,6 +69,6 @@ def _idle_inputs(request: InferRequest, deployment: Deployment, constants: Engin
     device = deployment.device
     if device.inter_node_assumed and any(task.demand.inter_node_s for task in prefill):
         yield (
-            f"Traffic crosses nodes, on an assumed link of {device.inter_node_bytes_per_s * 8 / 1e9:g} Gbit/s "
-            "a device. Give yours in a device file."
+            f"Traffic crosses nodes, on an assumed link of {device.inter_node_bytes_per_s * 8 / 1e9:g} "
+            "Gbit/s a device. Give yours in a device file."
         )

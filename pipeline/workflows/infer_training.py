@@ -88,6 +88,6 @@ def _notes(request: InferRequest, deployment: Deployment) -> Iterator[str]:
         idle["inter_node_efficiency"] = "all devices are in one node"
     yield from (no_effect(name, why) for name, why in idle.items() if name in request.given)
     if per_node < min(deployment.devices, deployment.device.devices_per_node):
-        yield f"{deployment.devices} devices do not fill whole nodes, so each node is taken to hold {per_node}."
+        yield f"{deployment.devices} devices do not fill whole nodes, so each is taken to hold {per_node}."
     if deployment.pp > 1:
-        yield "The batch goes through the pipeline one sequence at a time; `stagewise simulate` takes other sizes."
+        yield "Each micro-batch is one sequence; `stagewise simulate` takes other sizes."

@@ -42,7 +42,7 @@ def public(data, tmp_path_factory):
     return priced, observed
 
 
-# The median and the 90th percentile, with the engine and without: what docs/inference.md reports, and a little.
+# The median and the 90th percentile, with the engine and without: a little above docs/inference.md.
 @pytest.mark.parametrize(
     ("left_out", "most"),
     [

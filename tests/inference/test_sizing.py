@@ -31,7 +31,7 @@ def test_the_ranking_agrees_with_trying_every_layout_and_batch(rank_by):
     request = InferRequest(seq_len=2000, devices=6, max_ttft_ms=5000, max_tpot_ms=62, rank_by=rank_by, top=99)
     inference = run_infer(Store(), request)
     best = {}
-    for tp, pp in [(tp, pp) for tp in (1, 2, 4) for pp in range(1, 6 // tp + 1)]:
+    for tp, pp in [(size, stages) for size in (1, 2, 4) for stages in range(1, 6 // size + 1)]:
         for batch in range(1, 30):
             deployment = replace(inference.estimate.deployment, tp=tp, pp=pp, dp=6 // (tp * pp), batch=batch)
             each = estimate_inference(deployment, inference.constants)

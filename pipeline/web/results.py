@@ -1,0 +1,70 @@
+"""The pieces that results are shown in. Users' text is always escaped."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import gradio as gr
+
+from pipeline.report.html_page import Html, join, table, tag
+from pipeline.report.inference import Section
+from pipeline.report.plot_style import Figure, to_plotly
+from pipeline.spec.errors import StagewiseError
+from pipeline.web.site import Site
+
+
+def sentence(text: str) -> Html:
+    """Our messages put commands in backticks."""
+    return join(tag("code", piece) if index % 2 else piece for index, piece in enumerate(text.split("`")))
+
+
+def hint_html(text: str) -> Html:
+    return tag("p", sentence(text), class_="hint")
+
+
+def refusal_html(error: StagewiseError) -> Html:
+    return tag("p", sentence(str(error)), class_="refusal", role="alert")
+
+
+def notes_html(notes: Sequence[str]) -> Html | None:
+    return tag("ul", *(tag("li", sentence(note)) for note in notes), class_="notes") if notes else None
+
+
+def section_html(section: Section) -> Html:
+    return tag("section", tag("h4", section.title), table(section.headers, section.rows, section.left))
+
+
+def code_html(text: str, kind: str) -> Html:
+    """Each word is a box, since a browser would break a flag at its hyphens."""
+    pieces = (tag("span", piece) if piece.strip() else piece for piece in re.split(r"(\s+)", text))
+    return tag("pre", *pieces, class_=kind)
+
+
+def command_html(command: str) -> Html:
+    return join((tag("h4", "The same from the command line"), code_html(command, "command")))
+
+
+def run_link_html(site: Site, link: str | None) -> Html:
+    if link:
+        return tag(
+            "a", "Open this result in MLflow", href=link, target="_blank", rel="noopener", class_="run"
+        )
+    if site.track == "none":
+        return hint_html("Stored. Logging to MLflow is off; `stagewise track` catches up.")
+    return hint_html(
+        "Stored. On the server, run `stagewise track`, then `stagewise mlflow-ui`, to see it in MLflow."
+    )
+
+
+def hidden_plot() -> Any:
+    return gr.Plot(visible=False, show_label=False, min_width=360)
+
+
+def shown_plot(title: str, figure: Figure) -> Any:
+    """The title goes into the figure, since Gradio's own label would cover the legend."""
+    layout = figure["layout"] | {
+        "title": {"text": f"<b>{title}</b>", "font": {"size": 14}, "x": 0.02, "y": 0.97},
+        "margin": figure["layout"]["margin"] | {"t": 80},
+        "height": 370,
+    }
+    return gr.update(value=to_plotly(figure | {"layout": layout}), visible=True)

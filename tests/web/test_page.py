@@ -1,0 +1,191 @@
+"""Each tab in headless Chromium, against the command that it says repeats its result."""
+
+import json
+import re
+import shlex
+from urllib.request import ProxyHandler, build_opener
+
+import pytest
+
+from pipeline.report.terminal import duration
+
+expect = pytest.importorskip("playwright.sync_api").expect
+
+CONFIG = {
+    "model_type": "llama", "hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8,
+    "num_key_value_heads": 4, "num_hidden_layers": 6, "vocab_size": 1000, "tie_word_embeddings": False,
+}  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def site(running, browser, tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    with running(home, "--track", "1") as address:
+        yield address, home
+
+
+@pytest.fixture
+def page(site, visit):
+    return visit(site[0])
+
+
+def fill(page, tab, **values):
+    for name, value in values.items():
+        page.locator(f"#{tab}-{name} input").fill(str(value))
+
+
+def choose(page, field, option):
+    page.locator(f"#{field} input").click()
+    page.get_by_role("option", name=option).first.click()
+
+
+def press(page, button, then, shows):
+    page.get_by_role("button", name=button, exact=True).click()
+    expect(page.locator(f"#{then}")).to_contain_text(shows)
+
+
+def tile(page, name):
+    return (
+        page.locator(".tiles > div:visible", has=page.get_by_text(name, exact=True)).locator("b").inner_text()
+    )
+
+
+def repeated(cli, page, panel, home):
+    """Runs the command that the panel shows."""
+    program, *arguments = shlex.split(page.locator(f"#{panel} pre.command").text_content())
+    assert program == "stagewise"
+    return cli(*arguments, "--json", "--home", home).json
+
+
+def test_inference_equals_the_command_line(cli, page, site):
+    choose(page, "infer-model", "llama3-8b")
+    choose(page, "infer-engine", "vllm")
+    fill(page, "infer", batch=16, seq_len=1024, tp=2, kv_bytes=1)
+    press(page, "Estimate", "infer-summary", "It fits")
+    options = ("--model", "llama3-8b", "--engine", "vllm", "--batch", 16, "--seq-len", 1024, "--tp", 2)
+    result = cli("infer", *options, "--kv-bytes", 1, "--json").json
+    for name, key in (("Time to first token", "ttft_ms"), ("Total latency", "total_ms")):
+        assert tile(page, name) == duration(result[key] / 1e3)
+    assert tile(page, "Largest batch") == f"{result['max_batch']:,}"
+    assert repeated(cli, page, "infer-summary", site[1])["total_ms"] == result["total_ms"]
+    expect(page.locator(".js-plotly-plot")).to_have_count(3)
+    expect(page.locator("#infer-tables")).to_contain_text("bound by")
+
+    # The link starts MLflow's UI, which must know the run.
+    link = page.get_by_role("link", name="Open this result in MLflow").get_attribute("href")
+    opener = build_opener(ProxyHandler({}))
+    with opener.open(site[0] + link.lstrip("/").partition("#")[0]) as mlflow:
+        query = f"{mlflow.url}api/2.0/mlflow/runs/get?run_id=" + re.search(r"runs/(\w+)", link)[1]
+    with opener.open(query) as answer:
+        metrics = {metric["key"]: metric["value"] for metric in json.load(answer)["run"]["data"]["metrics"]}
+    assert metrics["total_ms"] == pytest.approx(result["total_ms"])
+
+    page.get_by_role("button", name="Latency targets").click()
+    fill(page, "infer", devices=4, max_tpot_ms=20)
+    press(page, "Rank layouts", "infer-summary", "Rank 1")
+    best = repeated(cli, page, "infer-summary", site[1])["ranking"][0]
+    assert best["tpot_ms"] <= 20
+    assert tile(page, "Throughput") == f"{best['tokens_per_s']:,.1f} tokens/s"
+
+
+def test_bad_input_shows_a_message_beside_the_form_and_uploads_work(cli, page, site, tmp_path):
+    press(page, "Estimate", "infer-summary", "llama2-70b")
+    for values, message in (
+        ({"tp": 7}, "tp 7 does not divide the 64 attention heads"),
+        ({"tp": 4, "batch": -1}, "at least 1, not -1"),
+        ({"batch": "<b>two</b>"}, "Batch per replica must be a whole number, not '<b>two</b>'"),
+    ):
+        fill(page, "infer", **values)
+        press(page, "Estimate", "infer-message", message)
+        expect(page.locator("#infer-summary")).not_to_contain_text("llama2-70b")
+
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(CONFIG))
+    # A path typed into the list is not taken.
+    fill(page, "infer", batch=1, model=config)
+    page.keyboard.press("Tab")
+    press(page, "Estimate", "infer-summary", "llama2-70b")
+    expect(page.locator("#infer-message")).not_to_contain_text("whole number")
+
+    page.get_by_role("button", name="Upload your own").click()
+    page.locator("#infer-model-file input[type=file]").set_input_files(config)
+    expect(page.locator("#infer-model-file")).to_contain_text(f"{config.stat().st_size}.0 B")
+    press(page, "Estimate", "infer-summary", "uploaded-model")
+    expected = cli("infer", "--model", config, "--batch", 1, "--json").json["total_ms"]
+    assert repeated(cli, page, "infer-summary", site[1])["total_ms"] == expected
+
+
+def test_training_plans_equal_the_command_line(cli, page, site):
+    home = ("--home", site[1])
+    cli(
+        "estimate",
+        "--model",
+        "llama3-8b",
+        "--device",
+        "a100-sxm-80gb",
+        "--seq-len",
+        2048,
+        "--name",
+        "mine",
+        *home,
+    )
+    page.get_by_role("tab", name="Training plans").click()
+    choose(page, "plan-model", "llama3-8b")
+    fill(page, "plan", seq_len=4096, nodes=1, global_batch=16)
+    press(page, "Search", "plan-chosen", "rank 1")
+    candidates = repeated(cli, page, "plan-ranking", site[1])["candidates"]
+    assert tile(page, "Predicted step, rank 1") == duration(candidates[0]["step_time_s"])
+    expect(page.locator("#plan-link a")).to_have_attribute("href", re.compile("/mlflow/#/experiments/"))
+
+    staged = next(each for each in candidates if each["pp"] == 2)
+    choose(page, "plan-candidate", f"{staged['rank']}. {staged['strategy']}")
+    expect(page.locator("#plan-chosen")).to_contain_text(f"rank {staged['rank']}")
+    assert tile(page, f"Predicted step, rank {staged['rank']}") == duration(staged["step_time_s"])
+    expect(page.locator("#plan-stages table").first.locator("tbody tr")).to_have_count(2)
+    with page.expect_download() as download:
+        page.get_by_text("Download the launch flags").click()
+    reference = page.locator("#plan-chosen pre.command").text_content().split()[-1]
+    assert download.value.path().read_text() == cli("export", reference, *home).out
+
+    choose(page, "plan-profile", "mine")
+    expect(page.locator("#plan-model input")).to_be_disabled()
+    press(page, "Search", "plan-ranking", "mine (estimated)")
+    assert repeated(cli, page, "plan-ranking", site[1])["seq_len"] == 2048
+    fill(page, "plan", memory_limit="1GiB")
+    press(page, "Search", "plan-ranking", "Nothing fits")
+    fill(page, "plan", nodes=0)
+    press(page, "Search", "plan-message", "--nodes")
+
+
+def test_flops_equal_the_command_line(cli, page, site):
+    page.get_by_role("tab", name="FLOPs and MFU").click()
+    fill(page, "flops", images=10, image_size="800x600", step_time=2.5, devices=64)
+    page.get_by_label("Train the vision tower").check()
+    press(page, "Count FLOPs", "flops-summary", "HFU")
+    result = repeated(cli, page, "flops-summary", site[1])
+    assert (result["images_per_sequence"], result["vision_tower"]) == (10, "trained")
+    assert (tile(page, "Total"), tile(page, "MFU")) == (
+        f"{result['total_flops']:.4e}",
+        f"{result['mfu']:.1%}",
+    )
+    fill(page, "flops", image_size="large")
+    press(page, "Count FLOPs", "flops-message", "is not a size in pixels")
+
+
+def test_eight_users_each_get_their_own_answer_while_the_command_line_writes(cli, site, visit):
+    pages = {batch: visit(site[0]) for batch in range(101, 109)}
+    for batch, page in pages.items():
+        fill(page, "infer", batch=batch)
+    # Each page clicks by itself at one moment, since the driver would click them one after another.
+    at_ms = pages[101].evaluate("Date.now()") + 1000
+    for page in pages.values():
+        button = page.get_by_role("button", name="Estimate", exact=True)
+        button.evaluate("(button, at) => { setTimeout(() => button.click(), at - Date.now()) }", at_ms)
+    for batch, page in pages.items():
+        result = cli("infer", "--batch", batch, "--tag", "by=cli", "--json", "--home", site[1]).json
+        expect(page.locator("#infer-summary")).to_contain_text(f"batch {batch} of")
+        assert tile(page, "Total latency") == duration(result["total_ms"] / 1e3)
+    query = (
+        "SELECT count(*) AS stored FROM inferences WHERE batch BETWEEN 101 AND 108 AND model = 'llama2-70b'"
+    )
+    assert cli("sql", query, "--json", "--home", site[1]).json == [{"stored": 16}]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import product
 
-from pipeline.spec.checks import check_size
+from pipeline.spec.checks import check_size, divisors
 from pipeline.spec.errors import InputError
 from pipeline.spec.kernels import Kernels
 from pipeline.spec.model import Model
@@ -12,10 +12,6 @@ from pipeline.spec.profile import Setting
 _CP_SIZES = (1, 2, 4, 8, 16, 32, 64)
 _LEAST_CP_TOKENS = 2048
 """Below this many tokens a rank, the ring's traffic outweighs its attention; such a cp must be asked for."""
-
-
-def _divisors(number: int, most: int = 4096) -> list[int]:
-    return [divisor for divisor in range(1, min(number, most) + 1) if number % divisor == 0]
 
 
 def _listed(numbers: Sequence[int]) -> str:
@@ -36,7 +32,7 @@ def _tp_fault(model: Model, tp: int) -> str | None:
 
 def tp_sizes(model: Model) -> list[int]:
     """Every tp that the model's widths allow."""
-    return [tp for tp in _divisors(model.heads) if not _tp_fault(model, tp)]
+    return [tp for tp in divisors(model.heads) if not _tp_fault(model, tp)]
 
 
 def _expert_fault(model: Model, setting: Setting) -> str | None:
@@ -46,7 +42,7 @@ def _expert_fault(model: Model, setting: Setting) -> str | None:
     if experts.count % ep:
         return (
             f"ep {ep} does not divide the {experts.count} experts of {model.name}. "
-            f"Use one of {_listed(_divisors(experts.count))}."
+            f"Use one of {_listed(divisors(experts.count))}."
         )
     if experts.ffn_hidden % etp:
         return f"etp {etp} does not divide the experts' width, {experts.ffn_hidden}. Use a divisor of it."
@@ -106,9 +102,9 @@ def default_settings(
     check_size("--devices-per-node", devices_per_node)
     experts = model.experts
     axes = (
-        sizes(tp, _divisors(devices_per_node)),
+        sizes(tp, divisors(devices_per_node)),
         sizes(cp, [size for size in _CP_SIZES if size == 1 or seq_len // size >= _LEAST_CP_TOKENS]),
-        sizes(ep, _divisors(experts.count) if experts else [1]),
+        sizes(ep, divisors(experts.count) if experts else [1]),
     )
     faults: dict[Setting, str | None] = {}
     for tp_size, cp_size, ep_size in product(*axes):

@@ -1,5 +1,6 @@
 """Builds the Typer app, and turns our errors into one message and an exit code."""
 
+import gc
 import os
 import sys
 from collections.abc import Iterable
@@ -88,6 +89,8 @@ def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     # Typer inspects every command that it is given, so give it only the one that will run.
     names = arguments[:1] if arguments and arguments[0] in COMMANDS else list(COMMANDS)
+    # A search makes a great many small values and few cycles, so frequent collection only slows it.
+    gc.set_threshold(200_000)
     try:
         build_app(names)(arguments, prog_name="stagewise")
     except StagewiseError as error:

@@ -43,7 +43,8 @@ def search(
         str | None,
         typer.Option(
             metavar="MODE",
-            help="auto (selective, or the best count for all stages), per-stage, none, selective, full, or a count.",
+            help="auto (selective, or the best count for all stages), per-stage, none, "
+            "selective, full, or a count.",
         ),
     ] = None,
     overlap: plan_options.Overlap = None,
@@ -64,7 +65,10 @@ def search(
     ] = None,
     keep: Annotated[
         str | None,
-        typer.Option(metavar="N|all", help="Layouts to keep as candidates. Default: the best 300."),
+        typer.Option(
+            metavar="N|all",
+            help="Layouts to keep as candidates. Default: all that fit, or the best 100 of over 500.",
+        ),
     ] = None,
     top: Annotated[int, typer.Option(min=1, help="Rows to print.")] = 10,
     tokens: Annotated[

@@ -38,7 +38,8 @@ def simulate(
         str | None,
         typer.Option(
             metavar="MODE",
-            help="none (the default), selective, full, K (the first K layers of each chunk), K,K,K (the layers "
+            help="none (the default), selective, full, K (the first K layers of each chunk), "
+            "K,K,K (the layers "
             "rerun on each stage), or the least that fits: auto for one count, per-stage for one each.",
         ),
     ] = None,

@@ -145,7 +145,8 @@ def _linear(xs: Sequence[int], ys: Sequence[float], x: int) -> float:
     if len(xs) == 1:
         return ys[0] * x / xs[0]
     value = ys[0] + (ys[1] - ys[0]) * (x - xs[0]) / (xs[1] - xs[0])
-    # Noise can tilt the line; outside the points, more tokens never cost less, nor fewer less than their share.
+    # Noise can tilt the line; outside the points, more tokens never cost less, nor fewer less than
+    # their share.
     if x > xs[1]:
         return max(value, ys[1])
     return max(value, ys[0] * x / xs[0]) if x < xs[0] else value

@@ -1,6 +1,7 @@
 """Reduce repeats to the points that the curves pass through."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import polars as pl
 
@@ -48,20 +49,13 @@ def _derive_blocks(samples: Sequence[BlockSample], label: Label) -> tuple[BlockP
         )
         .sort(list(_BLOCK_KEY))
     )
-    return tuple(
-        BlockPoint(
-            block,
-            Setting(tp, sp, cp, ep, etp),
-            micro_batch,
-            seq_len,
-            BlockCost(*cost) if repeats else None,
-            repeats,
-            forward,
-            backward,
-            label,
-        )
-        for block, tp, sp, cp, ep, etp, micro_batch, seq_len, repeats, forward, backward, *cost in points.rows()
-    )
+    return tuple(_block_point(row, label) for row in points.rows())
+
+
+def _block_point(row: tuple[Any, ...], label: Label) -> BlockPoint:
+    block, tp, sp, cp, ep, etp, micro_batch, seq_len, repeats, forward, backward, *figures = row
+    setting, cost = Setting(tp, sp, cp, ep, etp), BlockCost(*figures) if repeats else None
+    return BlockPoint(block, setting, micro_batch, seq_len, cost, repeats, forward, backward, label)
 
 
 def derive_links(samples: Sequence[LinkSample]) -> tuple[LinkPoint, ...]:

@@ -179,7 +179,8 @@ def print_candidate(problem: Problem, candidate: Candidate) -> None:
     say(f"{candidate.strategy.describe()}: {_step(candidate)}")
     mfu = "" if candidate.mfu is None else f", MFU {candidate.mfu:.1%}"
     say(
-        f"{candidate.tokens_per_device_s:,.0f} tokens/s a device{mfu}. Block costs are {candidate.block_label}, "
+        f"{candidate.tokens_per_device_s:,.0f} tokens/s a device{mfu}. Block costs are "
+        f"{candidate.block_label}, "
         f"link costs {candidate.link_label}."
     )
     say()

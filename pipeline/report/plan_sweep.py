@@ -29,7 +29,7 @@ def print_budget(figures: Mapping[str, float | None]) -> None:
 def sweep_rows(
     outcomes: Mapping[int, Search | str], tokens: float | None, price: float | None
 ) -> list[dict[str, Any]]:
-    """A text in place of a search says why that size has none. Efficiency is against the smallest that fits."""
+    """A text in place of a search says why that size has none."""
     rows, base = [], None
     for nodes, outcome in outcomes.items():
         search = None if isinstance(outcome, str) else outcome

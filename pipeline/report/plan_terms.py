@@ -54,7 +54,8 @@ def gap_json(job: Job, today: Candidate, best: Candidate | None) -> dict[str, An
 def print_gap(job: Job, today: Candidate, best: Candidate | None) -> None:
     fit = "" if today.fits else f", over the limit of {gib(job.memory_limit_bytes)} GiB"
     say(
-        f"Your script's current plan, {today.strategy.describe()}, takes {duration(today.step_time_s)} a step "
+        f"Your script's current plan, {today.strategy.describe()}, takes "
+        f"{duration(today.step_time_s)} a step "
         f"and {gib(today.peak_memory_bytes)} GiB{fit}."
     )
     if best is None:

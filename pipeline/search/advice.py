@@ -116,7 +116,8 @@ def nothing_fits(
     others = f", {counts_by_reason(rejections)}" if rejections else ""
     strategy = pool.price([nearest])[0].strategy
     notes = [
-        f"Nothing fits in {job.memory_limit_bytes / GIB:.1f} GiB. Rejected: memory {len(pool.layouts):,}{others}.",
+        f"Nothing fits in {job.memory_limit_bytes / GIB:.1f} GiB. Rejected: memory "
+        f"{len(pool.layouts):,}{others}.",
         f"The nearest miss is {strategy.describe()}: it needs {nearest.peak_bytes / GIB:.2f} GiB, "
         f"{(nearest.peak_bytes - job.memory_limit_bytes) / GIB:.2f} GiB too much.",
     ]

@@ -51,3 +51,9 @@ class Chain:
 def starts_of(splits: Ints) -> Ints:
     """The first layer of each chunk. Chunks run along axis 1."""
     return np.asarray(np.cumsum(splits, axis=1) - splits)
+
+
+def level_split(layers: int, chunks: int) -> tuple[int, ...]:
+    """As even as can be. The ends also hold the embedding and the head, so they get a spare layer last."""
+    each, spare = divmod(layers, chunks)
+    return tuple(each + (chunks - 1 - spare <= chunk < chunks - 1) for chunk in range(chunks))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +50,8 @@ class CostModel:
         self.has_experts = any(kind.name in self.curves.expert_blocks for kind in self.chain.kinds)
         self.traffic = Traffic(problem)
         self.point = cache(self._point)
+        self.evidence = cache(self._evidence)
+        self._shared = cache(self._point_and_rates)
 
     def reading(self, block: Block, setting: Setting, micro_batch: int) -> Reading | Gap:
         """One block as the cost model sees it."""
@@ -105,7 +108,14 @@ class CostModel:
             self.traffic.group(expert_dp, layout.pp, point.expert_gradient_bytes),
         )
 
-    def evidence(self, layout: Layout) -> Evidence:
+    def _point_and_rates(
+        self, before_vpp: tuple[int, ...], after_vpp: tuple[int, ...]
+    ) -> tuple[Point, Floats]:
+        layout = Layout._make((*before_vpp, 1, *after_vpp, 0, False, False))
+        point = self.point_of(layout)
+        return point, np.array([self.traffic.rates(group) for group in self.groups(layout, point)])
+
+    def _evidence(self, layout: Layout) -> Evidence:
         point = self.point_of(layout)
         return Evidence(
             point.label, *self.traffic.evidence(layout, self.groups(layout, point), point.send_bytes)
@@ -114,21 +124,17 @@ class CostModel:
     def costs(self, layouts: Sequence[Layout]) -> LayoutCosts:
         """The layouts must share pp and vpp."""
         pp, vpp = layouts[0].pp, layouts[0].vpp
-        # Layouts that differ only in ZeRO stage, recompute and overlap share their curves and links.
+        # Layouts that differ only in vpp, ZeRO stage, recompute and overlap share their curves and links.
         distinct: dict[tuple[int, ...], int] = {}
-        which = [distinct.setdefault(layout[:9], len(distinct)) for layout in layouts]
-        shared = [Layout._make((*key, 0, False, False)) for key in distinct]
-        points = [self.point_of(layout) for layout in shared]
-        rates = np.array(
-            [
-                [self.traffic.rates(group) for group in self.groups(layout, point)]
-                for layout, point in zip(shared, points, strict=True)
-            ]
-        )[which]
+        which = np.array([distinct.setdefault(layout[:9], len(distinct)) for layout in layouts])
+        points, shared_rates = zip(*(self._shared(key[:6], key[7:]) for key in distinct), strict=True)
+        rates = np.array(shared_rates)[which]
         dense, expert = (terms.Replicas(*rates[:, grid].T[:, :, None]) for grid in (0, 1))
         grids = terms.Grids(dense, expert, np.array(self.traffic.tied_s_per_byte(pp)))
         blocks = terms.Blocks(*np.array([point.values for point in points])[which].transpose(2, 0, 1))
-        columns = terms.Layouts(*np.array(layouts, dtype=np.float64).T[:, :, None])
+        columns = terms.Layouts(
+            *np.fromiter(chain.from_iterable(layouts), np.float64).reshape(len(layouts), -1).T[:, :, None]
+        )
         micro_batches = self.problem.job.global_batch // (columns.dp * columns.micro_batch)
         figures = terms.block_figures(self.problem, self.chain, blocks, columns, grids, micro_batches)
         sent = terms.sent_bytes(self.problem.runtime, self.chain, blocks, columns)

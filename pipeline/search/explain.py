@@ -9,7 +9,7 @@ from pipeline.search.chain import Floats, starts_of
 from pipeline.search.cost import blocks_held
 from pipeline.search.cost_model import CostModel
 from pipeline.search.figures import Figure, LayoutCosts
-from pipeline.search.load import Load, rank_load
+from pipeline.search.load import Load, rank_load, stalled_s
 from pipeline.spec.problem import Problem
 from pipeline.spec.result import Contribution, Term
 from pipeline.spec.strategy import Strategy
@@ -57,6 +57,9 @@ def _passes_on_critical_path(costs: LayoutCosts, load: Load) -> Floats:
     slowest, micro_batches = int(load.time_s[0].argmax()), int(costs.micro_batches[0])
     passes = np.full(costs.chunks, float(costs.vpp == 1))
     passes[slowest :: costs.pp] = micro_batches
-    if costs.vpp > 1:
-        passes[load.chunk_s[0].argmax()] += costs.pp - 1
-    return passes
+    if costs.vpp == 1:
+        return passes
+    # The stall is linear in the chunks' times, so one chunk at a time gives its weights.
+    largest = (np.arange(costs.chunks) == load.chunk_s[0].argmax()).astype(np.float64)
+    stalled = micro_batches * stalled_s(np.ones(costs.chunks), largest, costs.pp, costs.vpp)
+    return max(passes, stalled, key=lambda counts: float(counts @ load.chunk_s[0])) + (costs.pp - 1) * largest

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import product
-from math import isqrt
 
 from pipeline.curves.blocks import Gap
 from pipeline.search import legality
@@ -12,6 +11,7 @@ from pipeline.search.cost_model import CostModel, Point
 from pipeline.search.legality import Refusal
 from pipeline.search.placement import nodes_spanned
 from pipeline.search.split.listed import first_last_splits
+from pipeline.spec.checks import divisors
 from pipeline.spec.problem import Space
 from pipeline.spec.profile import Setting
 from pipeline.spec.result import Rejection
@@ -20,12 +20,6 @@ from pipeline.spec.strategy import Layout
 DEFAULT_VPP = (1, 2, 3, 4, 5, 6, 8)
 _EXTRAPOLATE_UP_TO = 4
 """Times the largest measured micro-batch."""
-
-
-@cache
-def divisors(number: int) -> tuple[int, ...]:
-    low = [factor for factor in range(1, isqrt(number) + 1) if number % factor == 0]
-    return tuple(sorted({*low, *(number // factor for factor in low)}))
 
 
 class Layouts:

@@ -13,6 +13,8 @@ from pipeline.search.figures import Figure, LayoutCosts, Total
 
 PER_STAGE = -1
 """In place of a recompute count: every rank takes the least count with which it fits."""
+ABSORBED = 1.25
+"""Replays show that a rank's lead over the next absorbs a chunk of up to this many times the mean."""
 
 
 class Load(NamedTuple):
@@ -77,7 +79,7 @@ def fitted_load(
 ) -> tuple[Load, Ints]:
     """As `rank_load`, with one count and one limit per layout. Also gives the count of each rank."""
     shape = (-1, *(1,) * (layers.ndim - 1))
-    counts, limit_bytes = count.reshape(shape), limit_bytes.reshape(shape)
+    counts, limit_bytes = count.reshape(shape) if count.ndim == 1 else count, limit_bytes.reshape(shape)
     if (count != PER_STAGE).all():
         return rank_load(costs, start, layers, counts), counts
 
@@ -100,7 +102,14 @@ def pipeline_s(costs: LayoutCosts, load: Load) -> Floats:
     micro_batches = costs.micro_batches.reshape(-1, *(1,) * (slowest.ndim - 1))
     if costs.vpp == 1:
         return np.asarray(load.time_s.sum(axis=1) + (micro_batches - 1) * slowest)
-    return np.asarray(micro_batches * slowest + (costs.pp - 1) * load.chunk_s.max(axis=1))
+    largest = load.chunk_s.max(axis=1)
+    pace = np.maximum(slowest, stalled_s(load.time_s.sum(axis=1), largest, costs.pp, costs.vpp))
+    return np.asarray(micro_batches * pace + (costs.pp - 1) * largest)
+
+
+def stalled_s(all_chunks_s: Floats, largest_s: Floats, pp: int, vpp: int) -> Floats:
+    """Interleaved ranks run in step, so a chunk far above the mean holds up even balanced ranks."""
+    return np.asarray(all_chunks_s * (1 - ABSORBED / vpp) / pp + largest_s)
 
 
 def step_s_if_fits(costs: LayoutCosts, load: Load, limit_bytes: Floats) -> Floats:

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.search.chain import Floats, Ints
+from pipeline.search.chain import Floats, Ints, level_split
 from pipeline.search.cost import price_all
 from pipeline.search.cost_model import CostModel
 from pipeline.search.legality import split_rule
 from pipeline.search.load import PER_STAGE
+from pipeline.search.split.polish import FEW_CHUNKS
 from pipeline.search.split.solver import ANY_COUNT, Solver
 from pipeline.search.split.task import Plans
 from pipeline.spec.result import Candidate
@@ -85,7 +86,18 @@ class Pool:
             found += _unpack(solver.solve(limits[which], cutoff_s), positions[which])
         return found
 
-    def polish(self, found: Found, limit_bytes: float) -> Found:
+    def small_and_inexact(self, positions: Ints) -> Iterator[Found]:
+        """An even split, not known to fit, for each of these layouts that a local search can cover well."""
+        groups = np.searchsorted(self._firsts, positions, side="right") - 1
+        wanted = np.array(
+            [not solver.exact and solver.costs.chunks <= FEW_CHUNKS for solver in self._solvers]
+        )
+        for position in positions[wanted[groups]].tolist():
+            layout = self.layouts[position]
+            split = level_split(self._model.chain.layers, layout.pp * layout.vpp)
+            yield Found(np.inf, np.inf, position, split, (max(split),) * layout.pp)
+
+    def polish(self, found: Found, limit_bytes: float) -> Found | None:
         position = np.array([found.position])
         _, solver = next(self._batches(position))
         if solver.exact:
@@ -94,7 +106,7 @@ class Pool:
             np.array([field]) for field in (found.split, found.counts, found.step_s, found.peak_bytes)
         )
         solver.polish(0, plan, limit_bytes)
-        return _unpack(plan, position)[0]
+        return next(iter(_unpack(plan, position)), None)
 
     def price(self, plans: Sequence[Found]) -> list[Candidate]:
         priced: dict[int, Candidate] = {}

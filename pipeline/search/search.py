@@ -1,6 +1,8 @@
 """The search: list the layouts, bound them, solve the promising ones, and rank the plans."""
 
-from math import inf, isfinite
+from functools import cache
+from itertools import islice
+from math import inf
 from time import perf_counter
 
 import numpy as np
@@ -11,11 +13,12 @@ from pipeline.search.cost_model import CostModel
 from pipeline.search.layouts import Layouts
 from pipeline.search.pool import Found, Pool
 from pipeline.search.ranking import ranked, with_leaner_splits
-from pipeline.spec.problem import Problem, Space
+from pipeline.spec.problem import NO_LIMIT_BYTES, Problem, Space
 from pipeline.spec.result import Rejection, SearchResult
 from pipeline.spec.units import GIB
 
-_POLISHED = 4
+_ALL_UP_TO, _OF_MANY = 500, 100
+_POLISHED = 6
 """How many of the leading interleaved plans get a local search."""
 
 
@@ -28,8 +31,11 @@ def search(problem: Problem, space: Space) -> SearchResult:
         raise advice.nothing_legal(problem, layouts.rejections)
     pool, limit_bytes = Pool(model, layouts.legal, space.recompute), problem.job.memory_limit_bytes
     least_s, least_bytes = pool.bounds(limit_bytes)
-    best, slower_than_s = _best_layouts(pool, least_s, limit_bytes, space.keep)
-    best[:_POLISHED] = sorted(pool.polish(found, limit_bytes) for found in best[:_POLISHED])
+    keep = _how_many(space, np.count_nonzero(np.isfinite(least_s)))
+    best, slower_than_s = _best_layouts(pool, least_s, limit_bytes, keep and max(keep, _POLISHED))
+    best = _polished(pool, best, least_s, limit_bytes)
+    slower_than_s[[found.position for found in best]] = [found.step_s for found in best]
+    best = best[:keep]
 
     plans = with_leaner_splits(pool, best, space.alternatives)
     priced = pool.price([found for found, _ in plans])
@@ -43,10 +49,16 @@ def search(problem: Problem, space: Space) -> SearchResult:
     return SearchResult(candidates, (*layouts.rejections, *losers), tuple(notes), perf_counter() - started)
 
 
+def _how_many(space: Space, may_fit: int) -> int | None:
+    if space.keep != "auto":
+        return space.keep
+    return None if may_fit <= _ALL_UP_TO else _OF_MANY
+
+
 def _best_layouts(
     pool: Pool, least_s: Floats, limit_bytes: int, keep: int | None
 ) -> tuple[list[Found], Floats]:
-    """The `keep` fastest, and for each other layout a time that it cannot beat (infinite if it does not fit)."""
+    """The `keep` fastest, and per layout a time that it cannot beat (infinite if it does not fit)."""
     waiting = np.argsort(least_s, kind="stable")[: np.count_nonzero(np.isfinite(least_s))]
     slower_than_s, cutoff_s = least_s.copy(), inf
     best: list[Found] = []
@@ -60,25 +72,35 @@ def _best_layouts(
         if len(best) == keep:
             cutoff_s = best[-1].step_s
             waiting = waiting[least_s[waiting] < cutoff_s]
-        size *= 3
+        size *= 2
     return best, slower_than_s
+
+
+def _polished(pool: Pool, best: list[Found], least_s: Floats, limit_bytes: int) -> list[Found]:
+    """A closer look at the leaders, and at layouts that could lead but for which no built split fits."""
+    missed = least_s < (best[0].step_s if best else inf)
+    missed[[found.position for found in best]] = False
+    hopefuls = pool.small_and_inexact(np.flatnonzero(missed)[np.argsort(least_s[missed], kind="stable")])
+    closer = [pool.polish(found, limit_bytes) for found in (*best[:_POLISHED], *islice(hopefuls, _POLISHED))]
+    return sorted([found for found in closer if found] + best[_POLISHED:])
 
 
 def _losers(
     pool: Pool, best: list[Found], slower_than_s: Floats, least_bytes: Floats, limit_bytes: int
 ) -> list[Rejection]:
-    winners = {found.position for found in best}
-    rejections = []
-    rows = zip(pool.layouts, slower_than_s.tolist(), least_bytes.tolist(), strict=True)
-    for position, (layout, step_s, needed) in enumerate(rows):
-        if position in winners:
-            continue
-        if isfinite(step_s):
-            rejections.append(
-                Rejection(layout, "outranked", f"no split that fits is under {step_s:.4g} s a step")
-            )
-        else:
-            needed = max(round(needed), limit_bytes + 1)
-            detail = f"needs at least {needed / GIB:.1f} GiB, over the limit of {limit_bytes / GIB:.1f} GiB"
-            rejections.append(Rejection(layout, "memory", detail, min(needed, 2**62)))
-    return rejections
+    """Alike layouts have alike bounds, so each text is written once."""
+    winners, limit = {found.position for found in best}, f"the limit of {limit_bytes / GIB:.1f} GiB"
+    outranked = cache(lambda step_s: f"no split that fits is under {step_s:.3g} s a step")
+    too_large = cache(lambda tenths: f"needs at least {tenths / 10} GiB, over {limit}")
+    needed = np.clip(least_bytes, limit_bytes + 1, NO_LIMIT_BYTES).astype(np.int64)
+    unit_s = 10 ** (np.floor(np.log10(np.clip(slower_than_s, 1e-30, 1e30))) - 2)
+    rows = zip(
+        pool.layouts, (np.floor(slower_than_s / unit_s) * unit_s).tolist(), needed.tolist(), strict=True
+    )
+    return [
+        Rejection(layout, "outranked", outranked(step_s))
+        if step_s < inf
+        else Rejection(layout, "memory", too_large(10 * size // GIB), size)
+        for position, (layout, step_s, size) in enumerate(rows)
+        if position not in winners
+    ]

@@ -2,6 +2,8 @@
 
 import re
 from dataclasses import fields
+from functools import lru_cache
+from math import isqrt
 from typing import Any, Literal, get_args, get_origin
 
 from pipeline.spec.errors import InputError
@@ -23,6 +25,12 @@ def unquoted(value: object) -> object:
     if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,18}(\.[0-9]+)?", value.strip()):
         return float(value) if "." in value else int(value)
     return value
+
+
+@lru_cache(maxsize=256)
+def divisors(number: int) -> tuple[int, ...]:
+    low = [factor for factor in range(1, isqrt(number) + 1) if number % factor == 0]
+    return tuple(sorted({*low, *(number // factor for factor in low)}))
 
 
 def check_fields(part: Any, prefix: str = "") -> None:

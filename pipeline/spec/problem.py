@@ -1,6 +1,7 @@
 """The inputs of the cost model and the search, with every name and default resolved."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from pipeline.spec.curves import Curves
 from pipeline.spec.profile import ProfileInfo
@@ -59,5 +60,5 @@ class Space:
     overlap: bool = False
     alternatives: int | None = 20
     """How many of the best layouts also get leaner splits. None means all."""
-    keep: int | None = 300
-    """How many of the best layouts become candidates. None means all that fit."""
+    keep: int | Literal["auto"] | None = "auto"
+    """How many of the best layouts become candidates. None means all; so does auto, if few fit."""

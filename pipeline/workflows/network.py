@@ -1,4 +1,4 @@
-"""Which links a job is priced with: the cluster's measured ones, the profile's, or the device's spec sheet."""
+"""Which links a job is priced with: the cluster's measured ones, the profile's, or a spec sheet's."""
 
 from dataclasses import replace
 from typing import NamedTuple

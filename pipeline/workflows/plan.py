@@ -1,7 +1,5 @@
 """Runs a search and stores it: for one cluster size, for several, or again from the store."""
 
-import getpass
-import os
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from math import isclose
@@ -15,6 +13,7 @@ from pipeline.spec.result import Candidate, Search
 from pipeline.store.profiles import save_profile
 from pipeline.store.searches import check_search_name, load_search, new_search_id, save_search
 from pipeline.store.store import Store
+from pipeline.workflows.author import current_author
 from pipeline.workflows.request import PlanRequest
 from pipeline.workflows.resolve import Resolved, resolve
 from pipeline.workflows.simulate import checked, spelled_strategy
@@ -43,7 +42,7 @@ def plan(store: Store, request: PlanRequest) -> Planned:
     found = Search(
         search_id=new_search_id(),
         created_at=_now(),
-        author=_author(),
+        author=current_author(),
         profile_id=resolved.profile_id,
         problem=problem,
         space=space,
@@ -86,7 +85,7 @@ def rerun_search(store: Store, reference: str) -> tuple[Search, Search]:
         old,
         search_id=new_search_id(),
         created_at=_now(),
-        author=_author(),
+        author=current_author(),
         result=replace(result, notes=notes),
         cost_model_version=cost_model.VERSION,
         name=None,
@@ -124,10 +123,3 @@ def _without_repeats(notes: list[str]) -> tuple[str, ...]:
 
 def _now() -> str:
     return datetime.now(UTC).replace(tzinfo=None).isoformat()
-
-
-def _author() -> str:
-    try:
-        return os.environ.get("STAGEWISE_AUTHOR") or getpass.getuser()
-    except (KeyError, OSError):
-        return "unknown"

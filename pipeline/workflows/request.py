@@ -7,6 +7,7 @@ from math import isfinite
 from pathlib import Path
 from typing import Any
 
+from pipeline.report.command_line import option_name
 from pipeline.spec.checks import check_size, parse_sizes
 from pipeline.spec.errors import InputError, did_you_mean
 from pipeline.spec.limits import MAX_BLOCKS, MAX_DEVICES, check_limit
@@ -72,7 +73,7 @@ class PlanRequest:
     def __post_init__(self) -> None:
         for name in ("seq_len", "devices_per_node", "global_batch"):
             if getattr(self, name) is not None:
-                check_size(option(name), getattr(self, name))
+                check_size(option_name(name), getattr(self, name))
         if self.imbalance is not None and not 1 <= self.imbalance <= 1024:
             raise InputError(
                 f"--imbalance {self.imbalance} is not between 1 and 1024. It is the busiest rank's tokens "
@@ -87,19 +88,19 @@ class PlanRequest:
         """An option that takes whole numbers; empty if it was not given."""
         value, least = getattr(self, name), 0 if name in ("zero", "layers_per_stage", "recompute") else 1
         text = ",".join(map(str, value)) if isinstance(value, list | tuple) else value
-        found = parse_sizes(None if text in (None, "") else str(text), option(name), least)
+        found = parse_sizes(None if text in (None, "") else str(text), option_name(name), least)
         if name == "zero" and max(found, default=0) > 3:
             raise InputError(f"--zero {max(found)} is not a ZeRO stage. Use 0, 1, 2 or 3.")
         most, unit = (2 * MAX_BLOCKS, "chunks") if name in ("pp", "vpp") else (MAX_DEVICES, "devices")
         if name in ("nodes", "tp", "cp", "ep", "etp", "dp", "pp", "vpp"):
-            check_limit(option(name), max(found, default=0), most, unit)
+            check_limit(option_name(name), max(found, default=0), most, unit)
         return found
 
     def size(self, name: str) -> int | None:
         found = self.sizes(name)
         if len(found) > 1:
             raise InputError(
-                f"{option(name)} takes one value here, not {len(found)}. Only search takes a list."
+                f"{option_name(name)} takes one value here, not {len(found)}. Only search takes a list."
             )
         return found[0] if found else None
 
@@ -110,7 +111,8 @@ class PlanRequest:
         if text in _RECOMPUTE_MODES or not re.search(r"[a-z]", text):
             return text if text in _RECOMPUTE_MODES else None
         raise InputError(
-            f"Unknown --recompute {self.recompute!r}. Use {', '.join(_RECOMPUTE_MODES)} or a number of layers."
+            f"Unknown --recompute {self.recompute!r}. Use {', '.join(_RECOMPUTE_MODES)} or a "
+            "number of layers."
         )
 
     @property
@@ -142,7 +144,7 @@ class PlanRequest:
             recompute=self.recompute_mode or (str(counts[0]) if counts else "auto"),
             overlap=bool(self.overlap),
             alternatives=self._number_or_all("alternatives", Space.alternatives, least=0),
-            keep=self._number_or_all("keep", Space.keep, least=1),
+            keep="auto" if self.keep in (None, "auto") else self._number_or_all("keep", None, least=1),
             **pins,
         )
 
@@ -153,7 +155,7 @@ class PlanRequest:
             return default if value is None else None
         if not re.fullmatch(r"[0-9]{1,9}", text) or int(text) < least:
             raise InputError(
-                f"{option(name)} {value!r} is neither all nor a whole number of at least {least}."
+                f"{option_name(name)} {value!r} is neither all nor a whole number of at least {least}."
             )
         return int(text)
 
@@ -161,10 +163,6 @@ class PlanRequest:
         """The options that were given, as plain JSON values."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return {name: _plain(value) for name, value in values.items() if value is not None and value != {}}
-
-
-def option(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _plain(value: object) -> object:

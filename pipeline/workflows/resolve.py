@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from pipeline.accuracy.defaults import calibrated, calibration_warnings, default_efficiency, default_runtime
 from pipeline.analytic.flops import step_flops
+from pipeline.report.command_line import option_name
 from pipeline.spec.curves import Curves
 from pipeline.spec.device import Device
 from pipeline.spec.efficiency import Efficiency
@@ -25,7 +26,7 @@ from pipeline.store.profiles import find_profile, load_curves
 from pipeline.store.store import Store
 from pipeline.workflows import network
 from pipeline.workflows.catalog import find_device, find_model, images_from_options, preset_model
-from pipeline.workflows.request import PlanRequest, option
+from pipeline.workflows.request import PlanRequest
 
 if TYPE_CHECKING:
     from pipeline.launch.job import ScriptJob
@@ -100,7 +101,7 @@ def _read_script(request: PlanRequest) -> "ScriptJob | None":
 def _required(name: str, value: T | None, script: "ScriptJob | None", example: str) -> T:
     if value is None:
         why = f" {script.missing[name]}" if script and name in script.missing else ""
-        raise InputError(f"Give {option(name)}, as {option(name)} {example}.{why}")
+        raise InputError(f"Give {option_name(name)}, as {option_name(name)} {example}.{why}")
     return value
 
 
@@ -149,7 +150,8 @@ def _estimated(
 
     if request.model is None and script is None:
         raise InputError(
-            "Say what to plan: --profile NAME, or --model M --device D --seq-len N, or --script FILE --device D."
+            "Say what to plan: --profile NAME, or --model M --device D --seq-len N, or "
+            "--script FILE --device D."
         )
     model = find_model(request.model) if request.model else script.model if script else None
     model = _required("model", model, script, "llama3-70b")
@@ -247,7 +249,7 @@ def _check_kernels(
         asked, had = getattr(request, name), getattr(info, name, None)
         if asked is not None and str(asked).lower() != str(had).lower():
             raise InputError(
-                f"{option(name)} is for estimates: the profile {info.name} was made with its own."
+                f"{option_name(name)} is for estimates: the profile {info.name} was made with its own."
             )
     if script and script.dtype != info.dtype:
         notes.append(f"The script trains in {script.dtype}, but is priced in the profile's {info.dtype}.")
@@ -311,7 +313,8 @@ def _memory_limit(request: PlanRequest, source: _Source, runtime: Runtime, neede
     if memory_bytes and (limit_bytes := runtime.allocatable_bytes(memory_bytes)) > 0:
         outside = runtime.outside_torch_bytes
         notes.append(
-            f"The memory limit is the device's {memory_bytes / GIB:.1f} GiB less a reserve: {outside / GIB:.1f} GiB "
+            f"The memory limit is the device's {memory_bytes / GIB:.1f} GiB less a reserve: "
+            f"{outside / GIB:.1f} GiB "
             f"outside torch and {(memory_bytes - outside - limit_bytes) / GIB:.1f} GiB of allocator slack."
         )
         return limit_bytes

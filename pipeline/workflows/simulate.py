@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pipeline.curves.blocks import Gap
 from pipeline.search import legality
 from pipeline.search.advice import assumptions
+from pipeline.search.chain import level_split
 from pipeline.search.cost import price, with_least_recompute
 from pipeline.search.cost_model import CostModel
 from pipeline.spec.efficiency import Efficiency
@@ -100,7 +101,7 @@ def spelled_strategy(
 
 
 def _setting(model: CostModel, request: PlanRequest, old: Layout | None, micro_batch: int) -> Setting:
-    """Sequence parallelism and the expert tp follow Megatron's defaults, unless only the other is possible."""
+    """sp and etp follow Megatron's defaults, unless only the other is possible."""
     tp, cp, ep = (request.size(axis) or getattr(old, axis, 1) for axis in ("tp", "cp", "ep"))
     wanted = request.sp if request.sp is not None else (old.sp if old and old.tp > 1 else None)
     sp_choices = [False] if tp == 1 else [wanted] if wanted is not None else [False, True]
@@ -123,18 +124,13 @@ def _split(given: Sequence[int], layout: Layout, layers: int, notes: list[str]) 
     if not given:
         if chunks > layers + 2:
             raise InputError(f"{layers} layers cannot fill pp {layout.pp} x vpp {layout.vpp} chunks.")
-        each, spare = divmod(layers, chunks)
-        # The ends also hold the embedding and the head, so they are the last to get a spare layer.
-        fuller = set([*range(chunks - 2, -1, -1)][:spare])
-        split = tuple(each + (chunk in fuller) for chunk in range(chunks))
-        if spare:
-            notes.append(
-                f"{layers} layers do not split evenly; see --layers-per-stage to choose another split."
-            )
-        return split
+        if layers % chunks:
+            notes.append(f"{layers} layers do not split evenly; --layers-per-stage chooses another split.")
+        return level_split(layers, chunks)
     if len(given) != chunks:
         raise InputError(
-            f"--layers-per-stage has {len(given)} entries, but pp {layout.pp} x vpp {layout.vpp} needs {chunks}: "
+            f"--layers-per-stage has {len(given)} entries, but pp {layout.pp} x vpp "
+            f"{layout.vpp} needs {chunks}: "
             "one per chunk, in model order."
         )
     if sum(given) != layers:
@@ -173,7 +169,8 @@ def _count_for(stage: int, rerun: int, chunks: Sequence[int]) -> int:
     totals = [sum(min(count, layers) for layers in chunks) for count in range(max(chunks) + 1)]
     if rerun not in totals and rerun < totals[-1]:
         raise InputError(
-            f"--recompute: stage {stage} cannot rerun {rerun} layers. One count applies to each of its chunks, "
+            f"--recompute: stage {stage} cannot rerun {rerun} layers. One count applies to "
+            "each of its chunks, "
             f"so it can rerun {', '.join(map(str, totals))}."
         )
     return totals.index(min(rerun, totals[-1]))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from pipeline.accuracy.defaults import default_kernels
 from pipeline.analytic.estimate import choose_dtype, choose_kernels, estimate_profile
 from pipeline.analytic.settings import default_settings, setting_fault
-from pipeline.search.layouts import divisors
+from pipeline.spec.checks import divisors
 from pipeline.spec.device import Device
 from pipeline.spec.efficiency import Efficiency
 from pipeline.spec.model import Model

@@ -1,4 +1,4 @@
-"""Figures that no split of a layout can beat. They decide what is worth solving, and never drop a better plan."""
+"""Figures that no split of a layout can beat. They decide what is worth solving."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from pipeline.search.chain import Floats, Ints
 from pipeline.search.figures import Figure, LayoutCosts, Total
-from pipeline.search.load import over_laps
+from pipeline.search.load import over_laps, stalled_s
 
 _SLACK = 1 - 1e-9
 """Keeps a bound below the exact figure despite rounding."""
@@ -26,7 +26,9 @@ class Bounds(NamedTuple):
 class Relaxed:
     """Each layout made easier: only its bulkiest layers count for memory, each as the leanest among them."""
 
-    def __init__(self, costs: LayoutCosts) -> None:
+    def __init__(self, costs: LayoutCosts, level_chunks: bool) -> None:
+        """`level_chunks` promises that a rank's chunks will be about equal, so that each reruns the count."""
+        self._level_chunks = level_chunks
         self.costs, chain = costs, costs.chain
         figures, totals = costs.figures[:, : chain.layer_kinds], costs.totals[:, : chain.layer_kinds]
         bulk = totals[0, :, Total.STATE_BYTES]
@@ -80,7 +82,9 @@ class Relaxed:
         low, high = self.pinned.min(axis=1).T[..., None], self.pinned.max(axis=1).T[..., None]
         layer, forward_s = self.layer.T[..., None], self.forward_s[:, None]
         # The fullest rank reruns its count, and so does every chunk between the ends, for at least one layer.
-        rerun_s = np.minimum(level, count + max(vpp - 2, 0) * (count > 0)) * forward_s
+        rerun = count + max(vpp - 2, 0) * (count > 0)
+        rerun = np.maximum(rerun, vpp * count - 1) if self._level_chunks else rerun
+        rerun_s = np.minimum(level, rerun) * forward_s
         total_s = total_s + np.maximum(rerun_s, (count > 0) * max(costs.chunks - 2, 0) * forward_s)
         slowest = np.maximum(level * layer[Total.TIME_S] + rerun_s + low[Total.TIME_S], total_s / pp)
         slowest = np.maximum(slowest, high[Total.TIME_S])
@@ -88,6 +92,7 @@ class Relaxed:
         if vpp == 1:
             return np.asarray(total_s + (micro_batches - 1) * slowest + heaviest)
         chunk_s = np.maximum(slowest / vpp, np.ceil(level / vpp) * layer[Total.TIME_S])
+        slowest = np.maximum(slowest, stalled_s(total_s, chunk_s, pp, vpp))
         return np.asarray(micro_batches * slowest + (pp - 1) * chunk_s + heaviest)
 
     def widest(self, step_s: Floats) -> Floats:

@@ -54,7 +54,7 @@ def _tabulate(task: Task) -> Floats:
 
 
 def _least_remaining(stages: Floats, layers: int) -> Floats:
-    """[stage, first layer, figure, row]: the least sum of reruns, and the least largest of the other figures."""
+    """[stage, first layer, figure, row]: the least sum of reruns; of the others, the least maximum."""
     pp, starts, sizes = stages.shape[:3]
     rest = np.full((pp + 1, layers + sizes, *stages.shape[3:]), np.inf)
     rest[pp, layers] = 0

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pipeline.search.chain import Floats, Ints
 from pipeline.search.figures import LayoutCosts, Total
@@ -12,8 +13,9 @@ from pipeline.search.legality import SplitRule
 from pipeline.search.load import PER_STAGE
 from pipeline.search.split import listed
 from pipeline.search.split.bounds import Bounds, Relaxed
-from pipeline.search.split.interleaved import polish, split_by_rank
+from pipeline.search.split.interleaved import split_by_rank
 from pipeline.search.split.mixed import split_mixed
+from pipeline.search.split.polish import polish
 from pipeline.search.split.task import Plans, Task, evaluate, no_plans
 from pipeline.search.split.uniform import split_uniform
 
@@ -43,7 +45,7 @@ class Solver:
 
     @cached_property
     def _relaxed(self) -> Relaxed:
-        return Relaxed(self.costs)
+        return Relaxed(self.costs, level_chunks=not self.exact)
 
     @property
     def exact(self) -> bool:
@@ -91,12 +93,14 @@ class Solver:
         target_s = np.minimum(best.step_s, cutoff_s)
         widths = np.minimum(most, np.maximum(self._relaxed.widest(target_s), 0)[:, None]).astype(np.int64)
         rows, wanted, widths = self._remaining(bounds.step_s < target_s[:, None], counts, widths)
+        if not self.exact:
+            widths = np.minimum(widths, narrow[rows] + narrow[rows] // 4)
         new = (wanted != counts[rows, column[rows]]) | (widths > tried[rows])
         self._try(best, rows[new], wanted[new], widths[new], limit_bytes, cutoff_s)
         best.step_s[best.step_s >= cutoff_s] = np.inf
         return best
 
-    def _remaining(self, promising: np.ndarray, counts: Ints, widths: Ints) -> tuple[Ints, Ints, Ints]:
+    def _remaining(self, promising: NDArray[np.bool_], counts: Ints, widths: Ints) -> tuple[Ints, Ints, Ints]:
         """(layout, count, width) for each column still in the running, the open-ended one spelled out."""
         promising = promising & ((self.count == ANY_COUNT)[:, None] | (np.arange(counts.shape[1]) == 0))
         rows, columns = np.nonzero(promising)
@@ -157,4 +161,4 @@ class Solver:
             self._least,
             layers,
         )
-        polish(task, plan, np.arange(layers + 1) if count[0] == ANY_COUNT else count)
+        polish(task, plan, np.arange(layers - self._least.sum() + 2) if count[0] == ANY_COUNT else count)

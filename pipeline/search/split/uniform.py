@@ -53,7 +53,7 @@ class _Table:
 
     def _drained(self, caps: Ints) -> Ints:
         """[option, row, stage]. Only a stage's first layers are rerun, so it pays to fill the large stages
-        and to drain the small ones. An end that may be empty gains one more, so it is tried first and last."""
+        and to drain the small ones. An end that may be empty gains one more, so it goes first or last."""
         least, big = self.task.least, self.layers + 1
         shifts = np.zeros((1 if least.min() == least.max() else 4, 1, len(least)), np.int64)
         if len(shifts) > 1:

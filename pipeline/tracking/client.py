@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from pipeline.tracking.destination import QUIET_ENVIRONMENT, Destination, TrackingError, without_credentials
 
-GREETING_TIMEOUT_S = 3
+GREETING_TIMEOUT_S = 5
 REQUEST_TIMEOUT_S = 15
 
 _TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"

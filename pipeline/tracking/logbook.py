@@ -50,8 +50,10 @@ class Logbook:
     ) -> Logged:
         """Log a run, and a search's candidates in order."""
         with self._turn(record):
+            # First, since restoring a deleted experiment brings its runs back.
+            experiment_id = self._experiment_id(record.model)
             known = self._find(record)
-            experiment_id = known[0].info.experiment_id if known else self._experiment_id(record.model)
+            experiment_id = known[0].info.experiment_id if known else experiment_id
             parent_id, is_new = self._ensure(record, known, experiment_id)
             new = int(is_new)
             logged = self._candidates(record.key, [experiment_id]) if children else {}

@@ -57,7 +57,7 @@ def _link_curves(curves: Curves) -> dict[str, dict[int, float]]:
     """The step is the size in bytes."""
     series: dict[str, dict[int, float]] = defaultdict(dict)
     for point in sorted(curves.links, key=lambda point: point.ranks):
-        series[f"{point.op}/ranks{point.ranks} nodes{point.nodes}/time_us"][point.bytes] = point.time_us
+        series[f"links/{point.op} ranks{point.ranks} nodes{point.nodes} time_us"][point.bytes] = point.time_us
     return series
 
 

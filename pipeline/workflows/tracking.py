@@ -1,9 +1,8 @@
 """Keeps MLflow up with the store. The store is the record, so a failure here never costs a result."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -109,8 +108,6 @@ def work(home: str) -> None:
     from pipeline.tracking.destination import find_destination
     from pipeline.tracking.sync import log_search
 
-    with suppress(AttributeError, OSError):
-        os.nice(10)
     store = Store(Path(home))
     for search_id in take_queued(find_destination(store.home)):
         with _or_warn(store, f"stagewise track {search_id}") as opening, opening as logbook:

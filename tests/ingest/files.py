@@ -24,7 +24,8 @@ def native_folder(folder, **changes):
     }
     (folder / "profile.json").write_text(json.dumps(info | changes))
     rows = [
-        f"{name},{tp},{size},2048,{1225.5 * size / tp},{2451.25 * size},8388608,{50384896 // tp},{4096 * size}"
+        f"{name},{tp},{size},2048,{1225.5 * size / tp},{2451.25 * size},8388608,"
+        f"{50384896 // tp},{4096 * size}"
         for name, _, _ in blocks
         for tp in (1, 2)
         for size in (1, 2, 4)

@@ -10,7 +10,9 @@ from tests.ingest.files import nccl_log
 
 FIVE = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv")
 TIMES = {2**20: 40.5, 2**30: 4000.25}
-HCCL = "data_size(Bytes): | aveg_time(us): | alg_bandwidth(GB/s): | check_result:\n8192 | 764.55 | 0.01 | success\n"
+HCCL = """data_size(Bytes): | aveg_time(us): | alg_bandwidth(GB/s): | check_result:
+8192              | 764.55         | 0.01                 | success
+"""
 
 
 def read(path, text=None, **hints):

@@ -1,0 +1,188 @@
+import csv
+import os
+import re
+import socket
+import subprocess
+import sys
+from datetime import datetime
+
+import pytest
+
+from pipeline.spec.errors import InputError
+from pipeline.spec.run import MeasuredRun, Measurement, RunSetup
+from pipeline.tracking.client import connect
+from pipeline.tracking.destination import Destination
+from pipeline.tracking.records import RunRecord
+from pipeline.workflows import tracking
+from pipeline.workflows.runs import ingest_runs
+from pipeline.workflows.tracking import check_track, track_records, track_search
+from tests.store.values import add_profile, add_search
+from tests.tracking.runs import ROOT, add_small_search, logged_ranks, logged_runs
+
+
+def test_what_a_search_looks_like_in_mlflow(store):
+    origin = {
+        "cluster": "east",
+        "device": "h100",
+        "framework_version": "0.16",
+        "tags": {"a (b)/../": "'; drop"},
+    }
+    profile_id, profile = add_profile(store, "<script>", model="o'brien 50%", **origin)
+    search = add_search(store, profile_id, profile, candidates=12, tags={"mlflow.parentRunId": "x"})
+    track_search(store, search.search_id, "all")
+    assert logged_ranks(store, search) == list(range(1, 13))
+    runs, best = logged_runs(store, kind="candidate"), search.result.candidates[0]
+    assert [run.data.metrics["rank"] for run in runs] == list(range(1, 13)), "the default order is best first"
+    first = runs[0]
+    assert first.info.run_name == "tp2 sp pp2 dp4 mb1 zero1 recompute-1"
+    assert {"tp": "2", "layers_per_stage": "32,32"}.items() <= first.data.params.items()
+    assert first.data.metrics["step_time_s"] == best.step_time_s
+    assert first.data.metrics["peak_memory_bytes"] == best.peak_memory_bytes
+    assert {
+        "cluster": "east",
+        "device": "h100",
+        "framework_version": "0.16",
+    }.items() <= first.data.tags.items()
+    assert "'; drop" in first.data.tags.values()
+    assert "--tensor-model-parallel-size 2" in first.data.tags["launch_flags"]
+    assert ["launch_flags" in run.data.tags for run in runs] == [True] * 10 + [False] * 2
+
+    [parent], [profile_run] = logged_runs(store, kind="search"), logged_runs(store, kind="profile")
+    with connect(Destination(store.home)) as client:
+        assert client.get_experiment(parent.info.experiment_id).name == "stagewise/o'brien 50%"
+        per_stage = client.get_metric_history(first.info.run_id, "stage_memory_bytes")
+        curve = client.get_metric_history(profile_run.info.run_id, "layer/tp1 seq2048/backward_us")
+    assert {each.step: each.value for each in per_stage} == {s.stage: s.memory_bytes for s in best.stages}
+    assert {each.step: each.value for each in curve} == {1: 2000, 2: 4000}
+    artifacts = store.home / "artifacts" / parent.info.run_id / "artifacts"
+    with (artifacts / "candidates.csv").open() as file:
+        times = [float(row["step_time_s"]) for row in csv.DictReader(file)]
+    assert times == [candidate.step_time_s for candidate in search.result.candidates]
+    assert search.search_id in (artifacts / "report.html").read_text("utf-8")
+
+
+def test_track_completes_what_was_left_and_adds_nothing_twice(store, cli):
+    search = add_small_search(store, 5)
+    track_search(store, search.search_id, "none")
+    assert logged_runs(store) == []
+    track_search(store, search.search_id, "2")
+    assert logged_ranks(store, search) == [1, 2]
+    assert "3 candidates are not logged" in cli("track", "--status").out
+    assert cli("track", "last", "--json").json["new_runs"] == 3
+    again = cli("track", "--json").json
+    assert (again["new_runs"], again["searches"][0]["logged"]) == (0, 5)
+    assert logged_ranks(store, search) == [1, 2, 3, 4, 5]
+
+
+def test_one_background_process_logs_the_rest_and_ends(store, monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(tracking, "AT_ONCE", 2)
+    (tmp_path / "pipeline.py").write_text("raise SystemExit('a module of the user, with our name')")
+    monkeypatch.chdir(tmp_path)
+    search = add_small_search(store, 5)
+    track_search(store, search.search_id)
+    said = capsys.readouterr().err
+    assert "Logged 2 of 5" in said
+    assert os.waitpid(int(re.search(r"pid (\d+)", said)[1]), 0)[1] == 0
+    assert logged_ranks(store, search) == [1, 2, 3, 4, 5]
+
+
+def test_a_measured_run_shows_on_its_candidate(store, cli, tmp_path):
+    search = add_small_search(store)
+    track_search(store, search.search_id, "1")
+    table = tmp_path / "run.csv"
+    table.write_text(
+        "devices,seq_len,global_batch,micro_batch,tp,pp,dp,step_time_s\n16,2048,64,1,2,2,4,1.5\n"
+    )
+    cli("ingest", table, "--candidate", "last:3", "--track", "1")
+    assert logged_ranks(store, search) == [1, 3]
+    ingest_runs(store, [MeasuredRun(RunSetup(tp=2), Measurement("ok", 1.25, 2**30))], candidate="last:1")
+    cli("track", "--best", 1)
+    first, third = (run.data.metrics for run in logged_runs(store, kind="candidate"))
+    assert (first["measured_step_time_s"], first["measured_peak_memory_bytes"]) == (1.25, 2**30)
+    assert third["measured_over_predicted"] == pytest.approx(1.5 / 1.2)
+
+
+def test_corrected_labels_update_the_same_run(store, cli):
+    add_profile(store, cluster="east")
+    cli("track")
+    cli("label", "profile", "tiny", "--cluster", "west", "--model", "renamed")
+    cli("track")
+    assert [run.data.tags["cluster"] for run in logged_runs(store)] == ["west"]
+
+
+def test_a_deleted_experiment_is_restored(store, cli):
+    search = add_small_search(store)
+    cli("track")
+    with connect(Destination(store.home)) as client:
+        client.delete_experiment(client.get_experiment_by_name("stagewise/gpt").experiment_id)
+    assert "restored" in cli("track").err
+    assert logged_ranks(store, search) == [1, 2, 3]
+
+
+def test_a_search_in_which_nothing_fits_is_one_run(store):
+    search = add_small_search(store, 0)
+    track_search(store, search.search_id)
+    assert [run.data.tags["best_strategy"] for run in logged_runs(store, kind="search")] == ["nothing fits"]
+
+
+def test_a_plain_record_is_logged_once_and_a_failed_artifact_is_tried_again(store, capsys):
+    texts = iter([None, "{}"])
+    record = RunRecord(
+        "inference", "k'1", "m", "name", datetime(2026, 3, 1), {"long": "x" * 9000}, {"nan": float("nan")},
+        artifacts={"a.json": lambda: next(texts).strip()},
+    )  # fmt: skip
+    links = {track_records(store, [record], "all", ui="/ui") for _ in range(3)}
+    [run] = logged_runs(store)
+    assert links == {f"/ui/#/experiments/1/runs/{run.info.run_id}?workflowType=machine_learning"}
+    assert (run.info.status, run.data.metrics) == ("FINISHED", {})
+    assert capsys.readouterr().err.count("a.json of inference k'1 is not logged") == 1
+
+
+@pytest.mark.parametrize(("listens", "message"), [(False, "cannot be reached"), (True, "does not answer")])
+def test_a_dead_or_silent_server_costs_a_warning(store, cli, monkeypatch, capsys, listens, message):
+    search = add_small_search(store)
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1")
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        if listens:
+            server.listen()
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:secret@127.0.0.1:{server.getsockname()[1]}")
+        assert track_search(store, search.search_id) is None
+        warning = " ".join(capsys.readouterr().err.split())
+        assert message in warning and f"stagewise track {search.search_id}" in warning
+        assert "secret" not in warning + cli("track", code=1).err
+
+
+def test_a_damaged_database_says_how_to_rebuild_it(store, cli):
+    search = add_small_search(store)
+    (store.home / "mlflow.db").write_text("not a database" * 100)
+    assert "Delete it" in cli("track", code=1).err
+    assert track_search(store, search.search_id) is None
+
+
+@pytest.mark.parametrize("mode", ["some", "-1", "1.5"])
+def test_a_bad_mode(mode):
+    with pytest.raises(InputError, match="--track"):
+        check_track(mode)
+
+
+def test_logging_at_home_opens_no_connection(store):
+    """Outside CI and pytest, where MLflow's telemetry is on unless it is turned off."""
+    search = add_small_search(store)
+    program = f"""
+import os, sys
+def refuse(event, arguments):
+    if event in ("socket.connect", "socket.getaddrinfo"):
+        print("network:", arguments[1:], flush=True)
+        os._exit(9)
+sys.addaudithook(refuse)
+from pipeline.store.store import Store
+from pipeline.workflows.tracking import track_search
+track_search(Store(), {search.search_id!r})
+from mlflow.telemetry import get_telemetry_client
+assert get_telemetry_client() is None
+assert not [name for name in os.environ if name.startswith("MLFLOW_")]
+"""
+    plain = {name: os.environ[name] for name in ("PATH", "STAGEWISE_HOME")}
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=plain, check=True)
+    assert logged_ranks(store, search) == [1, 2, 3]

@@ -27,7 +27,7 @@ def curves(
 ) -> None:
     """Show a profile's cost curves, with each point's spread and what it rests on.
 
-    Example: stagewise curves demo --block layer --micro-batch 3
+    Example: stagewise curves demo-old --block layer --tp 8
     """
     from pipeline.report.curves import curves_json, print_curves
     from pipeline.report.terminal import notice, print_json

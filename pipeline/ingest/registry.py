@@ -9,11 +9,12 @@ from pipeline.ingest import aceso, link_benchmarks, native, tinker
 from pipeline.ingest.inference_runs import looks_like_inference_runs, read_inference_runs
 from pipeline.ingest.megatron_log import read_log
 from pipeline.ingest.megatron_log_scan import has_log_marks
-from pipeline.ingest.reader import Hints, Reader
+from pipeline.ingest.reader import Hints, Reader, files_in
 from pipeline.ingest.runs_csv import looks_like_runs, read_runs
 from pipeline.ingest.table import find_header
 from pipeline.ingest.text import HEAD_BYTES, read_head
 from pipeline.spec.errors import InputError
+from pipeline.spec.limits import MAX_LOG_BYTES, check_limit
 from pipeline.spec.run import MeasuredRun
 from pipeline.spec.units import MIB
 
@@ -37,9 +38,8 @@ def _notifying(
 def _is_log(file: Path) -> bool:
     """NCCL's and the launcher's chatter can push a log's first mark far down."""
     head = read_head(file)
-    return has_log_marks(head) or (
-        len(head) > HEAD_BYTES // 2 and has_log_marks(read_head(file, _LOG_HEAD_BYTES))
-    )
+    is_long_text = len(head) > HEAD_BYTES // 2 and "\0" not in head and file.suffix.lower() != ".csv"
+    return has_log_marks(head) or (is_long_text and has_log_marks(read_head(file, _LOG_HEAD_BYTES)))
 
 
 _LOG = Reader("Megatron log", _is_log, _notifying(read_log))
@@ -85,12 +85,15 @@ def _of_file(file: Path) -> Source | None:
 
 def _of_named_file(file: Path) -> Source:
     head = read_head(file)
+    check_limit(str(file), file.stat().st_size, MAX_LOG_BYTES, "bytes")
     if source := _of_file(file):
         return source
     if not head.strip():
         raise InputError(f"{file} is empty.")
     # A shell pattern such as profile/* also names the files that go with a profile's main table.
-    if owners := {source for source in _in_files(list(file.parent.iterdir()))[0] if _owns(source, file)}:
+    if owners := {
+        source for source in _in_files(list(files_in(file.parent).values()))[0] if _owns(source, file)
+    }:
         return min(owners, key=lambda source: source.path)
     raise InputError(f"{file} is in no known format. {_FORMATS}")
 
@@ -122,7 +125,7 @@ def _in_folder(top: Path, notify: Callable[[str], None]) -> Iterator[Source]:
     if unread:
         names = [str(file.relative_to(top)) for file in unread[:_MOST_NAMED]]
         more = f" and {len(unread) - _MOST_NAMED:,} more" if len(unread) > _MOST_NAMED else ""
-        notify(f"Left out of {top}, as in no known format: {', '.join(names)}{more}.")
+        notify(f"Left out of {top}, as unreadable or in no known format: {', '.join(names)}{more}.")
 
 
 def _in_files(files: Sequence[Path]) -> tuple[list[Source], list[Path]]:

@@ -3,6 +3,7 @@
 import codecs
 import json
 import re
+import sys
 import tomllib
 import unicodedata
 from collections.abc import Iterator
@@ -95,8 +96,8 @@ def read_text(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> str:
 
 
 def read_head(path: Path, size: int = HEAD_BYTES) -> str:
-    """The start of a file, to recognise its format by."""
-    with open_text(path, MAX_LOG_BYTES) as stream:
+    """The start of a file of any size, to recognise its format by."""
+    with open_text(path, sys.maxsize) as stream:
         return without_colours(UNDECODED.sub("\ufffd", stream.read(size)))
 
 
@@ -120,10 +121,14 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         document = json.loads(text)
     except json.JSONDecodeError as error:
-        raise InputError(
-            f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
-            "JSON allows no comments and no comma after the last item."
-        ) from None
+        is_cut = text.lstrip().startswith("{") and text.count("{") > text.count("}")
+        cause = (
+            "The file ends early: it looks cut short. Copy or download it again."
+            if is_cut
+            else "JSON allows no comments and no comma after the last item."
+        )
+        place = f"{path}, line {error.lineno}, column {error.colno}"
+        raise InputError(f"{place}: not valid JSON ({error.msg}). {cause}") from None
     except (RecursionError, ValueError):
         raise InputError(f"{path} nests too deeply, or holds a number too long to read.") from None
     if not isinstance(document, dict):

@@ -2,6 +2,7 @@
 
 import http.client
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -70,7 +71,9 @@ def _stop(server: subprocess.Popen[bytes]) -> None:
     try:
         server.wait(timeout=15)
     except subprocess.TimeoutExpired:
-        server.kill()
+        # MLflow passes this on, and uvicorn then drops its connections. A kill would leave uvicorn running.
+        server.send_signal(signal.SIGINT)
+        server.wait()
 
 
 def _free_port(host: str, wanted: int | None) -> int:

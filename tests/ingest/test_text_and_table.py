@@ -133,7 +133,13 @@ def test_text_in_any_unicode_encoding(tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [('{"a": 1,\n}', "line [12]"), ("[1]", "one JSON object"), ("[" * 10**5, "nests")]
+    ("text", "message"),
+    [
+        ('{"a": 1,\n}', "line [12]"),
+        ('{"a": {"b": 1}', "cut short"),
+        ("[1]", "one JSON object"),
+        ("[" * 10**5, "nests"),
+    ],
 )
 def test_bad_json(tmp_path, text, message):
     (tmp_path / "a.json").write_text(text)

@@ -44,7 +44,7 @@ def demo(track: options.Track = None, as_json: options.Json = False, home: optio
     step("\n4. A new version is slower. Where?\n")
     comparisons = compare(store, [example.OLD, example.NEW], candidate=f"{search.search_id}:1")
     if as_json:
-        print_json({**search_json(search), "comparison": comparisons_json(comparisons)})
+        print_json({**search_json(search), "comparison": comparisons_json(comparisons, None)})
     else:
         print_comparisons(comparisons)
     step(f"\nTry next:\n{_NEXT}")

@@ -69,7 +69,8 @@ def train(folder, what):
     """Each rank's results. For memory, glibc is told to hand every freed tensor back to the kernel."""
     environment = os.environ | QUIET | ({"MALLOC_MMAP_THRESHOLD_": "16384"} if what == "memory" else {})
     script = Path(__file__).with_name("train_plans.py")
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    launcher += ["--nproc-per-node", "2"]
     subprocess.run([*launcher, script, folder / "job.json", what], env=environment, check=True)
     return [json.loads((folder / f"{what}-{rank}.json").read_text()) for rank in (0, 1)]
 

@@ -1,6 +1,6 @@
 """Checks the estimated activation bytes of full-size layers against traces with fake tensors.
 
-The estimate describes Megatron with fused kernels, and a trace describes transformers' unfused layers. So each
+The estimate describes Megatron with fused kernels, and a trace transformers' unfused layers. So each
 layer is traced twice: as it is, and with each group of ops that Megatron fuses made to keep only its inputs.
 """
 

@@ -29,8 +29,8 @@ def initialize_megatron():
     assert len(flags) == len(set(flags)), flags
     parser = argparse.ArgumentParser(allow_abbrev=False)
     for name in (
-        "num-layers", "hidden-size", "ffn-hidden-size", "num-attention-heads", "num-query-groups", "seq-length",
-        "vocab-size", "num-experts", "moe-router-topk", "micro-batch-size", "global-batch-size",
+        "num-layers", "hidden-size", "ffn-hidden-size", "num-attention-heads", "num-query-groups",
+        "seq-length", "vocab-size", "num-experts", "moe-router-topk", "micro-batch-size", "global-batch-size",
         "tensor-model-parallel-size", "pipeline-model-parallel-size",
     ):  # fmt: skip
         parser.add_argument(f"--{name}", type=int)

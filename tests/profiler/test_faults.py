@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -39,8 +40,10 @@ class Bench:
         self.options += ["--seq-len", "8,16", "--micro-batch", "1,2", "--repeats", str(REPEATS), "--no-links"]
         self.set_faults({})
 
-    def set_faults(self, faults):
-        (self.folder / "faults.json").write_text(json.dumps({f"layer tp1 {k}": v for k, v in faults.items()}))
+    def set_faults(self, faults, tp=1):
+        (self.folder / "faults.json").write_text(
+            json.dumps({f"layer tp{tp} {k}": v for k, v in faults.items()})
+        )
         for name in ("built.txt", "hanging"):
             (self.folder / name).unlink(missing_ok=True)
 
@@ -154,3 +157,35 @@ def test_an_interrupted_sweep_leaves_no_process_and_resumes(bench, cli, home, mo
     document = cli(*bench.options, "--devices", 1, "--json").json
     assert (document["resumed_points"], len(bench.built()), lost_points(document)) == (5, 11, {})
     assert not any((home / "sweeps").iterdir())
+
+
+def test_the_one_file_on_two_slurm_nodes_outlives_a_worker_on_the_second(bench, cli):
+    program = bench.folder / "worker.py"
+    # With one rank a node, only a block at tp 2 reaches the second node.
+    cli(*bench.options, "--links", "--tp", 2, "--no-sp", "--write-worker", program)
+    bench.set_faults({"mb2 seq8": "hang"}, tp=2)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    shared = {"SLURM_STEP_ID": 0, "SLURM_JOB_ID": 1, "SLURM_NTASKS": 2, "SLURM_NNODES": 2, "SLURM_LOCALID": 0}
+    shared |= {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": 1,
+    }
+    nodes = [
+        subprocess.Popen(
+            [sys.executable, program, "--output", bench.folder / f"node{rank}"],
+            env=os.environ | {name: str(value) for name, value in (shared | {"SLURM_PROCID": rank}).items()},
+        )
+        for rank in (0, 1)
+    ]
+    wait_until(lambda: (bench.folder / "hanging").exists())
+    os.kill(int((bench.folder / "hanging").read_text()), signal.SIGKILL)
+    assert [node.wait(timeout=300) for node in nodes] == [0, 0]
+    profile = read_folder(bench.folder / "node0")
+    lost = [sample for sample in profile.samples if sample.cost is None]
+    assert [(sample.block, sample.micro_batch, sample.seq_len) for sample in lost] == [("layer", 2, 8)]
+    assert "rank 1 was killed by signal 9" in (bench.folder / "node0" / "blocks.csv").read_text()
+    assert {(link.ranks, link.nodes) for link in profile.links} == {(2, 2)}

@@ -40,11 +40,11 @@ TUNING = {
 }
 SCRIPT = f"""
 torchrun --nproc_per_node 8 --nnodes 1 pretrain_gpt.py $STYLE \\
-    --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --num-layer-list 1,3 --sequence-parallel \\
+    --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --num-layer-list 1,3 \\
     --num-layers 4 --hidden-size 64 --ffn-hidden-size 128 --num-attention-heads 4 --vocab-size 256 \\
     --group-query-attention --num-query-groups 2 --swiglu --disable-bias-linear --normalization RMSNorm \\
-    --position-embedding-type rope --seq-length {SEQ_LEN} --micro-batch-size 4 --global-batch-size 64 --bf16 \\
-    --recompute-granularity selective --load checkpoints --save checkpoints
+    --position-embedding-type rope --seq-length {SEQ_LEN} --micro-batch-size 4 --global-batch-size 64 \\
+    --bf16 --sequence-parallel --recompute-granularity selective --load checkpoints --save checkpoints
 """
 LAYER_PARAMETERS = 64 * (64 + 2 * 32) + 64 * 64 + 3 * 64 * 128 + 2 * 64
 
@@ -102,8 +102,8 @@ def test_each_row(cli, tmp_path, monkeypatch, log, version, tune):
 def test_a_model_without_a_script_on_two_ranks(cli, tmp_path, log):
     checkout = write_checkout(tmp_path / "checkout", LAYOUTS["2.3.0"])
     cli("profile", "--model", model_folder(tmp_path, MOE), "--seq-len", SEQ_LEN, "--framework", "mindspeed",
-        "--framework-version", "2.3.0", "--framework-path", checkout, "--tp", 2, "--etp", 2, "--micro-batch", 1,
-        "--repeats", REPEATS, "--no-links", "--output", tmp_path / "out")  # fmt: skip
+        "--framework-version", "2.3.0", "--framework-path", checkout, "--tp", 2, "--etp", 2,
+        "--micro-batch", 1, "--repeats", REPEATS, "--no-links", "--output", tmp_path / "out")  # fmt: skip
     costs = check_contract(tmp_path / "out", "mindspeed")
     assert costs["moe_layer", Setting(2, True, etp=2), 1].expert_weight_bytes == 4 * 3 * 64 * 64 * 4
 

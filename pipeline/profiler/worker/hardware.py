@@ -16,6 +16,8 @@ import torch
 
 _BACKENDS = {"cuda": "nccl", "npu": "hccl", "cpu": "gloo"}
 _TORCH_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_HOST_SHARE = 0.8
+"""Of the free memory, for all CPU ranks together."""
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc|ALLOC_FAILED", re.IGNORECASE)
 
 
@@ -40,6 +42,14 @@ def _proc_field(file: str, name: str) -> str | None:
         match = re.search(rf"^{name}\s*:\s*(.+?)(?: kB)?$", Path("/proc", file).read_text(), re.MULTILINE)
         return match[1] if match else None
     return None
+
+
+def _free_host_bytes() -> int:
+    """What the machine, and the container if there is one, can still give."""
+    free_bytes = int(_proc_field("meminfo", "MemAvailable") or 2**52) * 1024
+    with contextlib.suppress(OSError, ValueError):
+        free_bytes = min(free_bytes, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free_bytes
 
 
 class Hardware:
@@ -94,7 +104,8 @@ class Hardware:
         used_kib = _proc_field("self/status", "VmData")
         _, hard = resource.getrlimit(resource.RLIMIT_DATA)
         if used_kib and hard == resource.RLIM_INFINITY:
-            allowed = int(used_kib) * 1024 + (limit_bytes or self.memory_bytes)
+            share_bytes = int(_HOST_SHARE * _free_host_bytes()) // self.ranks_per_node
+            allowed = int(used_kib) * 1024 + min(limit_bytes or share_bytes, share_bytes)
             resource.setrlimit(resource.RLIMIT_DATA, (allowed, hard))
 
     def mark(self) -> Any:

@@ -101,7 +101,7 @@ class Rank:
         torch.manual_seed(0)
         if isinstance(first, Point):
             adapter.start(first)
-            # torch loads this at first use, which would count against the first point's time and memory limit.
+            # torch loads this at first use, which would count against a point's timeout and memory limit.
             importlib.import_module("torch._dynamo")
         gc.freeze()  # Collections between points then skip the libraries' objects.
         return adapter

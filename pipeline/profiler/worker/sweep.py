@@ -83,9 +83,10 @@ class Sweep:
         self.adapter = find_adapter(plan.framework)
         refused = refusals(plan, team)
         self.tasks: list[Task] = [point for point in plan.points() if point not in refused]
-        for block in set(plan.settings) - {point.block for point in plan.points() if point not in refused}:
-            reason = next(reason for point, reason in refused.items() if point.block == block)
-            raise SweepError(f"The block {block} cannot be measured: {reason}.")
+        for block in plan.settings:
+            own = [point for point in plan.points() if point.block == block]
+            if all(point in refused for point in own):
+                raise SweepError(f"The block {block} cannot be measured: {refused[own[0]]}.")
         if plan.links:
             self.tasks += plan_transfers(team.ranks, team.per_node, team.kind, plan.memory_limit_bytes)
         if not self.tasks:

@@ -140,6 +140,15 @@ class TorchBlock:
         )
         return hidden.triu(1) + hidden.tril(-window) if window else hidden.triu(1)
 
+    def _rotation(self) -> tuple[Any, Any]:
+        width = self.shape.mla["qk_rope_head_dim"] if self.shape.mla else self.shape.head_dim
+        speeds = 1e4 ** (-torch.arange(0, width, 2) / width)
+        angles = torch.arange(self.tokens).view(1, -1, 1) * speeds.repeat(2)
+        cos, sin = (
+            part.to(self.hardware.device, self.hardware.dtype) for part in (angles.cos(), angles.sin())
+        )
+        return cos, sin
+
     def layer(self) -> Workload:
         shape, layer = self.shape, self._made(self._local_layer)
         attention, experts = layer.self_attn.core, layer.mlp.experts.local if shape.experts else None
@@ -148,8 +157,7 @@ class TorchBlock:
             drop = torch.nn.Dropout(shape.hidden_dropout)
             layer.self_attn.register_forward_hook(lambda _, __, output: (drop(output[0]), None))
             layer.mlp.register_forward_hook(lambda _, __, output: drop(output))
-        angles = self._random(1, self.tokens, shape.mla["qk_rope_head_dim"] if shape.mla else shape.head_dim)
-        rotation, mask = (angles.cos(), angles.sin()), self._mask()
+        rotation, mask = self._rotation(), self._mask()
 
         def forward(hidden: Any) -> Any:
             return layer(hidden, attention_mask=mask, position_embeddings=rotation)

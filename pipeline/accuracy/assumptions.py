@@ -4,6 +4,7 @@ from bisect import bisect_left
 from typing import TypeVar
 
 from pipeline.accuracy.frameworks import MEGATRON_CORE, Framework
+from pipeline.search.chain import level_split
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_BLOCKS, MAX_DEVICES, check_limit
 from pipeline.spec.model import Experts, LatentAttention, Model
@@ -143,11 +144,11 @@ def assume_strategy(
     if split is None and head_in_layers is not None and chunks == pp > 1:
         split = assumed.fill("layers_per_stage", None, _by_cost(layers, head_in_layers, pp), "even by FLOPs")
     elif split is None:
-        split = even_split(layers, chunks)
+        split = level_split(layers, chunks)
         if layers % chunks:
             assumed["layers_per_stage"] = "even, with the end stages shorter"
     elif len(split) == pp:
-        by_stage = [even_split(count, layout.vpp) for count in split]
+        by_stage = [level_split(count, layout.vpp) for count in split]
         split = tuple(count for lap in zip(*by_stage, strict=True) for count in lap)
     if len(split) != chunks or sum(split) != layers:
         raise InputError(
@@ -155,12 +156,6 @@ def assume_strategy(
             f"but there are {layers} layers and {chunks} chunks."
         )
     return Strategy(layout, split, _recompute_counts(setup.recompute, pp, split))
-
-
-def even_split(layers: int, chunks: int) -> tuple[int, ...]:
-    """The ends also hold the embedding and the head, so they are the last to get a spare layer."""
-    each, spare = divmod(layers, chunks)
-    return tuple(each + (chunks - 1 - spare <= chunk < chunks - 1) for chunk in range(chunks))
 
 
 def _by_cost(layers: int, head_in_layers: float, pp: int) -> tuple[int, ...]:

@@ -55,6 +55,9 @@ class Constants:
             and "attention" in values
         ):
             values["attention"] *= values["older_attention"]
+        if "sharded_sync_scale" in values:
+            # No framework moves its gradients faster than the link.
+            values["sharded_sync_scale"] = max(values["sharded_sync_scale"], 1.0)
         return values | {name: min(values[name], _MOST_SHARE) for name in _SHARES if name in values}
 
     def efficiency(self, device: Device, framework: Framework) -> Efficiency:

@@ -224,7 +224,8 @@ def _hide_sync(figures: Floats, runtime: Runtime, layouts: Layouts, micro_batche
 
 
 def _add_replica_wait(figures: Floats, problem: Problem, layouts: Layouts, micro_batches: Floats) -> None:
-    busy_s = micro_batches * (figures[..., Figure.FORWARD_S] + figures[..., Figure.BACKWARD_S])
+    turns = micro_batches + (layouts.pp - 1) / layouts.vpp
+    busy_s = turns * (figures[..., Figure.FORWARD_S] + figures[..., Figure.BACKWARD_S])
     share = problem.runtime.replica_wait * log2(problem.job.nodes)
     figures[..., Figure.SYNC_S] += share * busy_s * (layouts.dp > 1)
 

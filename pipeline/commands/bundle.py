@@ -54,7 +54,7 @@ def export_(
 
     Example: stagewise bundle export east.zip --cluster east --since 2026-03-01
     """
-    from pipeline.report.listing import count_items, counts_json
+    from pipeline.report.listing import by_kind_json, count_items
     from pipeline.report.terminal import notice, print_json, say
     from pipeline.store.store import Store
     from pipeline.workflows.bundle import export_bundle
@@ -64,7 +64,7 @@ def export_(
     for text in exported.notices:
         notice(text)
     if as_json:
-        print_json({"path": str(exported.path), "exported": counts_json(exported.counts)})
+        print_json({"path": str(exported.path), "exported": by_kind_json(exported.counts)})
     else:
         say(f"Wrote {exported.path}: {count_items(exported.counts)}.")
 

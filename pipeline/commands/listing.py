@@ -52,7 +52,7 @@ def profiles(
     filters = build_filters(model, cluster, device, framework_version, since, until, tags)
     empty = f"No profiles in {store.home}. Add one with stagewise ingest, estimate or profile."
     found = list_profiles(store, filters)
-    _show(found, limit, as_json, profile_json, print_profiles, "No profile matches." if filters else empty)
+    _show(found, limit, as_json, profile_json, print_profiles, _none_match("profile") if filters else empty)
 
 
 def searches(
@@ -90,8 +90,17 @@ def searches(
     empty = f"No searches in {store.home}. Run stagewise search, or stagewise demo."
     found = list_searches(store, filters)
     _show(
-        found, limit, as_json, search_summary_json, print_searches, "No search matches." if filters else empty
+        found,
+        limit,
+        as_json,
+        search_summary_json,
+        print_searches,
+        _none_match("search") if filters else empty,
     )
+
+
+def _none_match(kind: str) -> str:
+    return f"No {kind} matches. A name must match whole, unless it has a *, as in --device 'h100*'."
 
 
 def _show(

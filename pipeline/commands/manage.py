@@ -98,7 +98,7 @@ def delete(
 
     Example: stagewise delete profile old-cluster --with-searches --yes
     """
-    from pipeline.report.listing import count_items, counts_json
+    from pipeline.report.listing import by_kind_json, name_items
     from pipeline.report.terminal import print_json, say
     from pipeline.store.deletion import delete_items
     from pipeline.store.store import Store
@@ -106,13 +106,13 @@ def delete(
 
     store = Store(home)
     selection = plan_deletion(store, kind.value, references, with_searches)
-    counts = {each.name: len(ids) for each, ids in selection.items()}
+    ids = {each.name: chosen for each, chosen in selection.items()}
     if not yes and not sys.stdin.isatty():
-        raise InputError(f"Nothing was deleted. Add --yes to delete {count_items(counts)} for good.")
+        raise InputError(f"Nothing was deleted. Add --yes to delete {name_items(ids)} for good.")
     if not yes:
-        typer.confirm(f"Delete {count_items(counts)} for good?", abort=True, err=True)
+        typer.confirm(f"Delete {name_items(ids)} for good?", abort=True, err=True)
     delete_items(store, selection)
     if as_json:
-        print_json({"deleted": counts_json(counts)})
+        print_json({"deleted": by_kind_json(ids)})
     else:
-        say(f"Deleted {count_items(counts)}.")
+        say(f"Deleted {name_items(ids)}.")

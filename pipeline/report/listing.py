@@ -97,15 +97,24 @@ def count_items(counts: Mapping[str, int]) -> str:
     )
 
 
-def counts_json(counts: Mapping[str, int]) -> dict[str, int]:
-    return {kind.replace(" ", "_"): count for kind, count in counts.items()}
+def name_items(ids: Mapping[str, Sequence[str]]) -> str:
+    """As '2 searches (3fa4c1d2, 90b1e7aa)'."""
+    phrases = []
+    for kind, chosen in ids.items():
+        shown = [each[:SHORT_ID] for each in chosen[:3]] + ["..."] * (len(chosen) > 3)
+        phrases.append(f"{count_items({kind: len(chosen)})} ({', '.join(shown)})")
+    return " and ".join(phrases)
+
+
+def by_kind_json(values: Mapping[str, object]) -> dict[str, object]:
+    return {kind.replace(" ", "_"): value for kind, value in values.items()}
 
 
 def imported_json(path: Path, merged: Sequence[Merged]) -> dict[str, Any]:
     return {
         "path": str(path),
-        "added": counts_json({each.kind: each.added for each in merged}),
-        "already_stored": counts_json({each.kind: each.already_stored for each in merged}),
+        "added": by_kind_json({each.kind: each.added for each in merged}),
+        "already_stored": by_kind_json({each.kind: each.already_stored for each in merged}),
         "relabelled": {item: changes for each in merged for item, changes in each.relabelled.items()},
     }
 

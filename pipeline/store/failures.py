@@ -62,7 +62,9 @@ def damaged_store(path: Path, detail: str) -> StagewiseError:
 def explain(error: Exception, path: Path) -> StagewiseError | None:
     """The message for a failure of the disk or of the file at `path`; None if the error is neither."""
     text = str(error)
-    if isinstance(error, _UNSTORABLE) or re.search(r"Malformed JSON|Failed to cast value", text):
+    if isinstance(error, _UNSTORABLE) or re.search(
+        r"Malformed JSON|Failed to cast value|cannot encode", text
+    ):
         return InputError(f"A value is too large to store, or is not valid text ({first_line(error)[:200]}).")
     if isinstance(error, duckdb.OutOfMemoryException):
         return StagewiseError(f"There is not enough memory to work on {path} ({first_line(error)}).")

@@ -9,13 +9,21 @@ from typing import Any, NamedTuple
 import duckdb
 from duckdb import DuckDBPyConnection, StatementType
 
+from pipeline.ingest.text import UNDECODED
 from pipeline.spec.errors import InputError, did_you_mean
 from pipeline.store.failures import is_damage
 from pipeline.store.schema import describe_views
 from pipeline.store.store import Store
 
-# A read-only connection alone still lets COPY, ATTACH and read_csv at the file system.
-_LOCK_DOWN = "SET TimeZone = 'UTC'; SET enable_external_access = false; SET lock_configuration = true"
+# A read-only connection alone still lets COPY, ATTACH and read_csv at the file system, and
+# enable_external_access makes exceptions for the files beside the store.
+_LOCK_DOWN = """
+    SET TimeZone = 'UTC';
+    SET temp_directory = '';
+    SET enable_external_access = false;
+    SET disabled_filesystems = 'LocalFileSystem';
+    SET lock_configuration = true
+"""
 _COMMENTS = r"(?:\s|--[^\n]*\n|/\*.*?\*/)*+"
 _EXPLAIN = re.compile(rf"{_COMMENTS}explain\s+(?:analy[sz]e\s+)?", re.IGNORECASE | re.DOTALL)
 _PIVOT = re.compile(rf"{_COMMENTS}(?:\(|(?:select|from|with|pivot)\b)", re.IGNORECASE | re.DOTALL)
@@ -32,7 +40,8 @@ class Rows(NamedTuple):
 def open_query(store: Store, sql: str, parameters: Mapping[str, str | None]) -> Iterator[Rows]:
     """Stream a query's rows. Writers wait meanwhile, so do not wait for anything else inside it."""
     with store.read() as connection:
-        connection.execute(_LOCK_DOWN)
+        if connection.execute("SELECT NOT current_setting('lock_configuration')").fetchall()[0][0]:
+            connection.execute(_LOCK_DOWN)
         try:
             _check(connection, sql, parameters)
             result = connection.execute(sql, dict(parameters))
@@ -49,6 +58,8 @@ def open_query(store: Store, sql: str, parameters: Mapping[str, str | None]) -> 
 
 
 def _check(connection: DuckDBPyConnection, sql: str, parameters: Mapping[str, str | None]) -> None:
+    if UNDECODED.search(sql):
+        raise InputError("The query is not valid UTF-8. Save it as UTF-8.")
     statements = connection.extract_statements(sql)
     if len(statements) != 1:
         raise InputError(f"Give one query; this text holds {len(statements)}.")

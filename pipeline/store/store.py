@@ -85,7 +85,8 @@ class Store:
             try:
                 with self._transaction() if writing else self._reader() as connection:
                     _OPEN[self.path] = connection, writing
-                    yield connection
+                    with _interruptible(connection):
+                        yield connection
             except (duckdb.Error, OSError, UnicodeError) as error:
                 raise explain(error, self.path) or error from None
             finally:
@@ -155,6 +156,18 @@ class Store:
             # With the home to ourselves, any other draft is that of a process that was killed.
             for leftover in self.home.glob(f"{_DRAFT if has_turn else draft.name}*"):
                 leftover.unlink()
+
+
+@contextmanager
+def _interruptible(connection: DuckDBPyConnection) -> Iterator[None]:
+    """On Ctrl-C DuckDB raises a RuntimeError but runs on, and closing would wait for the query."""
+    try:
+        yield
+    except (KeyboardInterrupt, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and str(error) != "Query interrupted":
+            raise
+        connection.interrupt()
+        raise KeyboardInterrupt from None
 
 
 def _publish(draft: Path, path: Path) -> None:

@@ -50,15 +50,14 @@ def downgrade(store):
     old.replace(store.path)
 
 
-def test_eight_processes_at_once_on_a_new_home(home):
+def test_eight_searches_at_once_on_a_new_home(home):
     code = """if True:
         import sys
-        from pipeline.store.searches import list_searches
-        from pipeline.store.store import Store
-        from tests.store.values import add_profile, add_search
+        import pipeline.workflows.plan
+        from pipeline.commands.app import main
         print(flush=True); sys.stdin.read()
-        add_search(Store(), *add_profile(Store()))
-        assert list_searches(Store())
+        main("search --model llama-3-8b --device h100-sxm-80gb --seq-len 2048 --nodes 1".split()
+            + "--global-batch 8 --tp 4 --pp 2 --vpp 1 --micro-batch 1".split())
     """
     processes = [python(code) for _ in range(8)]
     for process in processes:

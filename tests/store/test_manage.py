@@ -54,7 +54,7 @@ def test_delete_is_deliberate_and_leaves_nothing_behind(store, cli):
     without = contents(store)
     # Its links are those of the kept profile, so the two share link curves.
     doomed = add_profile(store, "doomed", 2.0)
-    add_search(store, *doomed)
+    search = add_search(store, *doomed)
     whole = contents(store)
 
     assert "1 search rests on doomed" in cli("delete", "profile", "doomed", "--yes", code=2).err
@@ -63,7 +63,7 @@ def test_delete_is_deliberate_and_leaves_nothing_behind(store, cli):
     assert contents(store) == whole
 
     deleted = cli("delete", "profile", "doomed", "--with-searches", "--yes", "--json").json
-    assert deleted == {"deleted": {"profiles": 1, "searches": 1}}
+    assert deleted == {"deleted": {"profiles": [doomed[0]], "searches": [search.search_id]}}
     assert contents(store) == without
 
 

@@ -1,5 +1,7 @@
 import csv
 import io
+import signal
+import threading
 from dataclasses import replace
 
 import duckdb
@@ -38,6 +40,8 @@ def test_sql_changes_nothing_and_reaches_no_file(store, cli, tmp_path):
         f"COPY profiles TO '{absent}'",
         f"EXPLAIN ANALYZE COPY profiles TO '{store.path}'",
         f"COPY (PIVOT profiles ON name USING count(*)) TO '{store.path}'",
+        f"WITH c AS (COPY profiles TO '{store.path}.wal.recovery') FROM c",
+        f"FROM read_blob('{store.path}')",
         f"EXPORT DATABASE '{absent}'",
         f"ATTACH '{absent}'",
         f"FROM '{present}'",
@@ -48,6 +52,7 @@ def test_sql_changes_nothing_and_reaches_no_file(store, cli, tmp_path):
         assert refused.out == ""
         assert "private" not in refused.err
     assert not absent.exists()
+    assert list(store.home.iterdir()) == [store.path]
     assert contents(store) == before
 
 
@@ -68,6 +73,8 @@ def test_mistakes_are_explained(store, cli):
         (["SELECT nope FROM profiles"], "nope"),
         (["SELEC 1"], "syntax error"),
         (["SELECT 'a'::INTEGER", "--json"], "The query failed"),
+        (["SELECT 'caf\udce9'"], "not valid UTF-8"),
+        (["SELECT $x", "--param", "x=caf\udce9"], "UTF-8"),
         (["SELECT $x"], "--param x=VALUE"),
         (["SELECT 1", "--param", "x=1"], "has no $x"),
         (["--named", "pareto"], "Did you mean pareto_front"),
@@ -192,3 +199,17 @@ def test_a_client_on_a_snapshot_blocks_nobody(store, cli, tmp_path):
     assert mine.read_text() == "mine"
     assert "the store itself" in cli("snapshot", store.path, "--force", code=2).err
     assert "does not exist" in cli("snapshot", tmp_path / "no" / "copy.duckdb", code=2).err
+
+
+def test_ctrl_c_ends_an_endless_query_and_frees_the_store(store):
+    timer = threading.Timer(0.5, signal.raise_signal, [signal.SIGINT])
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt), store.read():
+            timer.start()
+            run_query(store, "SELECT count(*) FROM range(100000000000) WHERE range % 7 = 1")
+    finally:
+        timer.cancel()
+        signal.signal(signal.SIGINT, previous)
+    add_profile(store)
+    assert run_query(store, "SELECT name FROM profiles") == [{"name": "tiny"}]

@@ -144,7 +144,11 @@ class _Mix:
         extra = [block for block in after.profile.blocks if block.name not in own]
         leading = [block for block in extra if block.role in LEADING_ROLES]
         trailing = [block for block in extra if block.role not in LEADING_ROLES]
-        self._info = replace(before.profile, blocks=(*leading, *before.profile.blocks, *trailing))
+        trained = {b.name for each in (before, after) for b in each.profile.blocks if not b.frozen}
+        blocks = (*leading, *before.profile.blocks, *trailing)
+        self._info = replace(
+            before.profile, blocks=tuple(replace(b, frozen=b.name not in trained) for b in blocks)
+        )
         absent = {block.name: _ABSENT for block in self._info.blocks}
         self._old, self._new = absent | self._costs(before), absent | self._costs(after)
 
@@ -162,6 +166,11 @@ class _Mix:
                 weight_bytes=cost.weight_bytes * width,
                 expert_weight_bytes=cost.expert_weight_bytes and cost.expert_weight_bytes * width,
             )
+            if kind.frozen:
+                # The other side may train it, so here its being frozen has to show in its figures.
+                costs[kind.name] = _ABSENT._replace(
+                    forward_us=cost.forward_us, output_bytes=cost.output_bytes
+                )
         return costs
 
     def inputs(self) -> list[_Input]:

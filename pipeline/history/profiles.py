@@ -53,13 +53,14 @@ def compare_samples(
             "side's curves."
         )
     differ = any(each.verdict != "same" for each in times)
-    if differ and not _estimates(before[0], after[0]) and not any(each.has_repeats for each in times):
+    if differ and not _has_estimate(before[0], after[0]) and not any(each.has_repeats for each in times):
         notes.append("Neither side has repeats, so only the scatter between points tells noise from change.")
     return SampleChanges(tuple(sorted(series, key=_prominence)), tuple(notes))
 
 
-def _estimates(before: ProfileInfo, after: ProfileInfo) -> bool:
-    return before.source == after.source == "estimated"
+def _has_estimate(before: ProfileInfo, after: ProfileInfo) -> bool:
+    """Where an estimate disagrees with the other side from point to point, that is not noise."""
+    return "estimated" in (before.source, after.source)
 
 
 def _prominence(series: Series) -> tuple[bool, bool, bool, float, float]:
@@ -86,7 +87,7 @@ def _block_series(
 ) -> Iterator[Series]:
     curves = BlockCurves(before[1].blocks), BlockCurves(after[1].blocks)
     places = _places(before[1]), _places(after[1])
-    exact = _estimates(before[0], after[0])
+    exact = _has_estimate(before[0], after[0])
     unmatched = 0
     for name in dict.fromkeys(block.name for block in (*before[0].blocks, *after[0].blocks)):
         own, other = places[0][name], places[1][name]

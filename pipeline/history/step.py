@@ -121,7 +121,11 @@ def _causes(before: Plan, after: Plan) -> list[Change]:
         with suppress(InputError):
             middle = Plan(replace(old, job=_reaching(new.job, old.job)), after.strategy)
             return by_term(cause, before, middle) + attribute(middle.problem, new, middle.strategy)
-    return by_term(CHANGE_OF + ", ".join(["profile", *others]), before, after)
+    # An estimate made for one run holds only that run's point, yet two of them are the same profile.
+    same_estimate = old.profile == new.profile and old.profile.source == "estimated"
+    return by_term(
+        cause if same_estimate and others else CHANGE_OF + ", ".join(["profile", *others]), before, after
+    )
 
 
 def _reaching(job: Job, own: Job) -> Job:
@@ -129,8 +133,9 @@ def _reaching(job: Job, own: Job) -> Job:
 
 
 def _is_noise(change: Change, series: Sequence[Series]) -> bool:
-    """Noise is a change in something timed that was seen to move, and nowhere that way beyond its spread."""
+    """Noise is a change in something timed that moved that way nowhere beyond its spread."""
     quantity = "forward" if change.term == "recompute" else change.term
     behind = [s for s in series if s.name == change.block and (s.kind == "link" or s.quantity == quantity)]
     real = any(shift.change * change.change_s > 0 for each in behind for shift in each.real_shifts)
-    return not real and any(each.verdict != "same" for each in behind)
+    # Without repeats, a point that goes against a real trend is as likely a real difference as noise.
+    return not real and any(s.verdict == "within_spread" or (s.has_repeats and s.real_shifts) for s in behind)

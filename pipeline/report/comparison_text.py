@@ -116,12 +116,16 @@ def _about_rematch(comparison: Comparison) -> list[str]:
         return [*found, f"The search finds no plan that fits under {name}."]
     if not match.wins:
         return [*found, f"No other plan is faster under {name}."]
-    margin = f"{duration(abs(match.gain_s))} ({abs(match.gain_s) / held.step_time_s:.1%})"
+    rival, share = describe_plan(match.best), abs(match.gain_s) / held.step_time_s
+    if match.tie:
+        return [
+            f"No plan is clearly faster under {name}: {rival} gains {share:.2%}, which is too close to call."
+        ]
+    opening = "Another plan wins" if held.fits else "The best plan that fits"
     word = "faster" if match.gain_s > 0 else "slower"
     found.append(
-        f"Another plan wins under {name}: {describe_plan(match.best)}, "
-        f"at {duration(match.best.step_time_s)}, {margin} {word} than the held plan"
-        + (", which is too close to call." if match.tie else ".")
+        f"{opening} under {name}: {rival}, at {duration(match.best.step_time_s)}, "
+        f"{duration(abs(match.gain_s))} ({share:.1%}) {word} than the held plan."
     )
     if earlier := match.best_before:
         already = earlier.fits and earlier.step_time_s < step.before_s

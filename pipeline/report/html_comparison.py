@@ -47,7 +47,7 @@ def _headline(comparison: Comparison, step: StepChange) -> Html:
             (f"{kind} step, before", duration(step.before_s), comparison.before.name),
             (f"{kind} step, after", duration(step.after_s), comparison.after.name),
             ("Change", f"{step.total_s / step.before_s:+.1%}", text.signed(step.total_s)),
-            ("Within the spread", text.signed(step.noise_s), "of that change"),
+            ("Within the spread", text.signed(step.noise_s), "of that change is noise"),
         )
     )
 

@@ -99,7 +99,7 @@ def ratios_figure(series: Sequence[Series]) -> Figure:
         _rows([f"{each.name}, {each.quantity}" for each in shown]),
         barmode="overlay",
         showlegend=False,
-        height=70 + 24 * len(shown),
+        height=100 + 24 * len(shown),
     )
 
 
@@ -119,8 +119,10 @@ def _line(index: int, name: str, points: Sequence[tuple[int, float, str]]) -> Tr
 def _dated_axis(trends: Trends) -> dict[str, object]:
     """Profiles in the order of their dates, evenly spaced: many may share a day."""
     every = 1 + len(trends.costs) // 12
-    labels = [f"{plain(row.profile.info.name)}<br>{row.profile.dated_at[:10]}" for row in trends.costs]
-    return axis("", tickvals=list(range(0, len(labels), every)), ticktext=labels[::every])
+    labels = [f"{plain(row.profile.info.name[:24])}<br>{row.profile.dated_at[:10]}" for row in trends.costs]
+    return axis(
+        "", tickvals=list(range(0, len(labels), every)), ticktext=labels[::every], ticklabeloverflow="allow"
+    )
 
 
 def block_trend_figure(trends: Trends) -> Figure:

@@ -13,7 +13,7 @@ MAX_DRAWN_PASSES = 1600
 """A browser draws this many at once, and a screen cannot tell more apart."""
 MAX_DRAWN_STAGES = 24
 _ENOUGH_MICRO_BATCHES = 64
-_NUMBERED_UP_TO_PASSES = 64
+_NUMBERED_UP_TO_PASSES = 48
 """On one stage. Past this, a bar is too narrow for its micro-batch's number."""
 _COLORS = {
     "forward": BLUE,

@@ -64,6 +64,15 @@ def _candidate_points(name: str, candidates: Sequence[Candidate], **style: Any) 
     }
 
 
+def _step_time_axis(times_s: Sequence[float]) -> dict[str, Any]:
+    if not times_s or max(times_s) <= _LOG_AXIS_ABOVE * min(times_s):
+        return axis("step time (s)")
+    ticks = [float(f"{min(times_s) * (max(times_s) / min(times_s)) ** (n / 5):.2g}") for n in range(6)]
+    return axis(
+        "step time (s), log scale", type="log", tickvals=ticks, ticktext=[f"{tick:g}" for tick in ticks]
+    )
+
+
 def pareto_figure(candidates: Sequence[Candidate], memory_limit_bytes: int) -> Figure:
     """Step time against peak memory, for candidates given best first."""
     front = sorted((each for each in candidates if each.pareto), key=lambda each: each.peak_memory_bytes)
@@ -74,12 +83,10 @@ def pareto_figure(candidates: Sequence[Candidate], memory_limit_bytes: int) -> F
         _candidate_points("Pareto front", front, marker={"color": BLUE, "size": 7}, **stairs),
         _candidate_points("best", candidates[:1], marker={"color": ORANGE, "size": 14, "symbol": "star"}),
     ]
-    times = [each.step_time_s for each in candidates]
-    wide = bool(times) and max(times) > _LOG_AXIS_ABOVE * min(times)
     return figure(
         traces,
         axis("peak memory (GiB)"),
-        axis("step time (s)", **({"type": "log", "dtick": "D2", "tickformat": "~g"} if wide else {})),
+        _step_time_axis([each.step_time_s for each in candidates]),
         shapes=_limit_line(
             memory_limit_bytes, "x", max((c.peak_memory_bytes for c in candidates), default=0)
         ),
@@ -105,7 +112,7 @@ def memory_figure(candidate: Candidate, memory_limit_bytes: int) -> Figure:
     top_gib = 1.06 * max(memory_limit_bytes if limit else 0, candidate.peak_memory_bytes) / GIB
     return figure(
         traces,
-        axis("pipeline stage", type="category"),
+        axis("pipeline stage", dtick=1 + len(stages) // 17, showgrid=False),
         axis("GiB per device", range=[0, top_gib]),
         barmode="stack",
         bargap=0.6 if len(stages) < 3 else 0.25,

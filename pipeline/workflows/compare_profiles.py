@@ -189,7 +189,7 @@ def _priced(comparison: Comparison, before: Resolved, after: Resolved, held: _He
         for side in (before, after)
     ]
     for name, own, other in ((comparison.before.name, *said), (comparison.after.name, *said[::-1])):
-        notes += [note if note in other else f"{name}: {note}" for note in own]
+        notes += [note if note in other or note.startswith(f"{name} ") else f"{name}: {note}" for note in own]
     return replace(
         comparison,
         before=comparison.before._replace(problem=old),

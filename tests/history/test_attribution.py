@@ -125,3 +125,10 @@ def test_a_new_plan_and_a_new_job_are_causes_of_their_own():
     assert step.slowdown == pytest.approx(
         step.plans[0].tokens_per_device_s / step.plans[1].tokens_per_device_s - 1
     )
+
+
+def test_training_a_block_that_was_frozen_is_charged_to_its_backward_pass():
+    frozen = labelled(OLD, blocks=(replace(OLD.info.blocks[0], frozen=True), *OLD.info.blocks[1:]))
+    found = changes(OLD, strategy_of([12]), old=frozen)
+    assert {block for block, _ in found} == {"embedding"}
+    assert found["embedding", "backward"] == pytest.approx(8 * 400e-6)

@@ -91,6 +91,8 @@ def load_code(path: Path) -> tuple[str, str]:
         code = "\0"
     if "\0" in code:
         raise InputError(f"{path} is not a text file, so it is no launch script.")
+    if "\r" in code and "\n" not in code:
+        raise InputError(f"{path} ends its lines with a bare carriage return. Save it with Unix line ends.")
     return code, encoding
 
 

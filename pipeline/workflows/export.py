@@ -54,6 +54,8 @@ def export_candidate(
     target: str | None = None,
 ) -> Export:
     """`reference` is SEARCH or SEARCH:RANK. `target` replaces the search's, if it can launch the plan."""
+    if variables and script is None:
+        raise InputError("--set gives values to the script that is rewritten, and no --script is given.")
     search, candidate = load_candidate(store, reference, rejections=False)
     problem = search.problem
     if target is not None:
@@ -75,6 +77,13 @@ def export_plan(search_id: str, problem: Problem, candidate: Candidate) -> Expor
         "This plan does not fit the memory limit.": not candidate.fits,
         "Megatron FSDP needs its own checkpoint format, so older checkpoints must be converted.": (
             strategy.layout.zero > 1
+        ),
+        "Experts span nodes, and the estimate assumes that a token crosses the network once a node: add "
+        "--moe-token-dispatcher-type flex --moe-enable-deepep if DeepEP is installed.": (
+            problem.profile.source == "estimated"
+            and target.framework == "megatron"
+            and strategy.layout.ep * strategy.layout.etp > problem.job.devices_per_node
+            and strategy.layout.ep > 1
         ),
         "The plan counts on tp traffic being overlapped: switch on MindSpeed's own feature for that.": (
             strategy.layout.overlap and strategy.layout.sp and target.framework == "mindspeed"

@@ -97,6 +97,14 @@ def test_another_target_is_taken_only_if_it_can_launch_the_plan(cli):
     assert "no flags for the split" in cli("export", "last", "--target", "megatron@0.8", code=2).err
 
 
+def test_experts_across_nodes_name_their_tp_and_the_dispatcher_that_was_assumed(cli):
+    job = ("--model", "qwen3-30b-a3b", "--device", "h100-sxm-80gb", "--seq-len", 4096, "--global-batch", 64)
+    cli("search", *job, "--nodes", 4, "--tp", 1, "--pp", 1, "--ep", 32)
+    shown = cli("export", "last")
+    assert "--expert-model-parallel-size 32 --expert-tensor-parallel-size 1" in shown.out
+    assert "DeepEP" in shown.err
+
+
 def test_a_per_stage_plan_is_exported_as_a_launcher(cli, script, tmp_path):
     job = ("--script", script, "--device", "h100-sxm-80gb", "--memory-limit", "30GiB")
     found = cli("search", *job, "--tp", 1, "--pp", 4, "--vpp", 1, "--recompute", "per-stage", "--json").json

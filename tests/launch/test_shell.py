@@ -96,10 +96,12 @@ def test_random_arithmetic_equals_bash(tmp_path):
         (f'\nC="{LAUNCH} \'a"\neval "$C"', "line 2: this is not valid shell"),
         ("# torchrun\n\naccelerate launch sft.py --config a.yaml\n", "line 3: no Megatron-style"),
         ("", "no Megatron-style"),
+        (f"# a\r{LAUNCH}\r", "bare carriage return"),
         (f"A=1\nexit 0\n{LAUNCH}", "line 2: the script stops here"),
         (f"for n in 1 2; do\n{LAUNCH} --seed $n\ndone", "line 2: the script launches several different jobs"),
         (f"if [ $1 = a ]; then {LAUNCH}\nelse {LAUNCH} --bf16; fi", "lines 1 and 2.*--set 1=VALUE"),
-        ("A=aaaaaaaa\n" + "A=$A$A\n" * 40 + LAUNCH, "past the limit"),
+        ("A=aaaaaaaa\n" + "A=$A$A\n" * 40 + LAUNCH, "past the limit of 16 MiB"),
+        (f"A=1\nfi\n{LAUNCH}", "line 2: this is not valid shell: 'fi' is out of place"),
         ("A=" + "a" * 100_000 + "\n" + "A=$A$A\n" * 10 + LAUNCH, "line 9: .* 16 MiB"),
         ("A=(a b)\n" + 'A=("${A[@]}" "${A[@]}")\n' * 40 + LAUNCH, "past the limit"),
         (f"\nwhile true; do A=1; done\n{LAUNCH}", "line 2: .* past the limit"),
@@ -115,6 +117,11 @@ def test_refusals_name_the_place(code, message, tmp_path):
     (tmp_path / "t.sh").write_text(code)
     with pytest.raises(InputError, match=message):
         read_script(tmp_path / "t.sh")
+
+
+def test_a_long_list_of_data_sets_is_no_hostile_expansion():
+    code = "D=\n" + 'D="$D 0.1 /data/shard"\n' * 1500 + f"{LAUNCH} --data-path $D"
+    assert len(arguments(code)) == 3 + 2 * 1500
 
 
 def test_nothing_is_run(tmp_path, monkeypatch):

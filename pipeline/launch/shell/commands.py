@@ -166,7 +166,7 @@ class Commands(ABC):
                 value[key] = Text(text.cut(len(key) + 3, len(text.string)))
             else:
                 value.update((str(n), text) for n, text in enumerate(expander.fields([element]), len(value)))
-        self.scope.set(name, {index: _named(text, name) for index, text in value.items()})
+        self.scope.set(name, {index: _named(text.compacted(), name) for index, text in value.items()})
         if self._exports_all:
             self.scope.exported.add(name)
 

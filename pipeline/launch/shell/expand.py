@@ -85,7 +85,7 @@ class Expander:
         return Arithmetic(expression.string, read, write).value()
 
     def _split(self, text: Text, fields: list[list[Piece]]) -> None:
-        self._reading.spend(len(text.string.split()) // 4)
+        self._reading.spend(len(text.string.split()) // 2)
         for piece in text.pieces:
             for chunk in _CHUNK.finditer(piece.text):
                 if chunk[0][0] not in " \t\r\n":
@@ -108,7 +108,7 @@ class Expander:
         size = sum(len(text.string) for text in values)
         self._size += size
         self._reading.check_size(self._size)
-        self._reading.spend(sum(len(text.pieces) + 10 for text in values) // 10 + size // 10_000)
+        self._reading.spend(sum(len(text.pieces) + 80 for text in values) // 40 + size // 10_000)
         span = self._source.text.span(part.start, part.end)
         return [text.carried(span) for text in values]
 

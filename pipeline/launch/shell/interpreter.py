@@ -22,6 +22,8 @@ class Interpreter(Commands):
         self.reading.line = self.reading.line_at(source.position(node.start_byte))
         children = node.named_children
         match node.type:
+            case "command" if keyword := (children[0].text or b"").strip(b"x").decode():
+                raise self.reading.refusal(f"this is not valid shell: {keyword!r} is out of place.")
             case "command":
                 return self.command(source, _words(source, children))
             case "if_statement" | "elif_clause":

@@ -27,7 +27,7 @@ class Reading:
         self.used: set[str] = set()
         self.line = 1
         self.sourced_line: int | None = None
-        self.steps_left = SPARE_STEPS + len(code)
+        self.steps_left = SPARE_STEPS + len(code) // 2
         self._line_ends = [match.end() for match in re.finditer("\n", code)]
 
     def line_at(self, position: int | None) -> int:
@@ -104,7 +104,11 @@ class Scope:
         merged.exported |= other.exported
         for name in dict.fromkeys([*self.variables, *other.variables]):
             first, second = self.variables.get(name, {}), other.variables.get(name, {})
-            if first is not second and _strings(first) != _strings(second):
+            if first is second:
+                continue
+            texts = [*first.values(), *second.values()]
+            self.reading.spend(sum(len(text.pieces) for text in texts) // 8)
+            if _strings(first) != _strings(second):
                 reason = f"is set under a condition (line {cause.line}) that only running would settle"
                 unknown = cause if cause.name else Unknown(name, cause.line, reason)
                 merged.set(name, _either(first, second, unknown._replace(unset=False)))

@@ -3,12 +3,13 @@
 from bisect import bisect_right
 from collections.abc import Iterable
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 HOLE = "\ufffc"
 """The one character that stands for an unknown in a string."""
 _MAX_HOPS = 8
+_MAX_PIECES = 2000
 
 
 class Span(NamedTuple):
@@ -86,6 +87,16 @@ class Text:
         if not cut or cut[0].start is None or cut[-1].start is None or cut[-1].start < cut[0].start:
             return None
         return Span(cut[0].start, cut[-1].start + len(cut[-1].text))
+
+    def compacted(self) -> "Text":
+        """A text of very many pieces forgets their origins, which would cost more to carry than the text."""
+        if len(self.pieces) <= _MAX_PIECES:
+            return self
+        pieces: list[Piece] = []
+        for is_known, run in groupby(self.pieces, lambda piece: piece.unknown is None):
+            text = Text(run)
+            pieces += [Piece(text.string)] if is_known else text.pieces
+        return Text(pieces)
 
     def carried(self, span: Span | None) -> "Text":
         """The same text, after the expansion at `span` has passed it on."""

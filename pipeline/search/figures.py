@@ -78,6 +78,11 @@ class LayoutCosts:
         return self.figures @ _TOTALS
 
     @cached_property
+    def total_s(self) -> Floats:
+        """[row]: all stages' time for one micro-batch, without recomputing whole layers."""
+        return np.asarray(self.totals[..., Total.TIME_S] @ self.chain.counts + self.send_s.sum(axis=1))
+
+    @cached_property
     def pinned_totals(self) -> Floats:
         """[row, chunk, Total] of a chunk without layers: its pinned blocks and its sends."""
         totals = self.chain.pinned(self.chunks) @ self.totals

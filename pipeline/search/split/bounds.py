@@ -52,8 +52,6 @@ class Relaxed:
         transient = np.maximum(peaks[..., 1], figures[:, kinds, Figure.WORKSPACE_BYTES].min(axis=1)[:, None])
         self.occupied_bytes = self.bare_bytes + transient
         self.bare_bytes = self.bare_bytes + peaks[..., 1]
-        self.sum = (chain.counts @ costs.totals).T
-        self.sum[Total.TIME_S] += costs.send_s.sum(axis=1)
 
     def bounds(self, limit_bytes: Floats, most_rerun: Ints, least_rerun: Ints) -> Bounds:
         """For recompute counts between `least_rerun` and `most_rerun`, both [layout, column]."""
@@ -77,7 +75,8 @@ class Relaxed:
         return np.asarray(np.clip(np.floor(np.minimum(all_rerun, some_rerun) + 1e-6), 0, self.layers))
 
     def _step_s(self, level: Floats, count: Ints) -> Floats:
-        costs, (total_s, after_s) = self.costs, self.sum[:2, :, None]
+        costs, total_s = self.costs, self.costs.total_s[:, None]
+        after_s = (costs.totals[..., Total.AFTER_S] @ costs.chain.counts)[:, None]
         pp, vpp, micro_batches = costs.pp, costs.vpp, costs.micro_batches[:, None]
         low, high = self.pinned.min(axis=1).T[..., None], self.pinned.max(axis=1).T[..., None]
         layer, forward_s = self.layer.T[..., None], self.forward_s[:, None]
@@ -99,7 +98,7 @@ class Relaxed:
         """[layout]: a rank with more layers than this makes the step slower than `step_s`."""
         costs = self.costs
         repeats = costs.micro_batches - (costs.vpp == 1)
-        spare_s = step_s - self.sum[Total.TIME_S] * (costs.vpp == 1)
+        spare_s = step_s - costs.total_s * (costs.vpp == 1)
 
         def most(layer: Floats) -> Floats:
             each_s = repeats * layer[:, Total.TIME_S] + layer[:, Total.AFTER_S]

@@ -12,7 +12,6 @@ from math import inf
 import numpy as np
 
 from pipeline.search.chain import Floats, Ints
-from pipeline.search.figures import Total
 from pipeline.search.load import fitted_load
 from pipeline.search.split.task import Task
 
@@ -23,14 +22,13 @@ def split_mixed(task: Task) -> Ints:
     costs = task.costs
     stages = _tabulate(task)
     rest = _least_remaining(stages, costs.chain.layers)
-    fixed_s = costs.chain.counts @ costs.totals[..., Total.TIME_S].T + costs.send_s.sum(axis=1)
     splits = np.zeros((len(costs), costs.pp), np.int64)
     for row in np.flatnonzero(np.isfinite(rest[0, 0, _TIME])).tolist():
         walk = _walk(
             stages[..., row],
             rest[..., row],
             int(costs.micro_batches[row]) - 1,
-            task.cutoff_s[row] - fixed_s[row],
+            task.cutoff_s[row] - costs.total_s[row],
         )
         splits[row] = walk or 0
     return splits

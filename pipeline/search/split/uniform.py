@@ -8,7 +8,7 @@ to selection. Few pairs of bounds can pay, and each is solved exactly.
 import numpy as np
 
 from pipeline.search.chain import Floats, Ints
-from pipeline.search.figures import Figure, Total
+from pipeline.search.figures import Figure
 from pipeline.search.load import rank_load
 from pipeline.search.split.task import ROUNDING, Task, cheapest_slots, first_least
 
@@ -38,18 +38,31 @@ class _Table:
     def least_after(self, rows: Ints, slowest: Floats) -> Floats:
         return self.level(np.where(self.time[rows] <= slowest[:, None, None], self.after[rows], np.inf))
 
-    def split_within(self, rows: Ints, slowest: Floats, heaviest: Floats) -> tuple[Ints, Floats]:
-        """Under both bounds, the split that reruns least, and its rerun time. Less memory breaks a tie."""
-        allowed = (self.time[rows] <= slowest[:, None, None]) & (self.after[rows] <= heaviest[:, None, None])
-        keys = np.where(self.forced, -np.inf, np.where(allowed, self.memory[rows], np.inf))
-        splits = cheapest_slots(keys, self.slots) - 1
-        count, caps = self.task.count[rows, None], allowed.sum(axis=2) - 1
-        partly = np.flatnonzero((count[:, 0] > 0) & (count[:, 0] < caps.max(axis=1)))
+    def rerun_s(self, rows: Ints, caps: Ints) -> Floats:
+        """The least time that a split within these caps spends on recompute."""
+        count = self.task.count[rows]
+        rerun, partly = np.where(count > 0, self.layers, 0), self._partly(rows, caps)
+        if len(partly):
+            rerun[partly] = (
+                np.minimum(self._drained(caps[partly]), count[partly, None]).sum(axis=2).min(axis=0)
+            )
+        return np.asarray(rerun * self.forward_s[rows])
+
+    def split(self, caps: Ints) -> Ints:
+        """For every row, the split within its caps that reruns least. Less memory breaks a tie."""
+        allowed = np.arange(self.task.width + 1) <= caps[..., None]
+        keys = np.where(self.forced, -np.inf, np.where(allowed, self.memory, np.inf))
+        splits, partly = cheapest_slots(keys, self.slots) - 1, self._partly(np.arange(len(caps)), caps)
         if len(partly):
             options = np.concatenate([splits[None, partly], self._drained(caps[partly])])
-            best = np.minimum(options, count[partly]).sum(axis=2).argmin(axis=0)
+            best = np.minimum(options, self.task.count[partly, None]).sum(axis=2).argmin(axis=0)
             splits[partly] = options[best, np.arange(len(partly))]
-        return splits, np.minimum(splits, count).sum(axis=1) * self.forward_s[rows]
+        return splits
+
+    def _partly(self, rows: Ints, caps: Ints) -> Ints:
+        """Where some layers are rerun and some not. Elsewhere every split reruns as much as any other."""
+        count = self.task.count[rows]
+        return np.flatnonzero((count > 0) & (count < caps.max(axis=1)))
 
     def _drained(self, caps: Ints) -> Ints:
         """[option, row, stage]. Only a stage's first layers are rerun, so it pays to fill the large stages
@@ -75,41 +88,47 @@ def split_uniform(task: Task) -> Ints:
     # With one micro-batch the slowest stage does not matter, so its bound is simply left open.
     slowest = np.where(possible, np.where(repeats > 0, slowest, _FINITE), 0)
     heaviest = table.least_after(everyone, slowest)
-    splits, rerun_s = table.split_within(everyone, slowest, heaviest)
+    caps = np.minimum(_caps(table.time, slowest), _caps(table.after, heaviest))
 
-    fixed_s = costs.chain.counts @ costs.totals[..., Total.TIME_S].T + costs.send_s.sum(axis=1)
-    best_s = np.where(
-        possible, np.minimum(rerun_s + repeats * slowest + heaviest, task.cutoff_s - fixed_s), -np.inf
-    )
-    best_s -= fixed_s * ROUNDING
-    least_rerun_s = table.forward_s * table.layers * np.minimum(task.count / task.width, 1)
-    least_after = np.where(possible, table.least_after(everyone, np.full(len(costs), _FINITE)), 0)
-    room_s = best_s - least_rerun_s - least_after - repeats * slowest
-    rows = np.flatnonzero(room_s > 0)
-    if not len(rows):
-        return splits
+    best_s = table.rerun_s(everyone, caps) + repeats * slowest + heaviest
+    best_s = np.minimum(best_s, task.cutoff_s - costs.total_s) - costs.total_s * ROUNDING
+    least_s = table.forward_s * table.layers * np.minimum(task.count / task.width, 1)
+    least_s += np.where(possible, table.least_after(everyone, np.full(len(costs), _FINITE)), np.inf)
+    room_s = np.where(possible, best_s, 0) - least_s - repeats * slowest
+    if (rows := np.flatnonzero(room_s > 0)).size:
+        raised = slowest[rows] + np.where(repeats[rows] > 0, room_s[rows] / np.maximum(repeats[rows], 1), 0)
+        which, slow = _steps(table.time[rows], slowest[rows], raised)
+        better, better_caps = _best_pairs(table, rows[which], slow, best_s[rows[which]])
+        caps[better] = better_caps
+    return table.split(caps)
 
-    # Raise each bound in turn while the time saved elsewhere could still pay for it.
-    raised = slowest[rows] + np.where(repeats[rows] > 0, room_s[rows] / np.maximum(repeats[rows], 1), 0)
-    which, slow = _steps(table.time[rows], slowest[rows], raised)
+
+def _best_pairs(table: _Table, rows: Ints, slowest: Floats, best_s: Floats) -> tuple[Ints, Ints]:
+    """Under each bound on the slowest stage, try those on the heaviest that less recompute could pay for.
+
+    Returns the rows for which some pair beats `best_s`, and the caps of that pair.
+    """
+    caps, steady_s = _caps(table.time[rows], slowest), (table.task.costs.micro_batches[rows] - 1) * slowest
+    most_after = best_s - steady_s - table.rerun_s(rows, caps)
+    which, heaviest = _steps(table.after[rows], table.least_after(rows, slowest), most_after)
     rows = rows[which]
-    low = table.least_after(rows, slow)
-    high = best_s[rows] - least_rerun_s[rows] - repeats[rows] * slow
-    varies = (task.count[rows] > 0) & (task.count[rows] < task.width)
-    which, heavy = _steps(table.after[rows], low, np.where(varies, high, np.minimum(low, high)))
-    rows, slow = rows[which], slow[which]
-    if len(rows):
-        others, rerun_s = table.split_within(rows, slow, heavy)
-        total_s = rerun_s + repeats[rows] * slow + heavy
-        winners = first_least(rows, total_s)
-        winners = winners[total_s[winners] < best_s[rows[winners]]]
-        splits[rows[winners]] = others[winners]
-    return splits
+    caps = np.minimum(caps[which], _caps(table.after[rows], heaviest))
+    total_s = table.rerun_s(rows, caps) + steady_s[which] + heaviest
+    winners = first_least(rows, total_s)
+    winners = winners[total_s[winners] < best_s[which[winners]]]
+    return rows[winners], caps[winners]
+
+
+def _caps(values: Floats, bound: Floats) -> Ints:
+    """[row, stage]: the most layers whose value is within the row's bound."""
+    return np.asarray(np.count_nonzero(values <= bound[:, None, None], axis=2) - 1)
 
 
 def _steps(values: Floats, low: Floats, high: Floats) -> tuple[Ints, Floats]:
     """Each row's distinct values from `low` to `high`, with `low` itself, as (row, value) pairs."""
-    ordered = np.sort(np.maximum(np.hstack([low[:, None], values.reshape(len(values), -1)]), low[:, None]))
+    ordered = np.sort(
+        np.maximum(np.hstack([low[:, None], values.reshape(len(low), values[:1].size)]), low[:, None])
+    )
     wanted = ordered <= high[:, None]
     wanted[:, 1:] &= ordered[:, 1:] > ordered[:, :-1]
     return np.nonzero(wanted)[0], ordered[wanted]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from pipeline.report.ingest import counted
 from pipeline.report.terminal import notice, print_table, say
 
 _LINE_EVERY = 100
@@ -51,7 +52,10 @@ def status_json(status: TrackStatus) -> dict[str, Any]:
 
 
 def print_status(status: TrackStatus) -> None:
-    say(f"MLflow at {status.destination}" + f": {status.new_runs:,} runs added" * bool(status.new_runs))
+    say(
+        f"MLflow at {status.destination}"
+        + f": {counted(status.new_runs, 'run')} added" * bool(status.new_runs)
+    )
     if not status.searches:
         say("This store has no searches yet.")
         return

@@ -69,7 +69,7 @@ def candidate_record(search: Search, candidate: Candidate, measured: Sequence[St
         kind="candidate",
         key=f"{search.search_id}:{candidate.rank}",
         model=search.problem.profile.model,
-        name=candidate.strategy.describe(),
+        name=candidate.strategy.describe() + f" leaner{candidate.leaner}" * (candidate.leaner > 0),
         # The UI lists the newest run first, so each rank starts a millisecond before the better one.
         started_at=datetime.fromisoformat(search.created_at) - timedelta(milliseconds=candidate.rank),
         params=_strategy(candidate),

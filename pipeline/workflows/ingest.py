@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from pipeline.curves.derive import derive_curves
 from pipeline.ingest.link_benchmarks import parse_collective
 from pipeline.ingest.reader import ClusterLinks, Hints
 from pipeline.ingest.registry import Source, find_sources
@@ -153,6 +152,8 @@ def _check_use(values: Sequence[object], options: IngestOptions, notices: list[s
 def _ready(
     profile: Profile, labels: Labels, options: IngestOptions, several: bool, notify: Callable[[str], None]
 ) -> _Ready:
+    from pipeline.curves.derive import derive_curves  # Polars: links, runs and refusals do without it.
+
     info = profile.info
     if options.layers and options.layers != info.layers:
         if several:

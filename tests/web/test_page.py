@@ -35,7 +35,9 @@ def fill(page, tab, **values):
 
 
 def choose(page, field, option):
+    """By typing, since a long list draws only its first options."""
     page.locator(f"#{field} input").click()
+    page.locator(f"#{field} input").fill(option)
     page.get_by_role("option", name=option).first.click()
 
 
@@ -173,9 +175,10 @@ def test_flops_equal_the_command_line(cli, page, site):
 
 
 def test_eight_users_each_get_their_own_answer_while_the_command_line_writes(cli, site, visit):
-    pages = {batch: visit(site[0]) for batch in range(101, 109)}
-    for batch, page in pages.items():
-        fill(page, "infer", batch=batch)
+    pages = {}
+    for batch in range(101, 109):
+        pages[batch] = visit(site[0])
+        fill(pages[batch], "infer", batch=batch)
     # Each page clicks by itself at one moment, since the driver would click them one after another.
     at_ms = pages[101].evaluate("Date.now()") + 1000
     for page in pages.values():

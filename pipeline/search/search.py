@@ -77,12 +77,15 @@ def _best_layouts(
 
 
 def _polished(pool: Pool, best: list[Found], least_s: Floats, limit_bytes: int) -> list[Found]:
-    """A closer look at the leaders, and at layouts that could lead but for which no built split fits."""
-    missed = least_s < (best[0].step_s if best else inf)
-    missed[[found.position for found in best]] = False
-    hopefuls = pool.small_and_inexact(np.flatnonzero(missed)[np.argsort(least_s[missed], kind="stable")])
-    closer = [pool.polish(found, limit_bytes) for found in (*best[:_POLISHED], *islice(hopefuls, _POLISHED))]
-    return sorted([found for found in closer if found] + best[_POLISHED:])
+    """A closer look at the leaders, and at small layouts whose bound says that they could lead."""
+    plans = {found.position: found for found in best}
+    could_lead = least_s < (best[0].step_s if best else inf)
+    could_lead[[found.position for found in best[:_POLISHED]]] = False
+    others = np.flatnonzero(could_lead)[np.argsort(least_s[could_lead], kind="stable")]
+    for found in (*best[:_POLISHED], *islice(pool.small_and_inexact(others), _POLISHED)):
+        if closer := pool.polish(plans.get(found.position, found), limit_bytes):
+            plans[found.position] = closer
+    return sorted(plans.values())
 
 
 def _losers(

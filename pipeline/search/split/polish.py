@@ -29,7 +29,9 @@ def polish(task: Task, plan: Plans, counts: Ints) -> None:
 
 def _beam_search(task: Task, plan: Plans, counts: Ints) -> None:
     """A state is a split with its count at the end. The best few that are still unexplored go on."""
-    width, patience = (4, 3) if task.costs.chunks <= FEW_CHUNKS else (1, 1)
+    chunks = task.costs.chunks
+    # A round's work grows with the cube of the chunks.
+    width, patience = (96 // chunks, 5) if chunks <= 8 else (3, 2) if chunks <= FEW_CHUNKS else (1, 1)
     count = PER_STAGE if counts[0] == PER_STAGE else np.clip(plan.counts[0, 0], counts[0], counts[-1])
     beam = np.append(plan.splits[0], count)[None]
     explored, idle = {beam[0].tobytes()}, 0

@@ -20,7 +20,7 @@ from pipeline.store.migrations import migrate
 from pipeline.store.store import Store, connect
 
 CALLS = ("write", "pwrite64", "fsync", "fdatasync", "ftruncate", "fallocate", "link", "rename", "unlink")
-MODEL = ["--model", "llama-3-8b", "--device", "h100-sxm-80gb", "--seq-len", "2048"]
+MODEL = ["--model", "llama3-8b", "--device", "h100-sxm-80gb", "--seq-len", "2048"]
 ESTIMATE = ["estimate", *MODEL, "--name", "base"]
 SEARCH = ["search", "--profile", "base", "--nodes", "1", "--global-batch", "8", "--vpp", "1", "--tp", "4"]
 
@@ -64,6 +64,7 @@ def sweep(name: str, arguments: list[str], base: Path) -> None:
             if code == 0:
                 break
             found.append(counts == after)
+    assert found, "strace killed nothing"
     print(f"| {name} | {len(found)} | {found.count(True)} | {found.count(False)} |", flush=True)
 
 

@@ -52,7 +52,7 @@ COMMANDS = {
 
 def template(home: Path) -> tuple[Profile, Search]:
     store = Store(home)
-    options = {"model": "llama-3-70b", "device": "h100-sxm-80gb", "seq_len": 8192}
+    options = {"model": "llama3-70b", "device": "h100-sxm-80gb", "seq_len": 8192}
     search = run_search(
         store, PlanRequest(**options, nodes=8, global_batch=512, keep="all", alternatives="all")
     )

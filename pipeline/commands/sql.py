@@ -95,10 +95,11 @@ def _print_table(store: "Store", question: "Question") -> None:
 
     with question.open(store) as (columns, rows):
         first = list(islice(rows, TABLE_ROWS + 1))
-    print_rows(columns, first[:TABLE_ROWS])
     if not first:
         notice("No rows.")
-    elif len(first) > TABLE_ROWS:
+        return
+    print_rows(columns, first[:TABLE_ROWS])
+    if len(first) > TABLE_ROWS:
         notice(f"Only the first {TABLE_ROWS:,} rows are shown. --csv and --json give all.")
 
 

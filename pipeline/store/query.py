@@ -58,8 +58,8 @@ def open_query(store: Store, sql: str, parameters: Mapping[str, str | None]) -> 
 
 
 def _check(connection: DuckDBPyConnection, sql: str, parameters: Mapping[str, str | None]) -> None:
-    if UNDECODED.search(sql):
-        raise InputError("The query is not valid UTF-8. Save it as UTF-8.")
+    if any(UNDECODED.search(text) for text in (sql, *parameters.values()) if isinstance(text, str)):
+        raise InputError("The query, or one of its parameters, is not valid UTF-8. Save it as UTF-8.")
     statements = connection.extract_statements(sql)
     if len(statements) != 1:
         raise InputError(f"Give one query; this text holds {len(statements)}.")

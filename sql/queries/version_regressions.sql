@@ -1,15 +1,17 @@
 -- The passes of blocks that got slower from one framework version to the next, by more than the spread of the
--- repeats. It takes each version's newest profile, and the points that both versions measured.
+-- repeats. For one model, cluster and device it takes each version's newest profile, at the points both measured.
 -- $model: Only this model.
 -- $cluster: Only this cluster.
+-- $versions: Only these versions, as 0.12,0.16.
 -- $min_percent = 2: Leave out smaller slowdowns.
 WITH newest AS (
     FROM profiles
-    WHERE framework_version IS NOT NULL AND source <> 'estimated'
+    WHERE framework_version IS NOT NULL
+        AND coalesce(list_contains(string_split($versions::VARCHAR, ','), framework_version), true)
         AND coalesce(lower(model) = lower($model::VARCHAR), true)
         AND ($cluster::VARCHAR IS NULL OR lower(cluster) = lower($cluster::VARCHAR))
     QUALIFY row_number() OVER (
-        PARTITION BY model, cluster, device, dtype, attention, framework, framework_version
+        PARTITION BY model, cluster, device, dtype, attention, source = 'estimated', framework, framework_version
         ORDER BY dated_at DESC, stored_at DESC, profile_id
     ) = 1
 ), steps AS (
@@ -17,7 +19,7 @@ WITH newest AS (
         lag(profile_id) OVER versions AS old_id, lag(framework_version) OVER versions AS old_version
     FROM newest
     WINDOW versions AS (
-        PARTITION BY model, cluster, device, dtype, attention, framework
+        PARTITION BY model, cluster, device, dtype, attention, source = 'estimated', framework
         -- By number, so that 0.9 comes before 0.10, and 0.10rc1 before 0.10.
         ORDER BY regexp_extract_all(regexp_extract(framework_version, '\d+(\.\d+)*'), '\d+')::DOUBLE[],
             NOT regexp_matches(framework_version, '(?i)\d[._-]?(a|b|rc|dev|alpha|beta|pre)\.?\d*$'),

@@ -56,7 +56,7 @@ def test_eight_searches_at_once_on_a_new_home(home):
         import pipeline.workflows.plan
         from pipeline.commands.app import main
         print(flush=True); sys.stdin.read()
-        main("search --model llama-3-8b --device h100-sxm-80gb --seq-len 2048 --nodes 1".split()
+        main("search --model llama3-8b --device h100-sxm-80gb --seq-len 2048 --nodes 1".split()
             + "--global-batch 8 --tp 4 --pp 2 --vpp 1 --micro-batch 1".split())
     """
     processes = [python(code) for _ in range(8)]

@@ -181,6 +181,8 @@ def test_version_regressions_follow_version_order_and_ignore_noise(store):
         row[name] for name in ("old_version", "new_version", "block", "pass", "points", "slower_percent")
     ]
     assert found == ["0.10rc1", "0.10", "layer", "backward", 4, 20.0]
+    [row] = run_query(store, named="version_regressions", parameters={"versions": "0.9,0.11"})
+    assert (row["old_version"], row["slower_percent"]) == ("0.9", 25.0)
 
 
 def test_a_client_on_a_snapshot_blocks_nobody(store, cli, tmp_path):

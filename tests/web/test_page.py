@@ -3,7 +3,8 @@
 import json
 import re
 import shlex
-from urllib.request import ProxyHandler, build_opener
+from concurrent.futures import ThreadPoolExecutor
+from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
@@ -174,21 +175,42 @@ def test_flops_equal_the_command_line(cli, page, site):
     press(page, "Count FLOPs", "flops-message", "is not a size in pixels")
 
 
-def test_eight_users_each_get_their_own_answer_while_the_command_line_writes(cli, site, visit):
-    pages = {}
-    for batch in range(101, 109):
-        pages[batch] = visit(site[0])
-        fill(pages[batch], "infer", batch=batch)
-    # Each page clicks by itself at one moment, since the driver would click them one after another.
-    at_ms = pages[101].evaluate("Date.now()") + 1000
-    for page in pages.values():
-        button = page.get_by_role("button", name="Estimate", exact=True)
-        button.evaluate("(button, at) => { setTimeout(() => button.click(), at - Date.now()) }", at_ms)
-    for batch, page in pages.items():
-        result = cli("infer", "--batch", batch, "--tag", "by=cli", "--json", "--home", site[1]).json
-        expect(page.locator("#infer-summary")).to_contain_text(f"batch {batch} of")
-        assert tile(page, "Total latency") == duration(result["total_ms"] / 1e3)
+def submit(address, request, user):
+    """Sends a form as the page does, in a session of its own, and returns the server's answer as text."""
+    opener, body = build_opener(ProxyHandler({})), json.dumps({**request, "session_hash": user}).encode()
+    opener.open(
+        Request(f"{address}gradio_api/queue/join", body, {"Content-Type": "application/json"})
+    ).close()
+    with opener.open(f"{address}gradio_api/queue/data?session_hash={user}") as events:
+        return next(line.decode() for line in events if b"process_completed" in line)
+
+
+def test_eight_users_each_get_their_own_answer_while_the_command_line_writes(cli, page, site):
+    """Each repeats the browser's request with its own batch, since eight browsers are too slow."""
+    fill(page, "infer", batch=101)
+    with page.expect_request("**/queue/join*") as sent:
+        press(page, "Estimate", "infer-summary", "batch 101 of")
+
+    def form_with(old, new):
+        return json.loads(sent.value.post_data.replace(json.dumps(old), json.dumps(new)))
+
+    batches, home = range(101, 109), ("--home", site[1])
+    with ThreadPoolExecutor(8) as users:
+        asked = [
+            users.submit(submit, site[0], form_with("101", str(batch)), f"u{batch}") for batch in batches
+        ]
+        results = [
+            cli("infer", "--batch", batch, "--tag", "by=cli", "--json", *home).json for batch in batches
+        ]
+    for answer, result in zip(asked, results, strict=True):
+        assert f"batch {result['batch']} of" in answer.result()
+        assert f"<b>{duration(result['total_ms'] / 1e3)}</b>" in answer.result()
     query = (
         "SELECT count(*) AS stored FROM inferences WHERE batch BETWEEN 101 AND 108 AND model = 'llama2-70b'"
     )
-    assert cli("sql", query, "--json", "--home", site[1]).json == [{"stored": 16}]
+    assert cli("sql", query, "--json", *home).json == [{"stored": 16}]
+
+    # The server, and not only the browser, holds the model to the list.
+    config = site[1] / "config.json"
+    config.write_text(json.dumps(CONFIG))
+    assert '"success":false' in submit(site[0], form_with("llama2-70b", str(config)), "path").replace(" ", "")

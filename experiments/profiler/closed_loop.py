@@ -52,7 +52,8 @@ def stagewise(folder, *words):
         "--json",
     ]
     environment = os.environ | QUIET | {"STAGEWISE_HOME": str(folder / "home"), "STAGEWISE_TRACK": "none"}
-    return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    return json.loads(done.stdout) if done.returncode == 0 else sys.exit(done.stderr)
 
 
 def predict(folder):

@@ -36,7 +36,8 @@ def plan_fields(plan, layers):
         "pipeline_dtype": torch.float32,
     }
     fields |= {
-        "deallocate_pipeline_outputs": True,
+        # Interleaving sends in the background, and gloo reads from a tensor that Megatron would have freed.
+        "deallocate_pipeline_outputs": plan["vpp"] == 1,
         "finalize_model_grads_func": distributed.finalize_model_grads,
     }
     if plan["pp"] > 1:

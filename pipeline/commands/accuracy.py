@@ -1,16 +1,12 @@
 """`validate` and `calibrate`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from pipeline.commands import options
 from pipeline.spec.errors import InputError
-
-if TYPE_CHECKING:
-    from pipeline.store.store import Store
-    from pipeline.workflows.accuracy import RunsRequest
 
 Runs = Annotated[
     Path | None,
@@ -23,22 +19,6 @@ Tags = Annotated[
     list[str] | None, typer.Option("--tag", metavar="KEY=VALUE", help="Only stored runs with this tag.")
 ]
 Inference = Annotated[bool, typer.Option("--inference", help="Take the stored inference runs.")]
-
-
-def _is_inference(store: "Store", request: "RunsRequest", asked: bool) -> bool:
-    from pipeline.ingest.inference_runs import looks_like_inference_runs
-    from pipeline.store.inference import list_inference_runs
-    from pipeline.store.runs import list_runs
-
-    if request.path is None:
-        found = asked or (bool(list_inference_runs(store)) and not list_runs(store))
-    else:
-        found = asked or looks_like_inference_runs(request.path)
-    given = [name for name, value in vars(request).items() if value and name != "path"]
-    if found and given:
-        option = "--" + given[0].replace("_", "-").replace("tags", "tag")
-        raise InputError(f"{option} is for training runs, and these are inference runs. Leave it out.")
-    return found
 
 
 def validate(
@@ -69,14 +49,14 @@ def validate(
     from pipeline.report import accuracy, inference_accuracy, plot_accuracy
     from pipeline.report.terminal import notice, print_json
     from pipeline.store.store import Store
-    from pipeline.workflows.accuracy import RunsRequest, validate_runs
+    from pipeline.workflows.accuracy import RunsRequest, is_inference, validate_runs
     from pipeline.workflows.pages import write_page
 
     store, tags = Store(home), options.parse_pairs(tag, "--tag")
     request = RunsRequest(runs, profile, model, device, devices_per_node, cluster, source, tags, memory_limit)
     if plot and plot.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--plot writes a web page, so {plot} must end in .html.")
-    if _is_inference(store, request, inference):
+    if is_inference(store, request, inference):
         from pipeline.workflows.infer_runs import validate_inference
 
         document = validate_inference(store, runs, calibration)
@@ -120,11 +100,11 @@ def calibrate(
     from pipeline.report import accuracy, inference_accuracy
     from pipeline.report.terminal import notice, print_json
     from pipeline.store.store import Store
-    from pipeline.workflows.accuracy import RunsRequest, calibrate_runs
+    from pipeline.workflows.accuracy import RunsRequest, calibrate_runs, is_inference
 
     store, tags = Store(home), options.parse_pairs(tag, "--tag")
     request = RunsRequest(runs, profile, model, device, devices_per_node, cluster, source, tags)
-    if _is_inference(store, request, inference):
+    if is_inference(store, request, inference):
         from pipeline.workflows.infer_runs import calibrate_inference
 
         (print_json if as_json else inference_accuracy.print_calibration)(

@@ -52,36 +52,13 @@ def estimate(
 
     Example: stagewise estimate --model llama3-70b --device h100-sxm-80gb --seq-len 8192
     """
+    given = {**locals(), "tags": options.parse_pairs(tag, "--tag")}
     from pipeline.report.estimate import estimate_json, print_estimate
     from pipeline.report.terminal import notice, print_json
-    from pipeline.spec.checks import parse_sizes
     from pipeline.store.store import Store
-    from pipeline.workflows.catalog import find_device, find_model, images_from_options
-    from pipeline.workflows.estimate import EstimateRequest, run_estimate
+    from pipeline.workflows.estimate import estimate_from_options
 
-    assert model is not None and device is not None, "options without a default are required"
-    shape = find_model(model)
-    request = EstimateRequest(
-        seq_lens=parse_sizes(seq_len, "--seq-len"),
-        dtype=dtype,
-        attention=attention,
-        fused_cross_entropy=fused_cross_entropy,
-        devices_per_node=devices_per_node,
-        images=images_from_options(
-            shape, images, image_size, image_min_pixels, image_max_pixels, train_vision
-        ),
-        tp=parse_sizes(tp, "--tp"),
-        sp=() if sp is None else (sp,),
-        cp=parse_sizes(cp, "--cp"),
-        ep=parse_sizes(ep, "--ep"),
-        etp=parse_sizes(etp, "--etp"),
-        micro_batches=parse_sizes(micro_batch, "--micro-batch"),
-        name=name,
-        cluster=cluster,
-        tags=options.parse_pairs(tag, "--tag"),
-        output=output,
-    )
-    saved, profile = run_estimate(Store(home), shape, find_device(device, home), request)
+    saved, profile = estimate_from_options(Store(home), given)
     if as_json:
         print_json(estimate_json(saved.profile_id, saved.outcome.status, profile))
     else:

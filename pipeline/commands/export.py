@@ -1,6 +1,5 @@
 """`stagewise export`."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -35,31 +34,14 @@ def export(
     Example: stagewise export last:1 --script pretrain.sh -o pretrain-planned.sh
     """
     from pipeline.report.export import print_environment, print_heading, print_verbatim
-    from pipeline.report.plan_json import candidate_json, job_json
     from pipeline.report.terminal import notice, print_json
     from pipeline.store.store import Store
-    from pipeline.workflows.export import default_script_path, export_candidate, save_export
+    from pipeline.workflows.export import export_candidate
+    from pipeline.workflows.export_document import deliver_export
 
     result = export_candidate(Store(home), reference, script, options.parse_pairs(variables, "--set"), target)
-    job, candidate = result.problem.job, result.candidate
-    output = output or (default_script_path(result, script) if script else None)
-    diff = result.diff(output) if script and output else None
-    document = {
-        "search_id": result.search_id,
-        **job_json(job),
-        **candidate_json(candidate),
-        "flags": result.flags,
-        "environment": dict(result.environment),
-        "launcher": result.text if result.is_script and not script else None,
-        "output": output,
-        "diff": diff,
-        "notes": result.notes,
-    }
-    saves_json = output is not None and not script and (as_json or output.suffix == ".json")
-    if output:
-        save_export(
-            result, output, json.dumps(document, indent=2, default=str) + "\n" if saves_json else None
-        )
+    document = deliver_export(result, output, as_json)
+    candidate, output, diff = result.candidate, document["output"], document["diff"]
     print_heading(f"{result.search_id[:8]}:{candidate.rank}", result.problem, candidate.strategy)
     if as_json:
         print_json(document)

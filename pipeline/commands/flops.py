@@ -66,25 +66,12 @@ def flops(
 
     Example: stagewise flops --model kimi-k2.5 --seq-len 8192 --global-batch 16 --images 10
     """
+    given = {**locals(), "image_size": _image_size(image_size, width, height)}
     from pipeline.report.flops import flops_json, print_flops
     from pipeline.report.terminal import notice, print_json
-    from pipeline.spec.checks import parse_sizes
-    from pipeline.workflows.catalog import find_device, find_model, images_from_options
-    from pipeline.workflows.flops import FlopsRequest, count_training_flops
+    from pipeline.workflows.flops import flops_from_options
 
-    shape = find_model(model)
-    size = _image_size(image_size, width, height)
-    request = FlopsRequest(
-        seq_lens=parse_sizes(seq_len, "--seq-len"),
-        global_batch=global_batch,
-        images=images_from_options(shape, images, size, image_min_pixels, image_max_pixels, train_vision),
-        step_time_s=step_time,
-        devices=devices,
-        dtype=dtype,
-        recompute=recompute,
-        mtp=mtp,
-    )
-    report = count_training_flops(shape, request, None if device is None else find_device(device, home))
+    report = flops_from_options(given)
     if as_json:
         print_json(flops_json(report))
     else:

@@ -97,7 +97,7 @@ def search(
 
     check_track(track)
     store = Store(home)
-    run = _sweep if len(set(request.sizes("nodes"))) > 1 else _one_size
+    run = _sweep if request.is_sweep else _one_size
     searches = run(store, request, top, as_json)
     for found in searches:
         track_search(store, found.search_id, track)
@@ -107,21 +107,20 @@ def search(
 
 def _one_size(store: "Store", request: "PlanRequest", top: int, as_json: bool) -> list["Search"]:
     from pipeline.report.plan import print_flags, print_notes, print_ranking
-    from pipeline.report.plan_json import search_json
     from pipeline.report.plan_sweep import budget, print_budget
-    from pipeline.report.plan_terms import gap_json, print_gap
+    from pipeline.report.plan_terms import print_gap
     from pipeline.report.terminal import notice, print_json, say
     from pipeline.workflows.plan import plan
+    from pipeline.workflows.plan_documents import planned_json
 
-    tokens, planned = request.token_budget, plan(store, request)
+    planned = plan(store, request)
     found, today = planned.search, planned.today
     job, best = found.problem.job, next(iter(found.result.candidates), None)
-    whole_run = budget(found, tokens, request.price)
     if as_json:
-        print_json({**search_json(found), **whole_run, **(gap_json(job, today, best) if today else {})})
+        print_json(planned_json(planned, request))
     else:
         print_ranking(found, top)
-        print_budget(whole_run)
+        print_budget(budget(found, request.token_budget, request.price))
         if today:
             say()
             print_gap(job, today, best)
@@ -138,19 +137,18 @@ def _one_size(store: "Store", request: "PlanRequest", top: int, as_json: bool) -
 
 def _sweep(store: "Store", request: "PlanRequest", top: int, as_json: bool) -> list["Search"]:
     from pipeline.report.plan import print_notes
-    from pipeline.report.plan_json import search_json
     from pipeline.report.plan_sweep import print_sweep, sweep_rows
     from pipeline.report.terminal import print_json
-    from pipeline.workflows.plan import Planned, plan_sizes
+    from pipeline.workflows.plan import plan_sizes
+    from pipeline.workflows.plan_documents import searches_by_size, sweep_json
 
-    tokens, outcomes = request.token_budget, plan_sizes(store, request)
-    by_size = {nodes: out.search if isinstance(out, Planned) else str(out) for nodes, out in outcomes.items()}
-    rows = sweep_rows(by_size, tokens, request.price)
+    outcomes = plan_sizes(store, request)
+    by_size = searches_by_size(outcomes)
     searches = [found for found in by_size.values() if not isinstance(found, str)]
     if as_json:
-        print_json({"sweep": rows, "searches": list(map(search_json, searches))})
+        print_json(sweep_json(outcomes, request))
     else:
-        print_sweep(rows)
+        print_sweep(sweep_rows(by_size, request.token_budget, request.price))
     notes = [found.result.notes for found in searches]
     print_notes(note for note in notes[-1] if all(note in others for others in notes))
     print_notes(f"{nodes} nodes: {why}" for nodes, why in by_size.items() if isinstance(why, str))

@@ -20,19 +20,15 @@ def show(
     Example: stagewise show last:2
     """
     from pipeline.report.plan import print_candidate, print_notes
-    from pipeline.report.plan_terms import explained_json
     from pipeline.report.terminal import print_json, say
-    from pipeline.store.searches import find_candidate, load_candidate
     from pipeline.store.store import Store
+    from pipeline.workflows.plan_documents import shown_json
+    from pipeline.workflows.show import show_candidate
 
-    store = Store(home)
-    with store.read():
-        match, _ = find_candidate(store, candidate)
-        search, chosen = load_candidate(store, candidate, rejections=False)
-    notes = (*match.notices, *search.result.notes)
+    shown = show_candidate(Store(home), candidate)
+    search, chosen, notes = shown
     if as_json:
-        document = explained_json(search.problem, chosen, notes)
-        print_json({**document, "profile_id": search.profile_id, "search_id": search.search_id})
+        print_json(shown_json(shown))
     else:
         say(f"Rank {chosen.rank} of {len(search.result.candidates)} in search {search.search_id}")
         print_candidate(search.problem, chosen)

@@ -71,15 +71,14 @@ def simulate(
     """
     request = plan_options.request_of(locals())
     from pipeline.report.plan import print_candidate, print_notes
-    from pipeline.report.plan_terms import explained_json
     from pipeline.report.terminal import print_json
     from pipeline.store.store import Store
+    from pipeline.workflows.plan_documents import simulation_json
     from pipeline.workflows.simulate import run_simulate
 
     priced = run_simulate(Store(home), request)
     if as_json:
-        document = explained_json(priced.problem, priced.candidate, priced.notes)
-        print_json({**document, "profile_id": priced.profile_id, "launchable": not priced.refusals})
+        print_json(simulation_json(priced))
     else:
         print_candidate(priced.problem, priced.candidate)
     print_notes(priced.notes)

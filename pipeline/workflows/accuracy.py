@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pipeline.accuracy.calibration import Observation, fit_corrections
 from pipeline.accuracy.scoring import CalibrationResult, Validation
+from pipeline.ingest.inference_runs import looks_like_inference_runs
 from pipeline.ingest.megatron_log import read_log
 from pipeline.ingest.megatron_log_scan import has_log_marks
 from pipeline.ingest.runs_csv import read_runs
@@ -17,6 +18,7 @@ from pipeline.spec.problem import Problem
 from pipeline.spec.run import MeasuredRun, StoredRun
 from pipeline.spec.strategy import Strategy
 from pipeline.store.calibrations import save_calibration
+from pipeline.store.inference import list_inference_runs
 from pipeline.store.labels import Labels
 from pipeline.store.profiles import find_profile
 from pipeline.store.runs import list_runs
@@ -45,6 +47,19 @@ class RunsRequest:
     """These two choose among the runs."""
     memory_limit: str | None = None
     """The budget for the fit verdict. Without one: the device's memory less the reserve."""
+
+
+def is_inference(store: Store, request: RunsRequest, asked: bool) -> bool:
+    """Whether the runs are of inference, which `infer_runs` prices, and not of training."""
+    if request.path is None:
+        found = asked or (bool(list_inference_runs(store)) and not list_runs(store))
+    else:
+        found = asked or looks_like_inference_runs(request.path)
+    given = [name for name, value in vars(request).items() if value and name != "path"]
+    if found and given:
+        option = "--" + given[0].replace("_", "-").replace("tags", "tag")
+        raise InputError(f"{option} is for training runs, and these are inference runs. Leave it out.")
+    return found
 
 
 def price_run(

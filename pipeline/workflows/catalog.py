@@ -153,6 +153,10 @@ def parse_image_size(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2] or match[1])
 
 
+IMAGE_OPTIONS = ("images", "image_size", "image_min_pixels", "image_max_pixels", "train_vision")
+"""The options' names, in the order that `images_from_options` takes their values."""
+
+
 def images_from_options(
     model: Model,
     count: int | None,

@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from pipeline.accuracy.defaults import default_efficiency, default_kernels
 from pipeline.analytic.estimate import MICRO_BATCHES, choose_dtype, choose_kernels, estimate_profile
 from pipeline.analytic.settings import default_settings
 from pipeline.curves.derive import derive_curves
+from pipeline.spec.checks import parse_sizes
 from pipeline.spec.device import Device
 from pipeline.spec.errors import InputError
 from pipeline.spec.model import Model
@@ -16,6 +18,7 @@ from pipeline.spec.vision import Images
 from pipeline.store.labels import Labels
 from pipeline.store.profiles import Saved, find_profile, save_profile
 from pipeline.store.store import Store
+from pipeline.workflows.catalog import IMAGE_OPTIONS, find_device, find_model, images_from_options
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,30 @@ class EstimateRequest:
     tags: Mapping[str, str] = field(default_factory=dict)
     output: Path | None = None
     """A folder that also gets the profile, in the native format."""
+
+
+def estimate_from_options(store: Store, options: Mapping[str, Any]) -> tuple[Saved, Profile]:
+    """From the options of `stagewise estimate`, by name."""
+    model, get = find_model(options["model"]), options.get
+    request = EstimateRequest(
+        seq_lens=parse_sizes(options["seq_len"], "--seq-len"),
+        dtype=get("dtype"),
+        attention=get("attention"),
+        fused_cross_entropy=bool(get("fused_cross_entropy")),
+        devices_per_node=get("devices_per_node"),
+        images=images_from_options(model, *map(get, IMAGE_OPTIONS)),
+        tp=parse_sizes(get("tp"), "--tp"),
+        sp=() if get("sp") is None else (options["sp"],),
+        cp=parse_sizes(get("cp"), "--cp"),
+        ep=parse_sizes(get("ep"), "--ep"),
+        etp=parse_sizes(get("etp"), "--etp"),
+        micro_batches=parse_sizes(get("micro_batch"), "--micro-batch"),
+        name=get("name"),
+        cluster=get("cluster"),
+        tags=get("tags", {}),
+        output=get("output"),
+    )
+    return run_estimate(store, model, find_device(options["device"], store.home), request)
 
 
 def run_estimate(

@@ -2,18 +2,20 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from pipeline.analytic.flops import VISION_PARTS, FlopsReport, count_flops
 from pipeline.analytic.images import image_notes, patch_grid
 from pipeline.analytic.parameters import count_parameters
-from pipeline.spec.checks import check_size
+from pipeline.spec.checks import check_size, parse_sizes
 from pipeline.spec.device import PEAK_KEYS, Device
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_DEVICES, check_limit
 from pipeline.spec.model import Model
 from pipeline.spec.vision import Images
+from pipeline.workflows.catalog import IMAGE_OPTIONS, find_device, find_model, images_from_options
 
 _LEAST_STEP_TIME_S = 1e-9
 
@@ -32,6 +34,23 @@ class FlopsRequest:
     recompute: str = "none"
     """none, selective or full. It adds to HFU only."""
     mtp: bool = True
+
+
+def flops_from_options(options: Mapping[str, Any]) -> FlopsReport:
+    """From the options of `stagewise flops`, by name."""
+    model, get = find_model(options["model"]), options.get
+    request = FlopsRequest(
+        seq_lens=parse_sizes(options["seq_len"], "--seq-len"),
+        global_batch=get("global_batch"),
+        images=images_from_options(model, *map(get, IMAGE_OPTIONS)),
+        step_time_s=get("step_time"),
+        devices=get("devices"),
+        dtype=get("dtype"),
+        recompute=get("recompute", FlopsRequest.recompute),
+        mtp=get("mtp", FlopsRequest.mtp),
+    )
+    device = None if get("device") is None else find_device(options["device"], get("home"))
+    return count_training_flops(model, request, device)
 
 
 def count_training_flops(model: Model, request: FlopsRequest, device: Device | None = None) -> FlopsReport:

@@ -83,6 +83,11 @@ class PlanRequest:
             raise InputError(f"--price {self.price} is not the price of one device for an hour.")
         if self.price is not None and self.tokens is None:
             raise InputError("--price needs --tokens, the tokens of the whole training run, as 2T.")
+        _ = self.token_budget  # A bad one is refused before any search is stored.
+
+    @property
+    def is_sweep(self) -> bool:
+        return len(set(self.sizes("nodes"))) > 1
 
     def sizes(self, name: str) -> tuple[int, ...]:
         """An option that takes whole numbers; empty if it was not given."""

@@ -1,0 +1,1 @@
+"""The Python API, which `pipeline` offers under its own name."""

@@ -1,0 +1,31 @@
+"""Writes an export where it belongs, and describes it as the JSON document of `export`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pipeline.report.plan_json import candidate_json, job_json
+from pipeline.workflows.export import Export, default_script_path, save_export
+
+
+def deliver_export(export: Export, output: Path | None, as_json: bool) -> dict[str, Any]:
+    """A rewritten script is always written; flags only to an `output`, as JSON if asked or so named."""
+    script = export.original
+    output = output or (default_script_path(export, script) if script else None)
+    document = {
+        "search_id": export.search_id,
+        **job_json(export.problem.job),
+        **candidate_json(export.candidate),
+        "flags": export.flags,
+        "environment": dict(export.environment),
+        "launcher": export.text if export.is_script and not script else None,
+        "output": output,
+        "diff": export.diff(output) if script and output else None,
+        "notes": export.notes,
+    }
+    if output:
+        saves_json = not script and (as_json or output.suffix == ".json")
+        save_export(
+            export, output, json.dumps(document, indent=2, default=str) + "\n" if saves_json else None
+        )
+    return document

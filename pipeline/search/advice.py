@@ -12,6 +12,7 @@ from pipeline.search.chain import Floats
 from pipeline.search.cost import price_all
 from pipeline.search.cost_model import CostModel
 from pipeline.search.pool import Found, Pool
+from pipeline.search.split.solver import MOST_MIXED_LAYERS
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem, Space
 from pipeline.spec.result import Candidate, Rejection
@@ -175,6 +176,12 @@ def left_out(model: CostModel, space: Space, rejections: Sequence[Rejection]) ->
         if asked and rejection.reason == "unmeasured":
             notes.append(f"Left out: {rejection.detail}.")
             break
+    if model.chain.layers > MOST_MIXED_LAYERS and (
+        model.chain.layer_kinds > 1 or space.recompute == "per-stage"
+    ):
+        notes.append(
+            f"Above {MOST_MIXED_LAYERS} layers, these splits are near the best, not proven to be it."
+        )
     if not legality.can_interleave(job.target):
         notes.append(
             f"Interleaving, cp, overlap and ZeRO 2 and 3 are not known to work on {job.target}; see --target."

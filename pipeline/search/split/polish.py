@@ -10,6 +10,7 @@ from pipeline.search.split.task import ROUNDING, Plans, Task, evaluate
 _TRY_ALL_UP_TO = 20_000
 """Splits times recompute counts."""
 FEW_CHUNKS = 16
+_MOST_CHUNKS = 128
 _MOST_ROUNDS = 40
 _OVERFLOW_WEIGHT = 2.0
 """The way to a better plan can lead through one that is just too large, so those only count as slower."""
@@ -23,7 +24,7 @@ def polish(task: Task, plan: Plans, counts: Ints) -> None:
         trial = task.take(rows)._replace(count=counts)
         splits = listed.split_listed(trial, listed.every_split(layers, tuple(task.least.tolist())))
         plan.improve(rows, evaluate(trial, splits))
-    else:
+    elif task.costs.chunks <= _MOST_CHUNKS:
         _beam_search(task, plan, counts)
 
 

@@ -21,6 +21,9 @@ from pipeline.search.split.uniform import split_uniform
 
 ANY_COUNT = -2
 """In place of a recompute count: the best single count for all stages."""
+MOST_MIXED_LAYERS = 160
+"""The exact search over mixed layers, or per-stage counts, grows with the cube of the layers."""
+_COUNTS_AT_ONCE = 6
 _CELLS_AT_ONCE = 400_000
 """Keeps each table to a few megabytes, whatever the model."""
 
@@ -47,10 +50,24 @@ class Solver:
     def _relaxed(self) -> Relaxed:
         return Relaxed(self.costs, level_chunks=not self.exact)
 
+    @cached_property
+    def _few_splits(self) -> bool:
+        return (
+            self.costs.chunks <= listed.FEW
+            and listed.count_splits(self.costs.chain.layers, self._least) <= listed.FEW
+        )
+
     @property
+    def _uniform(self) -> bool:
+        return self.costs.vpp == 1 and self.costs.chain.layer_kinds == 1 and PER_STAGE not in self.count
+
+    @property
+    def _tabulated(self) -> bool:
+        return self.costs.vpp == 1 and self.costs.chain.layers <= MOST_MIXED_LAYERS and not self.quick
+
+    @cached_property
     def exact(self) -> bool:
-        few = listed.count_splits(self.costs.chain.layers, self._least) <= listed.FEW
-        return self.rule.form != "any" or few or (self.costs.vpp == 1 and not self.quick)
+        return self.rule.form != "any" or self._uniform or self._tabulated or self._few_splits
 
     def least_bytes(self) -> Floats:
         return self._relaxed.least_bytes((self.count != 0).astype(np.float64))
@@ -96,7 +113,8 @@ class Solver:
         if not self.exact:
             widths = np.minimum(widths, narrow[rows] + narrow[rows] // 4)
         new = (wanted != counts[rows, column[rows]]) | (widths > tried[rows])
-        self._try(best, rows[new], wanted[new], widths[new], limit_bytes, cutoff_s)
+        try_all = self._try if self.exact else self._try_coarse_to_fine
+        try_all(best, rows[new], wanted[new], widths[new], limit_bytes, cutoff_s)
         best.step_s[best.step_s >= cutoff_s] = np.inf
         return best
 
@@ -119,7 +137,7 @@ class Solver:
         order, used = np.argsort(-widths, kind="stable"), widths.copy()
         while len(order):
             width = int(widths[order[0]])
-            method, cells = self._method(width, bool((counts == PER_STAGE).any()))
+            method, cells = self._method(width)
             alike = np.count_nonzero(2 * widths[order] >= width)
             size = (
                 len(order)
@@ -133,21 +151,33 @@ class Solver:
             best.improve(chosen, evaluate(task, method(task)))
         return used
 
-    def _method(self, width: int, per_stage: bool) -> tuple[Callable[[Task], Ints], int]:
+    def _try_coarse_to_fine(
+        self, best: Plans, rows: Ints, counts: Ints, widths: Ints, limit_bytes: Floats, cutoff_s: float
+    ) -> None:
+        """A few of each layout's counts at a time, closing in on the best. Rows and counts come sorted."""
+        while len(rows):
+            first, end = np.searchsorted(rows, rows), np.searchsorted(rows, rows, side="right")
+            stride = -((first - end) // _COUNTS_AT_ONCE)
+            now = (end - 1 - np.arange(len(rows))) % stride == 0
+            self._try(best, rows[now], counts[now], widths[now], limit_bytes, cutoff_s)
+            later = ~now & np.isfinite(best.step_s[rows]) & (np.abs(counts - best.counts[rows, 0]) < stride)
+            rows, counts, widths = rows[later], counts[later], widths[later]
+
+    def _method(self, width: int) -> tuple[Callable[[Task], Ints], int]:
         """The method, and the table cells that it needs for a row."""
         costs, layers = self.costs, self.costs.chain.layers
         if self.rule.form == "even" or costs.chunks == 1:
             splits = listed.even_splits(layers, costs.chunks)
         elif self.rule.form == "first_last":
             splits = listed.first_last_splits(layers, costs.pp, costs.vpp, width)
-        elif not self.exact:
-            return split_by_rank, 2 * costs.chunks * width
-        elif costs.vpp > 1:
-            splits = listed.every_split(layers, tuple(self._least.tolist()))
-        elif costs.chain.layer_kinds == 1 and not per_stage:
+        elif self._uniform:
             return split_uniform, costs.pp * (width + 1)
-        else:
+        elif self._tabulated:
             return split_mixed, costs.pp * (width + 1) * (layers + 1 if costs.chain.layer_kinds > 1 else 4)
+        elif self._few_splits:
+            splits = listed.every_split(layers, tuple(self._least.tolist()))
+        else:
+            return split_by_rank, 2 * costs.chunks * width
         return lambda task: listed.split_listed(task, splits), costs.chunks * max(len(splits), 1)
 
     def polish(self, row: int, plan: Plans, limit_bytes: float) -> None:

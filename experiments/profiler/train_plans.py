@@ -17,7 +17,12 @@ import torch.distributed as dist
 from pipeline.profiler.shapes import block_shapes
 from pipeline.profiler.worker.cpu_shim import install_cpu_shim
 from pipeline.profiler.worker.hardware import Hardware
-from pipeline.profiler.worker.megatron_adapter import layer_spec, megatron_config, padded_vocab
+from pipeline.profiler.worker.megatron_adapter import (
+    drop_megatron_groups,
+    layer_spec,
+    megatron_config,
+    padded_vocab,
+)
 from pipeline.profiler.worker.megatron_blocks import random_batch
 from pipeline.profiler.worker.plan import Point
 from pipeline.workflows.catalog import find_model
@@ -141,7 +146,7 @@ def main(job_path, what):
     results = []
     # The first plan runs twice, so that the libraries' own first-use allocations are not charged to it.
     for plan in [job["plans"][0]] * (what == "memory") + job["plans"]:
-        parallel_state.destroy_model_parallel()
+        drop_megatron_groups()
         parallel_state.initialize_model_parallel(
             plan["tp"], plan["pp"], plan["vpp"] if plan["vpp"] > 1 else None
         )

@@ -12,6 +12,7 @@ import torch
 from pipeline.profiler.worker.adapter import Adapter, Workload
 from pipeline.profiler.worker.cpu_shim import install_cpu_shim
 from pipeline.profiler.worker.hardware import Hardware, is_installed
+from pipeline.profiler.worker.links import own_group
 from pipeline.profiler.worker.megatron_blocks import cut_block, megatron_adam, random_batch
 from pipeline.profiler.worker.plan import BlockShape, Plan, Point
 from pipeline.profiler.worker.torch_blocks import TorchBlock
@@ -118,6 +119,18 @@ def padded_vocab(vocab: int, tp: int) -> int:
     return -(-vocab // (_VOCAB_MULTIPLE * tp)) * _VOCAB_MULTIPLE * tp
 
 
+def drop_megatron_groups() -> None:
+    """Megatron only forgets its groups. Each gloo group has a polling thread, which skews a CPU's times."""
+    from megatron.core import parallel_state
+
+    dist = torch.distributed
+    parallel_state.destroy_model_parallel()
+    own_group.cache_clear()
+    for group in list(dist.distributed_c10d._world.pg_map):
+        if group is not dist.group.WORLD:
+            dist.destroy_process_group(group)
+
+
 class MegatronAdapter(Adapter):
     def __init__(self, plan: Plan, hardware: Hardware) -> None:
         super().__init__(plan, hardware)
@@ -171,7 +184,7 @@ class MegatronAdapter(Adapter):
     def enter(self, point: Point) -> None:
         from megatron.core import parallel_state, tensor_parallel
 
-        parallel_state.destroy_model_parallel()
+        drop_megatron_groups()
         sizes = {"context_parallel_size": point.cp, "expert_model_parallel_size": point.ep}
         if point.etp != point.tp:
             sizes["expert_tensor_parallel_size"] = point.etp

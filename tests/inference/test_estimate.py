@@ -1,6 +1,7 @@
 """The inference model against hand arithmetic, and against each fault seen in other tools."""
 
 import csv
+import json
 from dataclasses import replace
 
 import pytest
@@ -261,3 +262,9 @@ def test_every_preset_gives_an_answer_or_says_what_would_fit():
         assert weights["weight_bytes"] == 2 * weights["parameters"], preset_model(model)
     for device in device_names():
         _check_answer("llama2-70b", device)
+
+
+def test_the_largest_sizes_still_give_an_answer():
+    result = infer(model="mixtral-8x7b", batch=2**40, seq_len=2**40, generate_len=2**40)
+    assert not result["fits"]
+    assert json.dumps(result, allow_nan=False)

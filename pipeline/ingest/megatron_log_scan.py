@@ -155,4 +155,4 @@ def scan_log(path: Path, identity: tuple[str, ...]) -> list[Launch]:
 def _chunks(path: Path) -> Iterator[str]:
     with open_text(path, MAX_LOG_BYTES) as stream:
         while chunk := stream.read(MIB):
-            yield chunk + stream.readline(MIB)
+            yield (chunk + stream.readline(MIB)).replace("\xa0", " ")

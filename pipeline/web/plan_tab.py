@@ -57,7 +57,10 @@ class PlanTab:
                 )
                 self.link = gr.HTML(elem_id="plan-link")
                 self.picked = gr.Dropdown(
-                    label="Pick a candidate", visible=False, interactive=True, elem_id="plan-candidate"
+                    label="Pick a candidate (type to filter)",
+                    visible=False,
+                    interactive=True,
+                    elem_id="plan-candidate",
                 )
                 self.chosen = gr.HTML(elem_id="plan-chosen")
                 self.download = gr.DownloadButton("Download the launch flags", visible=False, size="md")

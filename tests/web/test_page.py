@@ -39,6 +39,7 @@ def choose(page, field, option):
     """By typing, since a long list draws only its first options."""
     page.locator(f"#{field} input").click()
     page.locator(f"#{field} input").fill(option)
+    page.keyboard.press("End")  # The list is filtered when a key comes up.
     page.get_by_role("option", name=option).first.click()
 
 

@@ -38,7 +38,7 @@ _CONFIG = re.compile(
 )
 _ASSUMED_BANDWIDTH = (
     "The bandwidth in Tinker's p2p file is not measured: Tinker always writes the same constants, so it "
-    "counts as assumed. Ingest nccl-tests or hccl_test output with --cluster to replace it."
+    "counts as assumed. A cluster's measured links (nccl-tests or hccl_test, --cluster) replace it."
 )
 _MIXED_WEIGHTS = (
     "Samples at one value of ep cannot tell expert weights from the others, so all are sharded as dense "

@@ -5,20 +5,10 @@ from typing import Any
 
 from pipeline.report.terminal import print_table, say
 from pipeline.spec.curves import BlockPoint, Curves, LinkPoint
-from pipeline.spec.profile import BlockCost, ProfileInfo, Setting, weakest
+from pipeline.spec.profile import BlockCost, ProfileInfo, weakest
 from pipeline.spec.units import KIB, MIB
 
 MOST_ROWS = 200
-
-
-def setting_name(setting: Setting) -> str:
-    """As in a strategy's name: 'tp4 sp ep8'."""
-    extras = [
-        " sp" * setting.sp,
-        f" cp{setting.cp}" * (setting.cp > 1),
-        f" ep{setting.ep}" * (setting.ep > 1),
-    ]
-    return f"tp{setting.tp}" + "".join(extras) + f" etp{setting.etp}" * (setting.etp != setting.tp)
 
 
 def block_row(point: BlockPoint) -> dict[str, Any]:
@@ -85,7 +75,7 @@ def _print_blocks(info: ProfileInfo, points: tuple[BlockPoint, ...]) -> None:
 
 
 def _block_cells(point: BlockPoint) -> tuple[object, ...]:
-    place = (point.block, setting_name(point.setting), point.micro_batch, point.seq_len)
+    place = (point.block, point.setting.describe(), point.micro_batch, point.seq_len)
     if point.cost is None:
         return (*place, None, None, None, None, 0, "failed")
     return (

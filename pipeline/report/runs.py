@@ -1,6 +1,4 @@
-"""A measured run in one line, and as JSON."""
-
-from typing import Any
+"""A measured run in one line."""
 
 from pipeline.report.terminal import duration
 from pipeline.spec.run import MeasuredRun, RunSetup
@@ -28,10 +26,3 @@ def describe_run(run: MeasuredRun) -> str:
     if measured.status in _ENDINGS:
         parts.append(_ENDINGS[measured.status])
     return ", ".join(parts)
-
-
-def run_json(run: MeasuredRun) -> dict[str, Any]:
-    """The keys are columns of the view `measured_runs`."""
-    setup = {name: value for name, value in run.setup._asdict().items() if name not in ("widths", "shape")}
-    labels = {name: getattr(run, name) for name in ("name", "origin", "source", "sweep", "model", "cluster")}
-    return labels | setup | run.measured._asdict()

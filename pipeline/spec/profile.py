@@ -16,7 +16,6 @@ Label = Literal["measured", "interpolated", "extrapolated", "estimated"]
 
 LEADING_ROLES: tuple[Role, ...] = ("vision_layer", "projector", "embedding")
 LAYER_ROLES: tuple[Role, ...] = ("layer", "moe_layer")
-TRAILING_ROLES: tuple[Role, ...] = ("mtp", "final_norm", "head")
 LABELS: tuple[Label, ...] = ("measured", "interpolated", "extrapolated", "estimated")
 """From the strongest evidence to the weakest."""
 
@@ -44,6 +43,17 @@ class Setting(NamedTuple):
     cp: int = 1
     ep: int = 1
     etp: int = 1
+
+    def describe(self) -> str:
+        """A short name, without the axes that are off: 'tp4 sp ep8'."""
+        parts = [
+            (f"tp{self.tp}", True),
+            ("sp", self.sp),
+            (f"cp{self.cp}", self.cp > 1),
+            (f"ep{self.ep}", self.ep > 1),
+            (f"etp{self.etp}", self.etp != self.tp),
+        ]
+        return " ".join(text for text, shown in parts if shown)
 
 
 class BlockCost(NamedTuple):

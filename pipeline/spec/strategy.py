@@ -40,11 +40,7 @@ class Layout(NamedTuple):
     def describe(self) -> str:
         """A short name, without the axes that are off: 'tp4 sp pp2 dp8 mb1 zero1'."""
         parts = [
-            (f"tp{self.tp}", True),
-            ("sp", self.sp),
-            (f"cp{self.cp}", self.cp > 1),
-            (f"ep{self.ep}", self.ep > 1),
-            (f"etp{self.etp}", self.etp != self.tp),
+            (self.setting.describe(), True),
             (f"pp{self.pp}", True),
             (f"vpp{self.vpp}", self.vpp > 1),
             (f"dp{self.dp}", True),

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from itertools import islice
 
-from pipeline.report.curves import block_row, link_row, setting_name
+from pipeline.report.curves import block_row, link_row
 from pipeline.spec.curves import Curves
 from pipeline.spec.profile import LAYER_ROLES, ProfileInfo
 from pipeline.store.profiles import StoredProfile
@@ -48,7 +48,7 @@ def _layer_curves(info: ProfileInfo, curves: Curves) -> dict[str, dict[int, floa
     ):
         if point.cost and point.block in layers:
             for name in ("forward_us", "backward_us", "activation_bytes"):
-                key = f"{point.block}/{setting_name(point.setting)} seq{point.seq_len}/{name}"
+                key = f"{point.block}/{point.setting.describe()} seq{point.seq_len}/{name}"
                 series[key][point.micro_batch] = getattr(point.cost, name)
     return series
 

@@ -14,7 +14,7 @@ from pipeline.accuracy.defaults import MEASURED, corrected
 from pipeline.accuracy.frameworks import UNKNOWN, framework_of
 from pipeline.accuracy.prediction import predict
 from pipeline.accuracy.scoring import RANKED_LAYOUTS, Scored, mean_regret, score_sources, summarise
-from pipeline.report.accuracy import percent
+from pipeline.report.terminal import percent
 
 NOISY = ("nanotron", "ascend-modellink")
 """One timed step, and assumed layouts: their times count little in the fit, and not in the means."""

@@ -34,10 +34,9 @@ from pipeline.spec.inference import (
 )
 from pipeline.spec.limits import MAX_DEVICES, check_limit
 from pipeline.spec.profile import Setting
-from pipeline.spec.units import DTYPE_BYTES
+from pipeline.spec.units import DTYPE_ALIASES, DTYPE_BYTES
 
 _WEIGHT_BYTES = {**DTYPE_BYTES, "fp8": 1, "int8": 1}
-_DTYPE_NAMES = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16", "float32": "fp32"}
 
 
 def choose_widths(device: Device, dtype: str | None, bytes_per_param: float | None) -> tuple[str, float]:
@@ -45,7 +44,7 @@ def choose_widths(device: Device, dtype: str | None, bytes_per_param: float | No
     if dtype is None:
         is_wide = bytes_per_param == DTYPE_BYTES["fp32"] and "fp32" in dict(device.peaks)
         dtype = "fp32" if is_wide else device.default_dtype
-    chosen = _DTYPE_NAMES.get(dtype.strip().lower(), dtype.strip().lower())
+    chosen = DTYPE_ALIASES.get(dtype.strip().lower(), dtype.strip().lower())
     if chosen not in _WEIGHT_BYTES:
         raise InputError(f"Unknown dtype {dtype!r}. Use one of {', '.join(_WEIGHT_BYTES)}.")
     return chosen, bytes_per_param or _WEIGHT_BYTES[chosen]

@@ -10,7 +10,7 @@ from pipeline.history.blocks import renamed_like
 from pipeline.history.series import Kind, Point, Series, compare_points
 from pipeline.spec.curves import Curves, LinkPoint
 from pipeline.spec.profile import ProfileInfo, Setting
-from pipeline.spec.units import GIB, KIB, MIB
+from pipeline.spec.units import MIB, describe_size
 
 NEGLIGIBLE_WEIGHT = 0.001
 """A pass this small a share of the model lasts microseconds, where a timer's jitter looks like a doubling."""
@@ -175,7 +175,7 @@ def _link_series(
                 parts = "sizes up to 1 MiB" if size <= MIB else "sizes over 1 MiB", _ranks(group)
                 figures = first.time_us, second.time_us, first.spread_us, second.spread_us
                 points.append(
-                    Point(whose + _size(size), parts, *figures, not (size in own and size in other))
+                    Point(whose + describe_size(size), parts, *figures, not (size in own and size in other))
                 )
         if series := compare_points(name, "transfer", "link", points, exact):
             yield series
@@ -192,10 +192,3 @@ def _sizes_to_compare(own: set[int], other: set[int]) -> list[int]:
         return every
     low, high = max(min(own), min(other)), min(max(own), max(other))
     return [size for size in every if low <= size <= high] or every
-
-
-def _size(size_bytes: int) -> str:
-    unit, name = next(
-        (u, n) for u, n in ((GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB"), (1, "B")) if size_bytes >= u
-    )
-    return f"{size_bytes / unit:.4g} {name}"

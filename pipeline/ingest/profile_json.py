@@ -14,11 +14,10 @@ from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_BLOCKS, check_limit
 from pipeline.spec.model import Model, model_from_dict, model_to_dict
 from pipeline.spec.profile import LAYER_ROLES, LEADING_ROLES, Block, ProfileInfo, Role, Source
-from pipeline.spec.units import DTYPE_BYTES
+from pipeline.spec.units import DTYPE_ALIASES, DTYPE_BYTES
 
 FORMAT = 1
 
-_DTYPE_NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 _ANY_CASE = BeforeValidator(lambda value: keyword(value) if isinstance(value, str) else value)
 
 
@@ -119,7 +118,7 @@ def _part(block: Block) -> int:
 
 def _dtype(path: Path, given: str) -> str:
     name = given.removeprefix("torch_")
-    name = _DTYPE_NAMES.get(name, name)
+    name = DTYPE_ALIASES.get(name, name)
     if name not in DTYPE_BYTES:
         raise InputError(f"{path}: dtype {given!r} is not one of {', '.join(DTYPE_BYTES)}.")
     return name

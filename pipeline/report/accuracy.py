@@ -17,15 +17,11 @@ from pipeline.accuracy.scoring import (
     score_sources,
 )
 from pipeline.report.runs import describe_layout
-from pipeline.report.terminal import duration, gib, notice, print_table, say
+from pipeline.report.terminal import duration, gib, notice, percent, print_table, say
 
 _ALL_SHOWN = 30
 _WORST_SHOWN = 8
 _REASONS_SHOWN = 8
-
-
-def percent(share: float | None, sign: str = "") -> str | None:
-    return None if share is None else f"{share:{sign}.1%}"
 
 
 def _run_json(row: int, one: Scored) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 from pipeline.report.terminal import print_table, say
 from pipeline.spec.curves import BlockPoint, Curves, LinkPoint
 from pipeline.spec.profile import BlockCost, ProfileInfo, weakest
-from pipeline.spec.units import KIB, MIB
+from pipeline.spec.units import MIB, describe_size
 
 MOST_ROWS = 200
 
@@ -96,7 +96,7 @@ def _print_links(points: tuple[LinkPoint, ...]) -> None:
     rows = []
     for group, run in groupby(points, key=lambda point: (point.op, point.ranks, point.nodes)):
         curve = list(run)
-        sizes = f"{_size(curve[0].bytes)} to {_size(curve[-1].bytes)}"
+        sizes = f"{describe_size(curve[0].bytes)} to {describe_size(curve[-1].bytes)}"
         label = weakest(*(point.label for point in curve))
         rows.append((*group, len(curve), sizes, f"{curve[0].time_us:,.1f}", _rate(curve[-1]), label))
     say("\nLinks; --links lists each point. GB/s is the buffer's bytes over the time.")
@@ -110,7 +110,7 @@ def _print_link_points(points: tuple[LinkPoint, ...]) -> None:
             p.op,
             p.ranks,
             p.nodes,
-            _size(p.bytes),
+            describe_size(p.bytes),
             _with_spread(p.time_us, p.spread_us),
             _rate(p),
             p.repeats,
@@ -127,9 +127,3 @@ def _with_spread(value: float, spread: float) -> str:
 
 def _rate(point: LinkPoint) -> str:
     return f"{point.bytes / point.time_us / 1e3:,.1f}"
-
-
-def _size(size_bytes: int) -> str:
-    if size_bytes < MIB:
-        return f"{size_bytes / KIB:.4g} KiB" if size_bytes >= KIB else f"{size_bytes} B"
-    return f"{size_bytes / MIB:.5g} MiB"

@@ -9,7 +9,7 @@ from pipeline.report.html_page import Html, bullets, card, chart, join, page, si
 from pipeline.report.html_plan import block_curve_cards, link_curve_cards, memory_card, timeline_card
 from pipeline.report.plan import compact
 from pipeline.report.plots import pareto_figure
-from pipeline.report.terminal import duration, gib
+from pipeline.report.terminal import duration, gib, percent
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem
 from pipeline.spec.result import Candidate, Rejection, Search
@@ -72,10 +72,6 @@ def _plans(search: Search, rank: int) -> Html:
     )
 
 
-def _percent(share: float | None) -> str | None:
-    return None if share is None else f"{share:.1%}"
-
-
 def _headline(problem: Problem, plan: Candidate) -> Html:
     likely = f"likely {duration(plan.step_time_low_s)} to {duration(plan.step_time_high_s)}"
     mfu = "MFU unknown" if plan.mfu is None else f"MFU {plan.mfu:.1%}"
@@ -103,7 +99,7 @@ def _ranking(candidates: Sequence[Candidate], detailed: set[int], chosen: int) -
             duration(plan.step_time_s),
             f"{plan.step_time_s / best_s - 1:+.1%}",
             f"{plan.tokens_per_device_s:,.0f}",
-            _percent(plan.mfu),
+            percent(plan.mfu),
             gib(plan.peak_memory_bytes),
             plan.label,
             ", ".join(mark for mark, holds in marks.items() if holds),

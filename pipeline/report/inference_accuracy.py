@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pipeline.accuracy.inference_errors import PricedRun, summarise, summarise_by
-from pipeline.report.terminal import notice, print_table, say
+from pipeline.report.terminal import notice, percent, print_table, say
 from pipeline.spec.inference import EngineConstants
 from pipeline.spec.inference_run import InferenceCalibration, fits_to_json
 
@@ -82,10 +82,6 @@ def _reasons(reasons: Sequence[str | None]) -> list[tuple[str, int]]:
     return Counter(reason for reason in reasons if reason).most_common()
 
 
-def _percent(share: float | None, sign: str = "") -> str | None:
-    return None if share is None else f"{share:{sign}.1%}"
-
-
 def print_validation(document: Mapping[str, Any]) -> None:
     summary, runs = document["summary"], document["runs"]
     constants = f"the calibration {document['calibration']!r}" if document["calibration"] else "the presets"
@@ -103,9 +99,9 @@ def print_validation(document: Mapping[str, Any]) -> None:
                 (
                     name,
                     g["compared"],
-                    _percent(g["median_error"]),
-                    _percent(g["p90_error"]),
-                    _percent(g["bias"], "+"),
+                    percent(g["median_error"]),
+                    percent(g["p90_error"]),
+                    percent(g["bias"], "+"),
                 )
                 for name, g in groups.items()
             ),
@@ -131,7 +127,7 @@ def _print_runs(title: str, runs: Sequence[Mapping[str, Any]]) -> None:
                 f"{run['input_len']}+{run['output_len']}",
                 f"{run['predicted_total_ms']:,.1f}",
                 run["measured_total_ms"] and f"{run['measured_total_ms']:,.1f}",
-                _percent(run["error"], "+"),
+                percent(run["error"], "+"),
             )
             for run in runs
         ),
@@ -153,7 +149,7 @@ def print_calibration(document: Mapping[str, Any]) -> None:
             (name, *(f"{fit['constants'][name]:.4g}" for fit in fits)) for name in EngineConstants._fields
         ]
         rows.append(("runs", *(fit["runs"] for fit in fits)))
-        rows.append(("error, left out", *(_percent(fit["error"]) for fit in fits)))
+        rows.append(("error, left out", *(percent(fit["error"]) for fit in fits)))
         say()
         print_table(("constant", *(fit["engine"] for fit in fits)), rows)
     say("\nApply it with --calibration in stagewise infer or stagewise validate.")

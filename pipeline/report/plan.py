@@ -8,6 +8,7 @@ from pipeline.report.plan_terms import print_terms
 from pipeline.report.terminal import duration, gib, notice, print_table, say
 from pipeline.spec.problem import NO_LIMIT_BYTES, Problem
 from pipeline.spec.result import Candidate, Search, Stage
+from pipeline.spec.units import GIB
 
 _SPLIT_WIDTH = 16
 _MARKS = {
@@ -148,7 +149,7 @@ def stage_tables(candidate: Candidate) -> list[tuple[list[str], list[list[str]]]
             stage.workspace_bytes,
             stage.memory_bytes,
         )
-        return [str(stage.stage), *(f"{size / 2**30:,.2f}" for size in parts)]
+        return [str(stage.stage), *(f"{size / GIB:,.2f}" for size in parts)]
 
     passes = ["forward", "backward", "recompute", "send", "total"]
     parts = ["weights", "gradients", "optimizer", "activations", "recompute", "workspace", "total"]

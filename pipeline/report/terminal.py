@@ -60,6 +60,11 @@ def gib(size_bytes: float) -> str:
     return f"{size_bytes / GIB:.1f}"
 
 
+def percent(share: float | None, sign: str = "") -> str | None:
+    """None stays None, which a table shows as a dash. With `sign` '+', a rise gets its plus."""
+    return None if share is None else f"{share:{sign}.1%}"
+
+
 def duration(seconds: float) -> str:
     """A time with its unit, to about four digits."""
     if abs(seconds) >= 1:

@@ -8,7 +8,7 @@ from pipeline.report.comparison_text import Table
 from pipeline.report.html_page import bullets, card, chart, page, table
 from pipeline.report.plan import print_notes
 from pipeline.report.plot_changes import block_trend_figure, throughput_trend_figure
-from pipeline.report.terminal import duration, print_table, say
+from pipeline.report.terminal import duration, percent, print_table, say
 
 _TERMINAL_BLOCKS = 3
 _JOB = "The job is devices / global batch / sequence length; a change is since the last row with that job."
@@ -16,10 +16,6 @@ _JOB = "The job is devices / global batch / sequence length; a change is since t
 
 def _point(trends: Trends) -> str:
     return f"{describe_setting(trends.setting)}, micro-batch {trends.micro_batch}, sequence {trends.seq_len}"
-
-
-def _percent(change: float | None) -> str | None:
-    return None if change is None else f"{change:+.1%}"
 
 
 def _where(*names: str | None) -> str:
@@ -47,7 +43,7 @@ def _costs_table(trends: Trends, most_blocks: int | None = None) -> Table:
                 for name in names
             ),
             None if row.model_us is None else f"{row.model_us / 1e3:,.1f}",
-            _percent(row.change),
+            percent(row.change, "+"),
         )
 
     headers = ("date", "profile", "cluster / device / version", *names, "model", "change")
@@ -63,7 +59,7 @@ def _throughput_table(trends: Trends) -> Table:
             row.job,
             duration(row.step_time_s),
             f"{row.tokens_per_device_s:,.0f}",
-            _percent(row.change),
+            percent(row.change, "+"),
         )
         for row in trends.throughputs
     ]

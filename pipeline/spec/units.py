@@ -9,6 +9,7 @@ MIB = 1024**2
 GIB = 1024**3
 
 DTYPE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
+DTYPE_ALIASES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 
 _SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d*)?)\s*([kmgt]i?b|b)\s*", re.IGNORECASE)
 
@@ -21,3 +22,10 @@ def parse_size_bytes(text: str, option: str) -> int:
     unit = match[2].lower()
     base: int = 1024 if "i" in unit else 1000
     return round(float(match[1]) * float(base) ** "bkmgt".index(unit[0]))
+
+
+def describe_size(size_bytes: float) -> str:
+    """In the largest unit that it fills, as '512 KiB'."""
+    units = ((GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB"))
+    unit, name = next((each for each in units if size_bytes >= each[0]), (1, "B"))
+    return f"{size_bytes / unit:.4g} {name}"

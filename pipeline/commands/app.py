@@ -71,9 +71,16 @@ def _root(
         os.environ["STAGEWISE_HOME"] = str(home)
 
 
+def _flush(*_: object, **__: object) -> None:
+    """Typer ends quietly on a closed pipe; Python's own flush at exit would complain of it."""
+    sys.stdout.flush()
+
+
 def build_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
     # Plain help: rich's would double the start-up time.
-    app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False, result_callback=_flush
+    )
     app.callback()(_root)
     for name in names:
         module, attribute = COMMANDS[name].split(":")
@@ -96,3 +103,5 @@ def main(arguments: list[str] | None = None) -> None:
     except StagewiseError as error:
         typer.echo(f"Error: {error}", err=True)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except KeyboardInterrupt:  # Typer does the same, but only once the commands are loaded.
+        sys.exit(130)

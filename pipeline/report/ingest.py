@@ -36,7 +36,7 @@ def ingest_json(items: Sequence[Ingested], notices: Sequence[str]) -> dict[str, 
         | {"status": item.outcome.status, "changes": item.outcome.changes}
         for item in items
     ]
-    return {"items": rows, "notices": notices}
+    return {"items": rows, "notes": notices}
 
 
 def describe_profile(profile: Profile) -> str:

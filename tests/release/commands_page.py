@@ -39,18 +39,18 @@ _TEXT = """\
 - The exit code is 0 for success, 2 for bad input, 130 after Ctrl-C, and 1 for any other failure, such as a
   search in which nothing fits.
 - Nothing contacts the network unless you name a Hugging Face model id or an MLflow server.
-- `stagewise --install-completion` sets up Tab completion for your shell, and `--show-completion` prints the script.
+- `stagewise --install-completion` sets up Tab completion; `--show-completion` prints the script.
 
 ## What stays
 
-Later releases add to the commands, options, JSON keys, [views and named queries](schema.md) and Python API, and
-never remove or rename any. They open the stores, bundles and profile folders of this one. The wording of tables and
-messages may change, and predictions move as the cost model improves.
+Later releases add to the commands, options, JSON keys, [views and named queries](schema.md) and Python API,
+and never remove or rename any. They open the stores, bundles and profile folders of this one. The wording of
+tables and messages may change, and predictions move as the cost model improves.
 
 | check in `tests/release/` | what it holds | rewritten by |
 |---|---|---|
 | `surface.txt` | every promised name | `python -m tests.release.surface`, after adding one |
-| `format1/` | a store, a bundle and a profile folder of the first release | nothing; a new format gets a new folder |
+| `format1/` | this release's store, bundle and profile folder | nothing; a new format gets a new folder |
 """
 
 

@@ -37,8 +37,8 @@ STEPS = (
     f"search --profile slower {JOB} --memory-limit 30GiB --name tight",
     "search --model qwen3-30b-a3b --device h100-sxm-80gb --seq-len 4096 --nodes 2 --global-batch 64"
     " --tp 1 --cp 1 --ep 8 --pp 2 --vpp 1 --micro-batch 1 --keep 2 --name experts",
-    "search --model qwen2.5-vl-7b --device h100-sxm-80gb --seq-len 4096 --images 2 --nodes 1 --global-batch 16"
-    " --tp 2 --cp 1 --pp 2 --vpp 1 --micro-batch 1 --keep 2 --name vision",
+    "search --model qwen2.5-vl-7b --device h100-sxm-80gb --seq-len 4096 --images 2 --nodes 1"
+    " --global-batch 16 --tp 2 --cp 1 --pp 2 --vpp 1 --micro-batch 1 --keep 2 --name vision",
     "ingest train.log --candidate calibrated:1",
     "infer --model llama3-8b --device a100-sxm-80gb --tp 2 --calibration serving",
     "bundle export bundle.zip",

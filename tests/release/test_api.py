@@ -24,12 +24,16 @@ CALLS = {
     f"search --profile dense --nodes 2 {JOB_LINE} --tokens 1T --price 2": lambda: pipeline.plan(
         profile="dense", nodes=2, tokens="1T", price=2, **JOB
     ),
-    f"search --profile dense --nodes 1,2 {JOB_LINE}": lambda: pipeline.plan(profile="dense", nodes=(1, 2), **JOB),
+    f"search --profile dense --nodes 1,2 {JOB_LINE}": lambda: pipeline.plan(
+        profile="dense", nodes=(1, 2), **JOB
+    ),
     f"search --script train.sh --device h100-sxm-80gb {JOB_LINE}": lambda: pipeline.plan(
         script="train.sh", device="h100-sxm-80gb", **JOB
     ),
     "simulate --profile dense --nodes 2 --global-batch 64 --tp 2 --pp 2 --layers-per-stage 17,15": lambda: (
-        pipeline.simulate(profile="dense", nodes=2, global_batch=np.int64(64), tp=2, pp=2, layers_per_stage=[17, 15])
+        pipeline.simulate(
+            profile="dense", nodes=2, global_batch=np.int64(64), tp=2, pp=2, layers_per_stage=[17, 15]
+        )
     ),
     "show calibrated:2": lambda: pipeline.show("calibrated:2"),
     "export calibrated": lambda: pipeline.export("calibrated"),
@@ -37,7 +41,9 @@ CALLS = {
         "calibrated", script="train.sh", output="new.sh"
     ),
     "estimate --model config.json --device h100-sxm-80gb --seq-len 256,512 --tp 1 --tag a=b": lambda: (
-        pipeline.estimate(model=Path("config.json"), device="h100-sxm-80gb", seq_len=[256, 512], tp=1, tags={"a": "b"})
+        pipeline.estimate(
+            model=Path("config.json"), device="h100-sxm-80gb", seq_len=[256, 512], tp=1, tags={"a": "b"}
+        )
     ),
     "ingest runs.csv inference.csv --cluster north": lambda: pipeline.ingest_files(
         "runs.csv", Path("inference.csv"), cluster="north"
@@ -45,17 +51,21 @@ CALLS = {
     "compare dense slower --candidate calibrated:1 --fail-above 1000%": lambda: pipeline.compare(
         "dense", "slower", candidate="calibrated:1", fail_above="1000%"
     ),
-    "sql 'SELECT * FROM searches ORDER BY ALL'": lambda: pipeline.query("SELECT * FROM searches ORDER BY ALL"),
+    "sql 'SELECT * FROM searches ORDER BY ALL'": lambda: pipeline.query(
+        "SELECT * FROM searches ORDER BY ALL"
+    ),
     "sql --named tightest_stages --param search=tight --param top=2": lambda: pipeline.query(
         named="tightest_stages", parameters={"search": "tight", "top": 2}
     ),
     "flops --model qwen2.5-vl-7b --seq-len 4096,2500 --images 1 --step-time 1 --devices 8": lambda: (
         pipeline.flops(model="qwen2.5-vl-7b", seq_len=[4096, 2500], images=1, step_time=1, devices=8)
     ),
-    "infer --model llama3-8b --tp 2 --batch 8": lambda: pipeline.infer(model="llama3-8b", tp=2, batch=8, pp=None),
+    "infer --model llama3-8b --tp 2 --batch 8": lambda: pipeline.infer(
+        model="llama3-8b", tp=2, batch=8, pp=None
+    ),
     "validate runs.csv --calibration ours": lambda: pipeline.validate("runs.csv", calibration="ours"),
     "validate --inference": lambda: pipeline.validate(inference=True),
-}  # fmt: skip
+}
 
 
 def settled(document):

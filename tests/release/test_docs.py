@@ -20,9 +20,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMANDS = all_commands()
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
-# Three kinds of line are checked and not run. The commands that serve until they are stopped are parsed;
-# test_offline starts them. Installing, testing and benchmarking take minutes, and CI is itself the first two:
-# the files that such a line names must exist.
+# Two kinds of line are checked and not run. The commands that serve until they are stopped are parsed;
+# test_offline starts them. Installing, testing and benchmarking take minutes, and CI itself does the first
+# two: the files that such a line names must exist.
 SERVERS = ("ui", "mlflow-ui")
 SET_UP = re.compile(
     r"(\w+=\S+ )*(\./|\.venv/bin/)?(scripts/|\.ci/|git clone |cd |source |\. |pip |pipx |uv |pytest|hyperfine "

@@ -20,7 +20,7 @@ from tests.release.running import HERE, ROOT
 
 
 class Guarded:
-    """Starts Python under the guard, with none of the variables that make libraries hold their telemetry back."""
+    """Starts Python under the guard, without the variables that make libraries hold telemetry back."""
 
     def __init__(self, folder):
         self.log = folder / "network.log"

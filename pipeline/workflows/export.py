@@ -2,7 +2,6 @@
 
 import difflib
 import os
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,13 +13,14 @@ from pipeline.launch.mismatches import mismatches
 from pipeline.launch.rewrite import rewrite_script
 from pipeline.launch.script import load_code, parse_script
 from pipeline.search.legality import check_strategy
-from pipeline.spec.errors import InputError, StagewiseError
+from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem
 from pipeline.spec.result import Candidate
 from pipeline.spec.target import parse_target
 from pipeline.store.searches import load_candidate
 from pipeline.store.store import Store
 from pipeline.workflows.catalog import preset_device
+from pipeline.workflows.files import is_same_file, write_whole
 
 
 @dataclass(frozen=True)
@@ -139,26 +139,8 @@ def default_script_path(export: Export, original: Path) -> Path:
 def save_export(export: Export, path: Path, text: str | None = None) -> None:
     """Writes the file whole or not at all. `text` replaces the export's own."""
     data = (export.text if text is None else text).encode(export.encoding, "surrogateescape")
-    real = Path(os.path.realpath(path))
-    try:
-        if export.original and real.exists() and real.samefile(export.original):
-            raise InputError(
-                f"{path} is the script itself, which is never overwritten. Name a new file with -o."
-            )
-        if path.is_dir():
-            raise InputError(f"{path} is a folder. Give -o the name of a file.")
-        if path.exists() and not path.is_file():  # such as /dev/stdout
-            path.write_bytes(data)
-            return
-        real.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=real.parent, prefix=".stagewise-") as folder:
-            draft = Path(folder, "draft")
-            draft.touch(0o777 if export.is_script and text is None else 0o666)
-            draft.write_bytes(data)
-            if export.original:  # it may hold tokens, and be private for that reason
-                draft.chmod(export.original.stat().st_mode & 0o777 | 0o200)
-            draft.replace(real)
-    except OSError as error:
-        raise StagewiseError(
-            f"{path} cannot be written: {error.strerror}. Name another file with -o."
-        ) from None
+    original = export.original
+    if original and is_same_file(path, original):
+        raise InputError(f"{path} is the script itself, which is never overwritten. Name a new file with -o.")
+    # A script may hold tokens, and be private for that reason.
+    write_whole(path, data, executable=export.is_script and text is None, mode_of=original)

@@ -150,5 +150,5 @@ def write_folder(options: TinkerOptions, result: TinkerSearch, log: str) -> Path
             )
     except OSError as error:
         raise StagewiseError(
-            f"{options.output_dir} cannot be written: {error.strerror}. Give another --output_dir."
+            f"Cannot write {options.output_dir}: {error.strerror}. Give another --output_dir."
         ) from None

@@ -13,12 +13,16 @@ def export(
         str, typer.Argument(metavar="SEARCH[:RANK]", help="A search's id or name, or last.")
     ],
     script: Annotated[
-        Path | None, typer.Option("--script", help="Your launch script, to rewrite into a new file.")
+        Path | None,
+        typer.Option("--script", metavar="FILE", help="Your launch script, to rewrite into a new file."),
     ] = None,
     output: Annotated[
         Path | None,
         typer.Option(
-            "--output", "-o", help="The file to write. With --script, by default a new one beside it."
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="The file to write. With --script, by default a new one beside it.",
         ),
     ] = None,
     variables: options.SetVariables = None,
@@ -54,4 +58,4 @@ def export(
     for note in result.notes:
         notice(note)
     if output:
-        notice(f"Wrote {output}")
+        notice(f"Wrote {output}.")

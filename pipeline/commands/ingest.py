@@ -11,7 +11,12 @@ from pipeline.commands import options
 def ingest(
     paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Files or folders.")],
     name: Annotated[
-        str | None, typer.Option(help="The profile's name. With several profiles, the start of each name.")
+        str | None,
+        typer.Option(
+            "--name",
+            metavar="NAME",
+            help="The profile's name. With several profiles, the start of each name.",
+        ),
     ] = None,
     model: Annotated[
         str | None,
@@ -24,9 +29,11 @@ def ingest(
         typer.Option("--device", metavar="DEVICE", help="A device preset, a TOML file, or any name."),
     ] = None,
     cluster: options.Cluster = None,
-    framework: Annotated[str | None, typer.Option(help="The framework that was measured.")] = None,
-    framework_version: Annotated[str | None, typer.Option(help="Its version.")] = None,
-    tag: options.Tags = None,
+    framework: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The framework that was measured.")
+    ] = None,
+    framework_version: Annotated[str | None, typer.Option(metavar="VERSION", help="Its version.")] = None,
+    tags: options.Tags = None,
     layers: Annotated[int | None, typer.Option(help="The model's decoder layers.")] = None,
     seq_len: Annotated[
         int | None, typer.Option(help="Tokens per sequence, where the files leave it open.")
@@ -53,7 +60,7 @@ def ingest(
         typer.Option(
             metavar="all|none",
             help="By default, measured runs are shown on their candidates in MLflow. "
-            "With all, the profiles are logged now too (STAGEWISE_TRACK).",
+            "With all, the profiles are logged too (STAGEWISE_TRACK).",
             envvar="STAGEWISE_TRACK",
             show_envvar=False,
         ),
@@ -84,7 +91,7 @@ def ingest(
         cluster=cluster,
         framework=framework,
         framework_version=framework_version,
-        tags=options.parse_pairs(tag, "--tag"),
+        tags=options.parse_pairs(tags, "--tag"),
         layers=layers,
         seq_len=seq_len,
         devices_per_node=devices_per_node,

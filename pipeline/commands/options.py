@@ -1,14 +1,23 @@
 """Options that several commands share, so that each is spelled and explained once."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from pipeline.spec.errors import InputError
 
+
+def sizes_option(meaning: str) -> Any:
+    """An option that takes one whole number or a list of them."""
+    return typer.Option(metavar="N[,N...]", help=meaning)
+
+
 Home = Annotated[
-    Path | None, typer.Option("--home", help="Folder of the store and of MLflow's files (STAGEWISE_HOME).")
+    Path | None,
+    typer.Option(
+        "--home", metavar="FOLDER", help="Folder of the store and of MLflow's files (STAGEWISE_HOME)."
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 Tags = Annotated[list[str] | None, typer.Option("--tag", metavar="KEY=VALUE", help="A tag; may be repeated.")]
@@ -41,7 +50,10 @@ Attention = Annotated[
 Cluster = Annotated[str | None, typer.Option("--cluster", metavar="NAME", help="The cluster's name.")]
 Nodes = Annotated[int | None, typer.Option("--nodes", help="Number of nodes.")]
 DevicesPerNode = Annotated[
-    int | None, typer.Option("--devices-per-node", help="Default: the profile's or the device's, else 8.")
+    int | None,
+    typer.Option(
+        "--devices-per-node", help="Devices in one node. Default: the profile's or the device's, else 8."
+    ),
 ]
 GlobalBatch = Annotated[int | None, typer.Option("--global-batch", help="Sequences per step.")]
 MemoryLimit = Annotated[
@@ -61,7 +73,9 @@ Target = Annotated[
 Calibration = Annotated[
     str | None, typer.Option("--calibration", metavar="NAME", help="Apply a stored calibration.")
 ]
-Script = Annotated[Path | None, typer.Option("--script", help="A launch script. It is read, never run.")]
+Script = Annotated[
+    Path | None, typer.Option("--script", metavar="FILE", help="A launch script. It is read, never run.")
+]
 SetVariables = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="NAME=VALUE", help="A value that the script takes from outside."),

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.commands import compare_options, options, plan_options
+from pipeline.commands import axis_options, compare_options, options, plan_options
 
 
 def report(
@@ -14,7 +14,13 @@ def report(
         typer.Argument(metavar="[SEARCH[:RANK] | A B [C...]]", help="Default: the last search."),
     ] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Default: search-ID.html or comparison-IDS.html.")
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE.html",
+            help="The page. Default: search-ID.html or comparison-IDS.html.",
+        ),
     ] = None,
     candidate: compare_options.Candidate = None,
     job: plan_options.JobFile = None,
@@ -26,16 +32,16 @@ def report(
     seq_len: options.SeqLen = None,
     memory_limit: options.MemoryLimit = None,
     target: options.Target = None,
-    tp: compare_options.Tp = None,
+    tp: axis_options.Tp = None,
     sp: plan_options.SequenceParallel = None,
-    cp: compare_options.Cp = None,
-    ep: compare_options.Ep = None,
-    etp: compare_options.Etp = None,
-    pp: compare_options.Pp = None,
-    vpp: compare_options.Vpp = None,
-    dp: compare_options.Dp = None,
-    micro_batch: compare_options.MicroBatch = None,
-    zero: compare_options.Zero = None,
+    cp: axis_options.Cp = None,
+    ep: axis_options.Ep = None,
+    etp: axis_options.Etp = None,
+    pp: axis_options.Pp = None,
+    vpp: axis_options.Vpp = None,
+    dp: axis_options.Dp = None,
+    micro_batch: axis_options.MicroBatch = None,
+    zero: axis_options.Zero = None,
     layers_per_stage: compare_options.LayersPerStage = None,
     recompute: compare_options.Recompute = None,
     overlap: plan_options.Overlap = None,

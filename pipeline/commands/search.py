@@ -1,19 +1,16 @@
 """`stagewise search`."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pipeline.commands import image_options, options, plan_options
+from pipeline.commands import axis_options, image_options, options, plan_options
+from pipeline.commands.options import sizes_option
 
 if TYPE_CHECKING:
     from pipeline.spec.result import Search
     from pipeline.store.store import Store
     from pipeline.workflows.request import PlanRequest
-
-
-def _axis(text: str) -> Any:
-    return typer.Option(metavar="N[,N...]", help=text)
 
 
 def search(
@@ -24,21 +21,23 @@ def search(
     script: options.Script = None,
     variables: options.SetVariables = None,
     job: plan_options.JobFile = None,
-    nodes: Annotated[str | None, _axis("Number of nodes. Several give a sweep over cluster sizes.")] = None,
+    nodes: Annotated[
+        str | None, sizes_option("Number of nodes. Several give a sweep over cluster sizes.")
+    ] = None,
     devices_per_node: options.DevicesPerNode = None,
     global_batch: options.GlobalBatch = None,
     memory_limit: options.MemoryLimit = None,
     target: options.Target = None,
-    tp: Annotated[str | None, _axis("Try only these tensor-parallel sizes.")] = None,
+    tp: axis_options.Tp = None,
     sp: plan_options.SequenceParallel = None,
-    cp: Annotated[str | None, _axis("Try only these context-parallel sizes.")] = None,
-    ep: Annotated[str | None, _axis("Try only these expert-parallel sizes.")] = None,
-    etp: Annotated[str | None, _axis("Try only these tensor-parallel sizes for the experts.")] = None,
-    pp: Annotated[str | None, _axis("Try only these pipeline sizes.")] = None,
-    vpp: Annotated[str | None, _axis("Chunks per pipeline rank. Default: 1 to 6, and 8.")] = None,
-    dp: Annotated[str | None, _axis("Try only these data-parallel sizes.")] = None,
-    micro_batch: Annotated[str | None, _axis("Try only these micro-batch sizes.")] = None,
-    zero: Annotated[str | None, _axis("Try only these ZeRO stages.")] = None,
+    cp: axis_options.Cp = None,
+    ep: axis_options.Ep = None,
+    etp: axis_options.Etp = None,
+    pp: axis_options.Pp = None,
+    vpp: axis_options.Vpp = None,
+    dp: axis_options.Dp = None,
+    micro_batch: axis_options.MicroBatch = None,
+    zero: axis_options.Zero = None,
     recompute: Annotated[
         str | None,
         typer.Option(
@@ -77,7 +76,9 @@ def search(
     price: Annotated[
         float | None, typer.Option(help="Per device and hour: with --tokens, gives the cost.")
     ] = None,
-    name: Annotated[str | None, typer.Option(help="A name to find the search by.")] = None,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="A name to find the search by.")
+    ] = None,
     tags: options.Tags = None,
     track: options.Track = None,
     as_json: options.Json = False,

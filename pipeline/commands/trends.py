@@ -1,4 +1,4 @@
-"""stagewise trends"""
+"""`stagewise trends`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -24,7 +24,8 @@ def trends(
     ] = None,
     seq_len: Annotated[int | None, typer.Option("--seq-len", help="At this sequence length.")] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Also write an HTML page of charts.")
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE.html", help="Also write an HTML page of charts."),
     ] = None,
     as_json: options.Json = False,
     home: options.Home = None,

@@ -25,8 +25,8 @@ FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 # two: the files that such a line names must exist.
 SERVERS = ("ui", "mlflow-ui")
 SET_UP = re.compile(
-    r"(\w+=\S+ )*(\./|\.venv/bin/)?(scripts/|\.ci/|git clone |cd |source |\. |pip |pipx |uv |pytest|hyperfine "
-    r"|python3? -m (venv|pip|tests\.|experiments\.)|(python3? |sh |bash )?experiments/)"
+    r"(\w+=\S+ )*(\./|\.venv/bin/)?(scripts/|\.ci/|git clone |cd |source |\. |pip |pipx |uv |pytest"
+    r"|hyperfine |python3? -m (venv|pip|tests\.|experiments\.)|(python3? |sh |bash )?experiments/)"
 )
 _PLAIN_NODES = {"command", "command_name", "word", "number", "raw_string", "string", "string_content"}
 

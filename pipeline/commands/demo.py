@@ -20,9 +20,9 @@ def demo(track: options.Track = None, as_json: options.Json = False, home: optio
     Example: stagewise demo
     """
     from pipeline.report.comparison import comparisons_json, print_comparisons
-    from pipeline.report.plan import print_flags, print_notes, print_ranking
+    from pipeline.report.plan import print_flags, print_ranking
     from pipeline.report.plan_json import search_json
-    from pipeline.report.terminal import notice, print_json, say
+    from pipeline.report.terminal import notice, print_json, print_notes, say
     from pipeline.store.store import Store
     from pipeline.workflows import demo as example
     from pipeline.workflows.compare import compare

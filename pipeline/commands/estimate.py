@@ -61,7 +61,7 @@ def estimate(
     """
     given = {**locals(), "tags": options.parse_pairs(tags, "--tag")}
     from pipeline.report.estimate import estimate_json, print_estimate
-    from pipeline.report.terminal import notice, print_json
+    from pipeline.report.terminal import print_json, print_notes
     from pipeline.store.store import Store
     from pipeline.workflows.estimate import estimate_from_options
 
@@ -70,5 +70,4 @@ def estimate(
         print_json(estimate_json(saved.profile_id, saved.outcome.status, profile))
     else:
         print_estimate(saved.profile_id, str(saved.outcome), profile)
-    for note in profile.info.notes:
-        notice(note)
+    print_notes(profile.info.notes)

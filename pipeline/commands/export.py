@@ -38,7 +38,7 @@ def export(
     Example: stagewise export last:1 --script pretrain.sh -o pretrain-planned.sh
     """
     from pipeline.report.export import print_environment, print_heading, print_verbatim
-    from pipeline.report.terminal import notice, print_json
+    from pipeline.report.terminal import notice, print_json, print_notes
     from pipeline.store.store import Store
     from pipeline.workflows.export import export_candidate
     from pipeline.workflows.export_document import deliver_export
@@ -55,7 +55,6 @@ def export(
         print_environment(result.environment)
     elif not script:
         notice("Each stage has its own recompute count, which no flag can say, so this is a launcher script.")
-    for note in result.notes:
-        notice(note)
+    print_notes(result.notes)
     if output:
         notice(f"Wrote {output}.")

@@ -68,7 +68,7 @@ def flops(
     """
     given = {**locals(), "image_size": _image_size(image_size, width, height)}
     from pipeline.report.flops import flops_json, print_flops
-    from pipeline.report.terminal import notice, print_json
+    from pipeline.report.terminal import print_json, print_notes
     from pipeline.workflows.flops import flops_from_options
 
     report = flops_from_options(given)
@@ -76,8 +76,7 @@ def flops(
         print_json(flops_json(report))
     else:
         print_flops(report)
-    for note in report.notes:
-        notice(note)
+    print_notes(report.notes)
 
 
 def _image_size(image_size: str | None, width: int | None, height: int | None) -> str | None:

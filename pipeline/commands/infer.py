@@ -61,7 +61,9 @@ def infer(
     intra_node_efficiency: Annotated[float | None, _share("the link inside a node")] = None,
     inter_node_efficiency: Annotated[float | None, _share("the link between nodes")] = None,
     calibration: options.Calibration = None,
-    devices_per_node: Annotated[int | None, typer.Option(help="Default: the device's.")] = None,
+    devices_per_node: Annotated[
+        int | None, typer.Option(help="Devices in one node. Default: the device's.")
+    ] = None,
     memory_limit: options.MemoryLimit = None,
     price: Annotated[
         float | None, typer.Option(help="Of one device for an hour. Default: 2, assumed.")
@@ -78,7 +80,10 @@ def infer(
     top: Annotated[int, typer.Option(help="How many layouts the ranking keeps.")] = 10,
     detail: Annotated[bool, typer.Option(help="Print the detailed analysis.")] = True,
     plot: Annotated[
-        Path | None, typer.Option(metavar="FILE.html", help="Write the roofline, memory and latency plots.")
+        Path | None,
+        typer.Option(
+            "--plot", "-o", metavar="FILE.html", help="Write the roofline, memory and latency plots."
+        ),
     ] = None,
     tags: options.Tags = None,
     track: options.Track = None,
@@ -96,7 +101,7 @@ def infer(
     from dataclasses import fields
 
     from pipeline.report.inference import print_inference
-    from pipeline.report.terminal import notice, print_json
+    from pipeline.report.terminal import notice, print_json, print_notes
     from pipeline.store.store import Store
     from pipeline.workflows.infer import record_inference, run_infer, track_inference, write_plots
     from pipeline.workflows.infer_request import InferRequest
@@ -114,8 +119,7 @@ def infer(
         print_json({"inference_id": inference_id, **inference.result})
     else:
         print_inference(inference.result, detail)
-    for note in inference.result["notes"]:
-        notice(note)
+    print_notes(inference.result["notes"])
     notice(
         f"Stored as {inference_id} in the view inferences." + (f" The plots are in {plot}." if plot else "")
     )

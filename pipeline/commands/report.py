@@ -59,7 +59,7 @@ def report(
     Example: stagewise report last -o report.html
     """
     request = plan_options.request_of(locals())
-    from pipeline.report.terminal import notice, print_json, say
+    from pipeline.report.terminal import print_json, print_notes, say
     from pipeline.store.store import Store
     from pipeline.workflows import report as workflow
     from pipeline.workflows.pages import write_page
@@ -67,8 +67,7 @@ def report(
     made = workflow.report(Store(home), names or (), request, candidate=candidate, kind=kind)
     path = output or Path(made.file_name)
     write_page(path, made.html)
-    for note in made.notes:
-        notice(note)
+    print_notes(made.notes)
     if as_json:
         print_json({"path": str(path.absolute())})
     else:

@@ -17,9 +17,9 @@ def rerun(
 
     Example: stagewise rerun last
     """
-    from pipeline.report.plan import print_notes, print_ranking
+    from pipeline.report.plan import print_ranking
     from pipeline.report.plan_json import search_json
-    from pipeline.report.terminal import notice, print_json, say
+    from pipeline.report.terminal import notice, print_json, print_notes, say
     from pipeline.store.store import Store
     from pipeline.workflows.plan import rerun_search, same_result
     from pipeline.workflows.tracking import check_track, track_search

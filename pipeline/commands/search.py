@@ -107,10 +107,10 @@ def search(
 
 
 def _one_size(store: "Store", request: "PlanRequest", top: int, as_json: bool) -> list["Search"]:
-    from pipeline.report.plan import print_flags, print_notes, print_ranking
+    from pipeline.report.plan import print_flags, print_ranking
     from pipeline.report.plan_sweep import budget, print_budget
     from pipeline.report.plan_terms import print_gap
-    from pipeline.report.terminal import notice, print_json, say
+    from pipeline.report.terminal import notice, print_json, print_notes, say
     from pipeline.workflows.plan import plan
     from pipeline.workflows.plan_documents import planned_json
 
@@ -137,9 +137,8 @@ def _one_size(store: "Store", request: "PlanRequest", top: int, as_json: bool) -
 
 
 def _sweep(store: "Store", request: "PlanRequest", top: int, as_json: bool) -> list["Search"]:
-    from pipeline.report.plan import print_notes
     from pipeline.report.plan_sweep import print_sweep, sweep_rows
-    from pipeline.report.terminal import print_json
+    from pipeline.report.terminal import print_json, print_notes
     from pipeline.workflows.plan import plan_sizes
     from pipeline.workflows.plan_documents import searches_by_size, sweep_json
 

@@ -19,8 +19,8 @@ def show(
 
     Example: stagewise show last:2
     """
-    from pipeline.report.plan import print_candidate, print_notes
-    from pipeline.report.terminal import print_json, say
+    from pipeline.report.plan import print_candidate
+    from pipeline.report.terminal import print_json, print_notes, say
     from pipeline.store.store import Store
     from pipeline.workflows.plan_documents import shown_json
     from pipeline.workflows.show import show_candidate

@@ -70,8 +70,8 @@ def simulate(
     --global-batch 512 --tp 8 --sp --pp 4 --zero 1
     """
     request = plan_options.request_of(locals())
-    from pipeline.report.plan import print_candidate, print_notes
-    from pipeline.report.terminal import print_json
+    from pipeline.report.plan import print_candidate
+    from pipeline.report.terminal import print_json, print_notes
     from pipeline.store.store import Store
     from pipeline.workflows.plan_documents import simulation_json
     from pipeline.workflows.simulate import run_simulate

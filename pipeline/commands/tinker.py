@@ -112,9 +112,9 @@ def _profile(
 
 
 def _simulate(store: "Store", given: "TinkerOptions", profile_id: str, as_json: bool) -> None:
-    from pipeline.report.plan import print_candidate, print_notes
+    from pipeline.report.plan import print_candidate
     from pipeline.report.plan_terms import explained_json
-    from pipeline.report.terminal import print_json
+    from pipeline.report.terminal import print_json, print_notes
     from pipeline.workflows.tinker import simulate
 
     priced = simulate(store, given, profile_id)
@@ -133,9 +133,9 @@ def _search(
     track: Text,
     as_json: bool,
 ) -> None:
-    from pipeline.report.plan import print_candidate, print_notes, print_ranking
+    from pipeline.report.plan import print_candidate, print_ranking
     from pipeline.report.plan_json import search_json
-    from pipeline.report.terminal import notice, print_json, say
+    from pipeline.report.terminal import notice, print_json, print_notes, say
     from pipeline.workflows.tinker import SCRIPTS, search, write_folder
     from pipeline.workflows.tracking import track_search
 

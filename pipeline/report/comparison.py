@@ -14,9 +14,8 @@ from pipeline.report.comparison_text import (
     series_table,
     title,
 )
-from pipeline.report.plan import print_notes
 from pipeline.report.plan_json import candidate_json
-from pipeline.report.terminal import notice, print_table, say
+from pipeline.report.terminal import notice, print_notes, print_table, say
 from pipeline.spec.result import Candidate
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pipeline.accuracy.inference_errors import PricedRun, summarise, summarise_by
-from pipeline.report.terminal import notice, percent, print_table, say
+from pipeline.report.terminal import notice, percent, print_notes, print_table, say
 from pipeline.spec.inference import EngineConstants
 from pipeline.spec.inference_run import InferenceCalibration, fits_to_json
 
@@ -111,8 +111,7 @@ def print_validation(document: Mapping[str, Any]) -> None:
     _print_runs("Without a measurement:", [run for run in runs if run["error"] is None and not run["reason"]])
     for reason, count in _reasons([run["reason"] for run in runs]):
         notice(f"{count} run(s) not priced: {reason}")
-    for note in document["notes"]:
-        notice(note)
+    print_notes(document["notes"])
 
 
 def _print_runs(title: str, runs: Sequence[Mapping[str, Any]]) -> None:
@@ -153,5 +152,4 @@ def print_calibration(document: Mapping[str, Any]) -> None:
         say()
         print_table(("constant", *(fit["engine"] for fit in fits)), rows)
     say("\nApply it with --calibration in stagewise infer or stagewise validate.")
-    for note in document["notes"]:
-        notice(note)
+    print_notes(document["notes"])

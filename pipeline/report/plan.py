@@ -5,7 +5,7 @@ from itertools import groupby
 
 from pipeline.report.plan_json import rejection_counts
 from pipeline.report.plan_terms import print_terms
-from pipeline.report.terminal import duration, gib, notice, print_table, say
+from pipeline.report.terminal import duration, gib, print_table, say
 from pipeline.spec.problem import NO_LIMIT_BYTES, Problem
 from pipeline.spec.result import Candidate, Search, Stage
 from pipeline.spec.units import GIB
@@ -117,11 +117,6 @@ def print_flags(problem: Problem, candidate: Candidate) -> None:
 
     if candidate.strategy.shared_recompute_count is not None:
         print(flags_line(problem, candidate.strategy), flush=True)
-
-
-def print_notes(notes: Iterable[str]) -> None:
-    for note in notes:
-        notice(f"- {note}")
 
 
 def _step(candidate: Candidate) -> str:

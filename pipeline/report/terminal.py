@@ -31,6 +31,12 @@ def notice(text: str) -> None:
     print(_wrapped(text), file=sys.stderr, flush=True)
 
 
+def print_notes(notes: Iterable[str]) -> None:
+    """Print the caveats of a result, as a list."""
+    for note in notes:
+        notice(f"- {note}")
+
+
 def print_json(document: object) -> None:
     print(json.dumps(document, allow_nan=False, default=str), flush=True)
 

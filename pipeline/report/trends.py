@@ -6,9 +6,8 @@ from pipeline.curves.blocks import describe_setting
 from pipeline.history.trends import CostRow, Trends, both_passes_us
 from pipeline.report.comparison_text import Table
 from pipeline.report.html_page import bullets, card, chart, page, table
-from pipeline.report.plan import print_notes
 from pipeline.report.plot_changes import block_trend_figure, throughput_trend_figure
-from pipeline.report.terminal import duration, percent, print_table, say
+from pipeline.report.terminal import duration, percent, print_notes, print_table, say
 
 _TERMINAL_BLOCKS = 3
 _JOB = "The job is devices / global batch / sequence length; a change is since the last row with that job."

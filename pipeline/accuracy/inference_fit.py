@@ -107,7 +107,7 @@ class LeftOut(NamedTuple):
 
 def row_folds(count: int) -> list[int]:
     """Shuffled, since a sweep's rows repeat with a period."""
-    return (np.random.default_rng(0).permutation(count) % FOLDS).tolist()  # type: ignore[no-any-return]
+    return [int(place) % FOLDS for place in np.random.default_rng(0).permutation(count)]
 
 
 def left_out_errors(

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 
 @lru_cache(maxsize=4096)
-def nodes_spanned(width: int, devices: int, devices_per_node: int) -> int:
+def most_nodes_spanned(width: int, devices: int, devices_per_node: int) -> int:
     """The most nodes that any run of `width` ranks touches, when such runs tile the cluster."""
     # Runs start at the same places on a node again after at most `devices_per_node` of them.
     starts = range(0, min(devices, width * devices_per_node), width)
@@ -13,7 +13,7 @@ def nodes_spanned(width: int, devices: int, devices_per_node: int) -> int:
 
 def replica_nodes(replicas: int, pp: int, devices: int, devices_per_node: int) -> int:
     """Nodes under one data-parallel group, dense or expert: it strides over the whole of its stage."""
-    return min(replicas, nodes_spanned(devices // pp, devices, devices_per_node))
+    return min(replicas, most_nodes_spanned(devices // pp, devices, devices_per_node))
 
 
 @lru_cache(maxsize=4096)

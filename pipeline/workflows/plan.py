@@ -1,7 +1,6 @@
 """Runs a search and stores it: for one cluster size, for several, or again from the store."""
 
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from math import isclose
 
 from pipeline.search import cost_model
@@ -11,6 +10,7 @@ from pipeline.search.search import search
 from pipeline.spec.errors import InputError
 from pipeline.spec.result import Candidate, Search
 from pipeline.store.profiles import save_profile
+from pipeline.store.rows import utc_now
 from pipeline.store.searches import check_search_name, load_search, new_search_id, save_search
 from pipeline.store.store import Store
 from pipeline.workflows.author import current_author
@@ -41,7 +41,7 @@ def plan(store: Store, request: PlanRequest) -> Planned:
     result = search(problem, space)
     found = Search(
         search_id=new_search_id(),
-        created_at=_now(),
+        created_at=utc_now().isoformat(),
         author=current_author(),
         profile_id=resolved.profile_id,
         problem=problem,
@@ -84,7 +84,7 @@ def rerun_search(store: Store, reference: str) -> tuple[Search, Search]:
     new = replace(
         old,
         search_id=new_search_id(),
-        created_at=_now(),
+        created_at=utc_now().isoformat(),
         author=current_author(),
         result=replace(result, notes=notes),
         cost_model_version=cost_model.VERSION,
@@ -119,7 +119,3 @@ def _today(resolved: Resolved, notes: list[str]) -> Candidate | None:
 
 def _without_repeats(notes: list[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(notes))
-
-
-def _now() -> str:
-    return datetime.now(UTC).replace(tzinfo=None).isoformat()

@@ -56,8 +56,10 @@ def tile_ranks(ranks: int, ranks_per_node: int, group: int, nodes: int) -> list[
 @functools.lru_cache(maxsize=None)
 def own_group(tiles: tuple[tuple[int, ...], ...]) -> tuple[Any, tuple[int, ...]]:
     """This rank's process group among `tiles`, and its members. Every rank must call this."""
-    groups = [(torch.distributed.new_group(list(members)), members) for members in tiles]
     rank = torch.distributed.get_rank()
+    if torch.distributed.get_backend() == "fake":  # A trace has no other ranks, and may pretend to thousands.
+        tiles = tuple(members for members in tiles if rank in members)
+    groups = [(torch.distributed.new_group(list(members)), members) for members in tiles]
     return next((group for group in groups if rank in group[1]), (None, ()))
 
 

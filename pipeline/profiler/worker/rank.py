@@ -132,7 +132,7 @@ class Rank:
         gc.collect()
         if self.plan.trace:
             with fake_tensors():
-                return {"times": {}, "sizes": trace_sizes(self._warmed_up(adapter, task, 1))}
+                return {"times": {}, "sizes": trace_sizes(self._warmed_up(adapter, task, 0))}
         adapter.hardware.limit_memory(self.plan.memory_limit_bytes)
         passes = self._warmed_up(adapter, task, self.plan.warmup)
         times = time_passes(passes, self.plan.repeats)

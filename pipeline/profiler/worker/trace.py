@@ -36,7 +36,7 @@ def _grouped_flops(left: Any, right: Any, *args: Any, **kwargs: Any) -> int:
 
 
 def trace_sizes(passes: Passes) -> dict[str, int]:
-    """Call after a warm-up. As in torch, attention counts the whole square, not its causal half."""
+    """As in torch, attention counts the whole square, not its causal half."""
     from torch.utils.flop_counter import FlopCounterMode
 
     aten = torch.ops.aten
@@ -46,7 +46,7 @@ def trace_sizes(passes: Passes) -> dict[str, int]:
         aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward_flops,
         aten._grouped_mm: _grouped_flops,
     }
-    sizes = measure_sizes(passes)
+    # This pass is also the warm-up, which makes the gradients.
     with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         passes.backward(passes.forward(lambda name: None), lambda name: None)
-    return {**sizes, "flops": counter.get_total_flops()}
+    return {**measure_sizes(passes), "flops": counter.get_total_flops()}

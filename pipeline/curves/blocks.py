@@ -1,16 +1,17 @@
 """A block's cost at any micro-batch size and sequence length, from its measured points."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 from pipeline.spec.curves import BlockPoint
-from pipeline.spec.profile import BlockCost, Label, Setting, weakest
+from pipeline.spec.profile import Block, BlockCost, Label, Setting, weakest
 
 _FIXED = ("weight_bytes", "optimizer_us", "expert_weight_bytes")
 """These do not depend on the tokens."""
 _QUADRATIC = ("forward_us", "backward_us", "activation_bytes", "selective_us", "selective_bytes")
 """These hold attention, which grows with the square of the sequence length."""
+_IMAGE_ROLES = ("vision_layer", "projector")
 
 
 class Reading(NamedTuple):
@@ -31,10 +32,35 @@ class Gap(NamedTuple):
 Knots = Sequence[tuple[int, Reading]]
 
 
-class BlockCurves:
-    """`expert_blocks` names blocks known to hold experts; others are recognised by their weights."""
+def text_lengths(blocks: Iterable[Block], points: Iterable[BlockPoint]) -> list[int]:
+    """The sequence lengths that a profile was made at. Those of a vision tower may count patches instead."""
+    names = {block.name for block in blocks if block.role not in _IMAGE_ROLES}
+    return sorted({point.seq_len for point in points if point.block in names})
 
-    def __init__(self, points: Iterable[BlockPoint], expert_blocks: Collection[str] = ()) -> None:
+
+def image_lengths(blocks: Sequence[Block], points: Sequence[BlockPoint]) -> dict[str, int]:
+    """The one length to read each vision block at, where its samples do not follow the text's lengths."""
+    found = {}
+    for name in {block.name for block in blocks if block.role in _IMAGE_ROLES}:
+        own = {point.seq_len for point in points if point.block == name and point.cost}
+        if len(own) == 1 or (own and own.isdisjoint(text_lengths(blocks, points))):
+            found[name] = max(own)
+    return found
+
+
+class BlockCurves:
+    """`expert_blocks` names blocks known to hold experts; others are recognised by their weights.
+
+    A block in `own_lengths` is read at that length, whatever the job's.
+    """
+
+    def __init__(
+        self,
+        points: Iterable[BlockPoint],
+        expert_blocks: Collection[str] = (),
+        own_lengths: Mapping[str, int] | None = None,
+    ) -> None:
+        self.own_lengths = own_lengths or {}
         self._points: dict[tuple[str, Setting], list[BlockPoint]] = defaultdict(list)
         self.expert_blocks = set(expert_blocks)
         for point in points:
@@ -57,7 +83,7 @@ class BlockCurves:
     def at(
         self, block: str, setting: Setting, micro_batch: int, seq_len: int, extrapolate: bool = False
     ) -> Reading | Gap:
-        curve = self._points.get((block, setting))
+        curve, seq_len = self._points.get((block, setting)), self.own_lengths.get(block, seq_len)
         if curve is None and block not in self.expert_blocks:
             curve = self._any_ep.get((block, setting.tp, setting.sp, setting.cp))
         if curve is None:
@@ -67,7 +93,7 @@ class BlockCurves:
                 return _reading(point)
         where = f"{block} at {describe_setting(setting)}, micro-batch {micro_batch}, sequence {seq_len}"
         if _out_of_memory(curve, micro_batch, seq_len):
-            return Gap("profile_oom", f"{where} needs at least as much as a point that failed when profiled")
+            return Gap("profile_oom", f"{where} failed when profiled, or a smaller point did")
         reading = _between(curve, micro_batch, seq_len, False)
         if reading is None and extrapolate:
             reading = _between(curve, micro_batch, seq_len, True)

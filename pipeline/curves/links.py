@@ -46,6 +46,9 @@ def scope(nodes: int) -> str:
     return "inter-node" if nodes > 1 else "intra-node"
 
 
+ASSUMED_LINK_NOTES = {where: f"The {where} link is assumed, not measured." for where in map(scope, (1, 2))}
+
+
 class LinkCurves:
     def __init__(self, points: Iterable[LinkPoint]) -> None:
         self._curves: dict[Group, list[LinkPoint]] = defaultdict(list)
@@ -94,7 +97,7 @@ def _derivation(wanted: Group, source: Group, label: Label) -> str | None:
     if scope(source.nodes) != where:
         return "No intra-node link is known: the inter-node curve stands in for it."
     if label == "estimated":
-        return f"The {where} link is assumed, not measured."
+        return ASSUMED_LINK_NOTES[where]
     if source.op == "send_recv" != wanted.op:
         return f"The {where} collectives are derived from the send/receive curve, as rings."
     if source.op != wanted.op:

@@ -1,12 +1,14 @@
 """What a search says beside its ranking: what it assumed, what it left out, and what would help."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import ceil
 
 import numpy as np
 
+from pipeline.curves.blocks import text_lengths
+from pipeline.curves.links import ASSUMED_LINK_NOTES
 from pipeline.search import legality
 from pipeline.search.chain import Floats
 from pipeline.search.cost import price_all
@@ -23,6 +25,7 @@ _WORTH_SAYING = 0.001
 _LEADERS = 10
 _PER_STAGE_TRIED = 40
 _NEAREST_TRIED = 64
+_GAPS = ("unmeasured", "profile_oom")
 
 
 def counts_by_reason(rejections: Sequence[Rejection]) -> str:
@@ -30,11 +33,9 @@ def counts_by_reason(rejections: Sequence[Rejection]) -> str:
     return ", ".join(f"{reason} {count:,}" for reason, count in counts.most_common())
 
 
-def nothing_legal(problem: Problem, rejections: Sequence[Rejection]) -> InputError:
-    job = problem.job
-    lines = [
-        f"No layout of {job.devices} devices can run a global batch of {job.global_batch} on {job.target}."
-    ]
+def nothing_legal(model: CostModel, rejections: Sequence[Rejection]) -> InputError:
+    job = model.problem.job
+    lines = [f"No layout is possible ({job.devices} devices, global batch {job.global_batch}, {job.target})."]
     if not rejections:
         return InputError(
             f"{lines[0]} No pp gives the dp that was asked for: dp is devices / (tp x cp x pp)."
@@ -42,9 +43,14 @@ def nothing_legal(problem: Problem, rejections: Sequence[Rejection]) -> InputErr
     lines.append(f"Rejected: {counts_by_reason(rejections)}. For example:")
     # The layout with the fewest replicas asks the least of the batch, so it comes nearest to working.
     examples: dict[str, Rejection] = {}
+    priced = {rejection.layout.setting for rejection in rejections if rejection.reason not in _GAPS}
     for rejection in sorted(rejections, key=lambda found: found.layout.dp * found.layout.micro_batch):
-        examples.setdefault(rejection.reason, rejection)
+        # A missing point is not the cause where another micro-batch size got further.
+        if rejection.reason not in _GAPS or rejection.layout.setting not in priced:
+            examples.setdefault(rejection.reason, rejection)
     lines += [f"- {example.detail}" for example in examples.values()]
+    if "unmeasured" in examples:
+        lines.append(model.coverage())
     if legality.TARGET in examples:
         lines.append("Another --target may accept more.")
     return InputError("\n".join(lines))
@@ -54,6 +60,9 @@ def assumptions(model: CostModel, layouts: Sequence[Layout]) -> list[str]:
     """What the figures of these layouts rest on, beyond the profile's samples."""
     problem = model.problem
     notes = [note for layout in layouts for note in model.evidence(layout).notes]
+    if problem.profile.source == "estimated" and problem.profile.notes:
+        # An estimate's own notes say this already, with the figures.
+        notes = [note for note in notes if note not in ASSUMED_LINK_NOTES.values()]
     costs = [point.cost for point in problem.curves.blocks if point.cost]
     if all(cost.optimizer_us is None for cost in costs):
         notes.append("The profile did not time the optimizer step, so that is estimated from the parameters.")
@@ -61,17 +70,30 @@ def assumptions(model: CostModel, layouts: Sequence[Layout]) -> list[str]:
         notes.append(
             "The profile does not single out expert weights, so all of an MoE layer counts as experts."
         )
-    if model.has_experts and problem.job.imbalance == 1:
-        notes.append("Routing is taken as even; --imbalance 1.3 prices a rank with 30% more tokens.")
-    elif model.has_experts and all(cost.expert_us is None for cost in costs):
-        notes.append("The profile does not time the experts apart, so --imbalance scales whole MoE layers.")
-    lengths = {point.seq_len for point in problem.curves.blocks}
-    if len(lengths) == 1 and problem.job.seq_len not in lengths:
-        notes.append(
-            f"The profile has sequence length {min(lengths)} only, so attention's growth is a guess. "
-            f"Measure --seq-len {problem.job.seq_len} before relying on this."
+    return list(dict.fromkeys([*notes, *_on_routing(model, layouts), *_on_lengths(model)]))
+
+
+def _on_routing(model: CostModel, layouts: Sequence[Layout]) -> Iterator[str]:
+    problem = model.problem
+    if problem.job.imbalance == 1:
+        if any(layout.ep > 1 for layout in layouts):
+            yield "Routing is taken as even; --imbalance 1.3 prices a rank with 30% more tokens."
+    elif all(layout.ep == 1 for layout in layouts):
+        yield "--imbalance changes nothing at ep 1, where every rank keeps its own tokens."
+    elif all(point.cost.expert_us is None for point in problem.curves.blocks if point.cost):
+        yield "The profile does not time the experts apart, so --imbalance scales whole MoE layers."
+
+
+def _on_lengths(model: CostModel) -> Iterator[str]:
+    problem = model.problem
+    seq_len, lengths = problem.job.seq_len, text_lengths(problem.profile.blocks, problem.curves.blocks)
+    if len(lengths) == 1 and seq_len not in lengths:
+        yield (
+            f"The profile has sequence length {lengths[0]} only, so attention's growth is a guess. "
+            f"Measure --seq-len {seq_len} before relying on this."
         )
-    return list(dict.fromkeys(notes))
+    if own := [f"{name} at {at}" for name, at in sorted(model.curves.own_lengths.items()) if at != seq_len]:
+        yield f"Vision blocks do not follow the text's length: they are read as sampled, {', '.join(own)}."
 
 
 def on_the_best(
@@ -81,17 +103,40 @@ def on_the_best(
     first, problem = candidates[0], model.problem
     if space.recompute == "auto":
         notes.append(_per_stage_gain(problem, pool, best, first))
-    layout = first.strategy.layout._replace(overlap=True)
-    if not space.overlap and not any(
-        legality.sharding_refusals(problem.job.target, layout.pp, layout.zero, True)
-    ):
-        overlapped = price_all(model, model.costs([layout]), [replace(first.strategy, layout=layout)])[0]
-        gain = 1 - overlapped.step_time_s / first.step_time_s if first.step_time_s else 0
-        if gain > _WORTH_SAYING:
-            notes.append(
-                f"--overlap would hide traffic behind compute and take {gain:.1%} off the best plan."
-            )
+    plain = next((c for c in candidates if c.strategy.layout.zero < 2), None)
+    if first.strategy.layout.zero > 1 and not space.zero:
+        notes.append(_without_fsdp(first, plain))
+    if not space.overlap and not any(legality.sharding_refusals(problem.job.target, 1, 0, True)):
+        notes += _overlap_gain(model, [first, plain] if plain and plain is not first else [first])
     return notes
+
+
+def _without_fsdp(first: Candidate, plain: Candidate | None) -> str:
+    """Moving to FSDP is more than a change of flags, so the user should know what it buys."""
+    needs = (
+        f"ZeRO {first.strategy.layout.zero} needs Megatron FSDP, which has its own checkpoint format and "
+        "always overlaps its traffic."
+    )
+    if plain is None:
+        return f"{needs} --zero 0,1 searches without it."
+    slower = plain.step_time_s / max(first.step_time_s, 1e-12) - 1
+    which = f"rank {plain.rank}, {plain.strategy.describe()}"
+    return f"{needs} The best plan without it is {which}: {slower:.1%} slower."
+
+
+def _overlap_gain(model: CostModel, leaders: Sequence[Candidate]) -> Iterator[str]:
+    """FSDP overlaps anyway, so a plan that lost to it may win once it does too."""
+
+    def overlapped_s(candidate: Candidate) -> float:
+        layout = candidate.strategy.layout._replace(overlap=True)
+        strategy = replace(candidate.strategy, layout=layout)
+        return price_all(model, model.costs([layout]), [strategy])[0].step_time_s
+
+    step_s, rank = min((overlapped_s(candidate), candidate.rank) for candidate in leaders)
+    gain = 1 - step_s / leaders[0].step_time_s if leaders[0].step_time_s else 0
+    if gain > _WORTH_SAYING:
+        which = "the best plan" if rank == 1 else f"the step, with the plan of rank {rank}"
+        yield f"--overlap would hide traffic behind compute and take {gain:.1%} off {which}."
 
 
 def _per_stage_gain(problem: Problem, pool: Pool, best: Sequence[Found], first: Candidate) -> str:
@@ -128,6 +173,7 @@ def nothing_fits(
     pinned = [axis for axis in ("tp", "cp", "ep", "pp", "dp", "micro_batch", "zero") if getattr(space, axis)]
     if pinned:
         helps.append(f"so may freeing {', '.join('--' + axis.replace('_', '-') for axis in pinned)}")
+    helps.append("more nodes spread the weights further, and --nodes takes several sizes to try")
     return [*notes, f"What would help: {'; '.join(helps)}."]
 
 

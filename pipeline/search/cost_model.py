@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.curves.blocks import BlockCurves, Gap, Reading
+from pipeline.curves.blocks import BlockCurves, Gap, Reading, image_lengths, text_lengths
 from pipeline.search import terms
 from pipeline.search.chain import Chain, Floats
 from pipeline.search.figures import LayoutCosts
@@ -46,7 +46,8 @@ class CostModel:
         if not self.chain.layers:
             raise InputError(f"The profile {problem.profile.name} has no block of role layer or moe_layer.")
         moe = [kind.name for kind in self.chain.kinds if kind.role == "moe_layer"]
-        self.curves = BlockCurves(problem.curves.blocks, moe)
+        points = problem.curves.blocks
+        self.curves = BlockCurves(points, moe, image_lengths(problem.profile.blocks, points))
         self.has_experts = any(kind.name in self.curves.expert_blocks for kind in self.chain.kinds)
         self.traffic = Traffic(problem)
         self.point = cache(self._point)
@@ -97,8 +98,30 @@ class CostModel:
     def point_of(self, layout: Layout) -> Point:
         found = self.point(layout.setting, layout.micro_batch)
         if isinstance(found, Gap):
-            raise InputError(f"Cannot price {layout.describe()}: {found.detail}.")
+            raise InputError(f"Cannot price {layout.describe()}: {found.detail}. {self.coverage()}")
         return found
+
+    def layer_settings(self) -> list[Setting]:
+        """The settings that the layers have samples at. Where there are experts, those layers decide."""
+        names = [kind.name for kind in self.chain.kinds[: self.chain.layer_kinds]]
+        known = self.curves.settings([name for name in names if name in self.curves.expert_blocks] or names)
+        if self.has_experts:
+            return known
+        return sorted({setting._replace(ep=1, etp=setting.tp) for setting in known})
+
+    def layer_micro_batches(self) -> list[int]:
+        names = {kind.name for kind in self.chain.kinds[: self.chain.layer_kinds]}
+        return sorted({p.micro_batch for p in self.problem.curves.blocks if p.cost and p.block in names})
+
+    def coverage(self) -> str:
+        """What the profile does have, for a message about what it lacks."""
+        settings, problem = self.layer_settings(), self.problem
+        axes = {axis: sorted({getattr(s, axis) for s in settings}) for axis in ("tp", "cp", "ep")}
+        axes = {axis: sizes for axis, sizes in axes.items() if axis == "tp" or sizes != [1]}
+        axes["micro-batch"] = self.layer_micro_batches()
+        axes["sequence"] = text_lengths(problem.profile.blocks, problem.curves.blocks)
+        listed = "; ".join(f"{axis} {','.join(map(str, sizes))}" for axis, sizes in axes.items())
+        return f"The profile's layers have samples at {listed}."
 
     def groups(self, layout: Layout, point: Point) -> tuple[Group, Group]:
         """The data-parallel groups of dense weights and of routed experts."""

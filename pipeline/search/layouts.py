@@ -38,12 +38,8 @@ class Layouts:
 
     def _settings(self) -> list[Setting]:
         model, space = self._model, self._space
-        names = [kind.name for kind in model.chain.kinds[: model.chain.layer_kinds]]
-        known = model.curves.settings([name for name in names if name in model.curves.expert_blocks] or names)
-        if not model.has_experts:
-            known = sorted({setting._replace(ep=1, etp=setting.tp) for setting in known})
         pins = {axis: getattr(space, axis) for axis in Setting._fields if axis != "etp" or model.has_experts}
-        chosen = [setting for setting in known if _matches(setting, pins)]
+        chosen = [setting for setting in model.layer_settings() if _matches(setting, pins)]
         # A pinned value without samples is tried too, so that the answer says why it is missing.
         for axis in ("tp", "cp", "ep", "etp"):
             for value in pins.get(axis, ()):

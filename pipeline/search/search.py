@@ -28,7 +28,7 @@ def search(problem: Problem, space: Space) -> SearchResult:
     model = CostModel(problem)
     layouts = Layouts(model, space)
     if not layouts.legal:
-        raise advice.nothing_legal(problem, layouts.rejections)
+        raise advice.nothing_legal(model, layouts.rejections)
     pool, limit_bytes = Pool(model, layouts.legal, space.recompute), problem.job.memory_limit_bytes
     least_s, least_bytes = pool.bounds(limit_bytes)
     keep = _how_many(space, np.count_nonzero(np.isfinite(least_s)))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from pipeline.accuracy.defaults import calibrated, calibration_warnings, default_efficiency, default_runtime
 from pipeline.analytic.flops import step_flops
+from pipeline.curves.blocks import text_lengths
 from pipeline.report.command_line import option_name
 from pipeline.spec.curves import Curves
 from pipeline.spec.device import Device
@@ -192,7 +193,7 @@ def _stored(store: Store, request: PlanRequest, script: "ScriptJob | None") -> _
         notes.append(
             f"The times are those of {info.device}; --device gives only the memory, peak and missing links."
         )
-    lengths = sorted({point.seq_len for point in curves.blocks})
+    lengths = text_lengths(info.blocks, curves.blocks)
     if len(lengths) > 1 and not request.seq_len and not (script and script.seq_len):
         raise InputError(
             f"The profile has the lengths {', '.join(map(str, lengths))}: choose with --seq-len."

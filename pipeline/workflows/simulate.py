@@ -34,7 +34,7 @@ def run_simulate(
     store: Store, request: PlanRequest, efficiency: Callable[[Efficiency], Efficiency] | None = None
 ) -> Simulation:
     """A strategy that no framework runs is refused. So is one that the target refuses, if one was named."""
-    if request.script is None:
+    if request.script is None and request.profile is None:
         request = replace(
             request, **{axis: request.size(axis) or 1 for axis in ("tp", "cp", "ep", "micro_batch")}
         )
@@ -59,7 +59,9 @@ def checked(model: CostModel, strategy: Strategy, strict: bool) -> tuple[str, ..
     refusals = legality.refusals(model.problem, strategy, model.has_experts)
     for refusal in refusals:
         if strict or refusal.reason != legality.TARGET:
-            raise InputError(f"This strategy cannot run: {refusal.detail}.")
+            raise InputError(
+                f"This strategy cannot run: {refusal.detail}.{_etp_hint(model, strategy.layout)}"
+            )
     if strategy.layout.selective and not model.point_of(strategy.layout).has_selective:
         raise InputError(
             "The profile has no selective_us and selective_bytes for its layers, so selective recompute "
@@ -68,13 +70,20 @@ def checked(model: CostModel, strategy: Strategy, strict: bool) -> tuple[str, ..
     return tuple(refusal.detail for refusal in refusals)
 
 
+def _etp_hint(model: CostModel, layout: Layout) -> str:
+    devices, experts = model.problem.job.devices, layout.ep * layout.pp
+    helps = model.has_experts and devices % (layout.etp * experts) and not devices % experts
+    return " As in Megatron, etp is tp unless given: --etp 1 would divide them." if helps else ""
+
+
 def spelled_strategy(
     model: CostModel, request: PlanRequest, base: Strategy | None, notes: list[str]
 ) -> Strategy:
-    """The request's options, over `base` (a script's plan) or over no parallelism at all."""
+    """The request's options, over `base` (a script's plan) or over the least sizes that the profile has."""
     old, devices = base.layout if base else Layout(), model.problem.job.devices
     split = request.sizes("layers_per_stage")
-    micro_batch = request.size("micro_batch") or old.micro_batch
+    least = min(model.layer_micro_batches(), default=1)
+    micro_batch = request.size("micro_batch") or (old.micro_batch if base else least)
     setting = _setting(model, request, base.layout if base else None, micro_batch)
     vpp = request.size("vpp") or (old.vpp if request.size("pp") != 1 else 1)
     pp = request.size("pp") or (max(len(split) // vpp, 1) if split else old.pp)
@@ -102,7 +111,10 @@ def spelled_strategy(
 
 def _setting(model: CostModel, request: PlanRequest, old: Layout | None, micro_batch: int) -> Setting:
     """sp and etp follow Megatron's defaults, unless only the other is possible."""
-    tp, cp, ep = (request.size(axis) or getattr(old, axis, 1) for axis in ("tp", "cp", "ep"))
+    given = {axis: size for axis in ("tp", "cp", "ep") if (size := request.size(axis))}
+    sampled = (s for s in model.layer_settings() if given.items() <= s._asdict().items())
+    start = old or next(sampled, Setting())
+    tp, cp, ep = (given.get(axis) or getattr(start, axis) for axis in ("tp", "cp", "ep"))
     wanted = request.sp if request.sp is not None else (old.sp if old and old.tp > 1 else None)
     sp_choices = [False] if tp == 1 else [wanted] if wanted is not None else [False, True]
     etp = (request.size("etp") or (old.etp if old and old.tp == tp else None)) if model.has_experts else tp

@@ -131,13 +131,14 @@ def _one_size(store: "Store", request: "PlanRequest", top: int, as_json: bool) -
         say()
     print_notes(found.result.notes)
     short = found.search_id[:8]
-    hint = f"show {short}:1, export {short}:1, report {short}" if best else "sql --named rejection_reasons"
-    (notice if as_json else say)(f"Stored as search {found.search_id}. Next: stagewise {hint}")
+    why = f"sql --named rejection_reasons --param search={short}"
+    hint = f"show {short}:1, export {short}:1, report {short}" if best else why
+    (notice if as_json else say)(f"Stored as search {found.search_id}.\nNext: stagewise {hint}")
     return [found]
 
 
 def _sweep(store: "Store", request: "PlanRequest", top: int, as_json: bool) -> list["Search"]:
-    from pipeline.report.plan_sweep import print_sweep, sweep_rows
+    from pipeline.report.plan_sweep import print_sweep, sweep_notes, sweep_rows
     from pipeline.report.terminal import print_json, print_notes
     from pipeline.workflows.plan import plan_sizes
     from pipeline.workflows.plan_documents import searches_by_size, sweep_json
@@ -149,7 +150,5 @@ def _sweep(store: "Store", request: "PlanRequest", top: int, as_json: bool) -> l
         print_json(sweep_json(outcomes, request))
     else:
         print_sweep(sweep_rows(by_size, request.token_budget, request.price))
-    notes = [found.result.notes for found in searches]
-    print_notes(note for note in notes[-1] if all(note in others for others in notes))
-    print_notes(f"{nodes} nodes: {why}" for nodes, why in by_size.items() if isinstance(why, str))
+    print_notes(sweep_notes(by_size))
     return searches

@@ -142,7 +142,7 @@ def _search(
     result = search(store, given, profile_id, values)
     found = result.search
     with redirect_stdout(io.StringIO()) as printed:
-        print_ranking(found, SCRIPTS)
+        print_ranking(found, SCRIPTS, every_split=True)
         for candidate in found.result.candidates[:SCRIPTS] if given.detail else ():
             say()
             print_candidate(found.problem, candidate)

@@ -20,6 +20,8 @@ def mismatches(script: Script, problem: Problem, strategy: Strategy) -> list[str
     found = [*_other_model(args, problem, strategy), *_rests_on_the_old_plan(script, args, strategy.layout)]
     if is_mindspeed(script) and target.framework != "mindspeed":
         found.append(f"the flags are for {target}, but the script looks like MindSpeed's; see --target")
+    if args.has("overlap_grad_reduce") and not strategy.layout.overlap and strategy.layout.zero < 2:
+        found.append("the plan was priced without overlap, but the script's overlap switches are kept")
     if args.has("deepspeed"):
         found.append("DeepSpeed is no target: its config file, ZeRO stage and partitioning are not changed")
     if "\r\n" in script.code:

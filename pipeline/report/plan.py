@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 
 from pipeline.report.plan_json import rejection_counts
-from pipeline.report.plan_terms import print_terms
+from pipeline.report.plan_terms import decimals_for, print_terms
 from pipeline.report.terminal import duration, gib, print_table, say
 from pipeline.spec.problem import NO_LIMIT_BYTES, Problem
 from pipeline.spec.result import Candidate, Search, Stage
@@ -47,6 +47,7 @@ def _basis(candidate: Candidate) -> str:
 def ranking_table(candidates: Sequence[Candidate]) -> tuple[list[str], list[list[str]]]:
     """Axes that no row uses are left out."""
     layouts = [candidate.strategy.layout for candidate in candidates]
+    decimals = decimals_for(min(candidate.step_time_s for candidate in candidates))
 
     def axis(name: str) -> Callable[[Candidate], object]:
         return lambda candidate: getattr(candidate.strategy.layout, name)
@@ -64,7 +65,7 @@ def ranking_table(candidates: Sequence[Candidate]) -> tuple[list[str], list[list
         ("zero", axis("zero"), True),
         ("rec", _recompute, True),
         ("layers", _split, True),
-        ("step s", lambda c: f"{c.step_time_s:.{3 if c.step_time_s < 100 else 1}f}", True),
+        ("step s", lambda c: f"{c.step_time_s:.{decimals}f}", True),
         ("tok/s/dev", lambda c: f"{c.tokens_per_device_s:,.0f}", True),
         ("MFU", lambda c: f"{c.mfu:.1%}", all(c.mfu is not None for c in candidates)),
         ("GiB", lambda c: gib(c.peak_memory_bytes), True),
@@ -84,12 +85,26 @@ def describe_job(problem: Problem) -> str:
     )
 
 
-def print_ranking(search: Search, top: int) -> None:
+def worth_a_row(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """Each layout's fastest split and, where that is at risk, the fastest that is not."""
+    safe, rows = set(), []
+    for candidate in candidates:
+        layout = candidate.strategy.layout
+        if not candidate.leaner or (layout not in safe and not candidate.at_risk):
+            rows.append(candidate)
+        if not candidate.at_risk:
+            safe.add(layout)
+    return rows
+
+
+def print_ranking(search: Search, top: int, every_split: bool = False) -> None:
+    """Unless `every_split`, leaner splits do not crowd other layouts out of a table that is cut short."""
     result = search.result
     say(describe_job(search.problem))
     if not result.candidates:
         return
-    shown = result.candidates[:top]
+    whole = every_split or top >= len(result.candidates)
+    shown = (result.candidates if whole else worth_a_row(result.candidates))[:top]
     say()
     headers, rows = ranking_table(shown)
     print_table(headers, rows, left=(headers.index("layers"), len(headers) - 1))
@@ -99,6 +114,8 @@ def print_ranking(search: Search, top: int) -> None:
     say("s: sequence parallel; rec: layers recomputed per chunk (sel: selective); 8x3: three stages of 8")
     say(f"basis of blocks/links: {', '.join(f'{label[:3]} {label}' for label in labels)}")
     say("; ".join(marks))
+    if shown[-1].rank > len(shown):
+        say(f"Skipped ranks are leaner splits of these layouts; --top {len(result.candidates)} prints all.")
     best, counts = result.candidates[0], rejection_counts(search)
     rejected = ", ".join(
         f"{reason} {count:,}" for reason, count in sorted(counts.items(), key=lambda c: -c[1])
@@ -120,8 +137,10 @@ def print_flags(problem: Problem, candidate: Candidate) -> None:
 
 
 def _step(candidate: Candidate) -> str:
-    low, high = candidate.step_time_low_s, candidate.step_time_high_s
-    return f"predicted {duration(candidate.step_time_s)} a step (likely {low:.3g} to {high:.3g} s)"
+    scale, unit = (1, "s") if candidate.step_time_s >= 1 else (1e3, "ms")
+    bounds = (scale * candidate.step_time_low_s, scale * candidate.step_time_high_s)
+    low, high = (f"{bound:,.0f}" if bound >= 100 else f"{bound:.3g}" for bound in bounds)
+    return f"predicted {duration(candidate.step_time_s)} a step (likely {low} to {high} {unit})"
 
 
 def stage_tables(candidate: Candidate) -> list[tuple[list[str], list[list[str]]]]:

@@ -53,6 +53,19 @@ def sweep_rows(
     return rows
 
 
+def sweep_notes(outcomes: Mapping[int, Search | str]) -> list[str]:
+    """Each note once, with the sizes that it is about unless that is all that were searched."""
+    sizes: dict[str, list[int]] = {}
+    for nodes, outcome in outcomes.items():
+        for note in (outcome,) if isinstance(outcome, str) else outcome.result.notes:
+            sizes.setdefault(note, []).append(nodes)
+    searched = [nodes for nodes, outcome in outcomes.items() if not isinstance(outcome, str)]
+    common = [note for note, where in sizes.items() if where == searched]
+    return common + [
+        f"--nodes {','.join(map(str, where))}: {note}" for note, where in sizes.items() if where != searched
+    ]
+
+
 def print_sweep(rows: list[dict[str, Any]]) -> None:
     formats = {
         "step_time_s": ("step s", ",.3f"),

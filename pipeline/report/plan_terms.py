@@ -9,6 +9,11 @@ from pipeline.spec.problem import Job, Problem
 from pipeline.spec.result import Candidate
 
 
+def decimals_for(step_time_s: float) -> int:
+    """Enough to give a step in seconds at least four digits, down to a millisecond."""
+    return 1 if step_time_s >= 100 else 3 + sum(step_time_s < bound for bound in (1, 0.1, 0.01))
+
+
 def step_terms(job: Job, candidate: Candidate) -> dict[str, float]:
     """Seconds of a step as its slowest stage spends them. They sum to the step time."""
     layout = candidate.strategy.layout
@@ -33,9 +38,10 @@ def explained_json(problem: Problem, candidate: Candidate, notes: Iterable[str])
 
 def print_terms(job: Job, candidate: Candidate) -> None:
     terms = {**step_terms(job, candidate), "step": candidate.step_time_s}
-    total_s = candidate.step_time_s or 1.0
+    total_s, digits = candidate.step_time_s or 1.0, max(decimals_for(candidate.step_time_s), 3)
     rows = [
-        (term.replace("_", " "), f"{time_s:.3f}", f"{time_s / total_s:.1%}") for term, time_s in terms.items()
+        (term.replace("_", " "), f"{time_s:.{digits}f}", f"{time_s / total_s:.1%}")
+        for term, time_s in terms.items()
     ]
     print_table(["on the slowest stage", " seconds", " share"], rows)
 

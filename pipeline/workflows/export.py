@@ -73,7 +73,10 @@ def export_plan(search_id: str, problem: Problem, candidate: Candidate) -> Expor
     strategy, target = candidate.strategy, problem.job.target
     device = preset_device(problem.profile.device or "")
     environment = launch_environment(target, strategy.layout, device.generation if device else "")
+    tower = next((block for block in problem.profile.blocks if block.role == "vision_layer"), None)
     notes = {
+        f"The plan has the vision tower {'frozen' if tower and tower.frozen else 'trained'} on the first "
+        "stage. No flag says so: your entry point must build it that way.": tower is not None,
         "This plan does not fit the memory limit.": not candidate.fits,
         "Megatron FSDP needs its own checkpoint format, so older checkpoints must be converted.": (
             strategy.layout.zero > 1

@@ -1,11 +1,11 @@
 """`stagewise track` and `stagewise mlflow-ui`."""
 
-import signal
 from typing import Annotated
 
 import typer
 
 from pipeline.commands import options
+from pipeline.commands.serving import until_stopped
 
 
 def track(
@@ -68,10 +68,8 @@ def mlflow_ui(
     from pipeline.store.store import Store
     from pipeline.workflows.track import open_ui
 
-    # Being told to end must stop the server too, as Ctrl-C does.
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    notice("Opening MLflow; this takes some seconds.")
-    try:
+    with until_stopped():
+        notice("Opening MLflow; this takes some seconds.")
         with open_ui(Store(home), search, host, port) as (link, wait):
             if as_json:
                 print_json({"url": link})
@@ -83,7 +81,3 @@ def mlflow_ui(
                     raise StagewiseError(
                         "The MLflow UI stopped. Its output is in the home's tracking folder."
                     )
-    except KeyboardInterrupt:
-        notice("Stopped.")
-    finally:
-        signal.signal(signal.SIGTERM, before)

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from pipeline.commands import options
+from pipeline.commands.serving import until_stopped
 
 
 def ui(
@@ -23,22 +24,14 @@ def ui(
 
     Example: stagewise ui --port 7860
     """
-    import signal
     import time
 
     from pipeline.report.terminal import notice
     from pipeline.store.store import Store
     from pipeline.web.server import serve
 
-    # Being told to end must clean up, as Ctrl-C does.
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        with serve(Store(home), host, port, track) as address:
-            typer.echo(address)
-            notice("Open the link above. Ctrl-C stops the page.")
-            while True:
-                time.sleep(3600)
-    except KeyboardInterrupt:
-        notice("Stopped.")
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    with until_stopped(), serve(Store(home), host, port, track) as address:
+        typer.echo(address)
+        notice("Open the link above. Ctrl-C stops the page.")
+        while True:
+            time.sleep(3600)

@@ -64,7 +64,9 @@ def open_ui(
         yield link(str(destination)), None
         return
     with serve(destination, host, port) as (address, server):
-        yield link(address), server.wait
+        # With a timeout, Python polls. A blocking wait would sleep through SIGINT, since Polars, which
+        # MLflow imports, has the system restart the calls that this signal interrupts.
+        yield link(address), lambda: server.wait(timeout=float("inf"))
 
 
 def _searches(store: Store, references: Sequence[str]) -> list[SearchSummary]:

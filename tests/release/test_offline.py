@@ -78,7 +78,10 @@ def test_a_server_stays_on_this_machine_and_stops_on_ctrl_c(guarded, command, in
         page.close()
     finally:
         server.send_signal(signal.SIGINT)
-        _, err = server.communicate(timeout=120)
+        try:
+            _, err = server.communicate(timeout=120)
+        finally:
+            server.terminate()
     assert server.returncode == 0 and "Traceback" not in err
     assert {contact for contact in guarded.contacts() if not contact.startswith("local")} == set()
 

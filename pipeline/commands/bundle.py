@@ -5,17 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.commands.filters import (
-    ClusterFilter,
-    DeviceFilter,
-    ModelFilter,
-    Since,
-    TagFilter,
-    Until,
-    VersionFilter,
-    build_filters,
-)
-from pipeline.commands.options import Home, Json
+from pipeline.commands import filters, options
 
 bundle = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 
@@ -37,16 +27,16 @@ def export_(
     searches: Annotated[
         list[str] | None, typer.Option("--search", metavar="SEARCH", help="A search; may be repeated.")
     ] = None,
-    model: ModelFilter = None,
-    cluster: ClusterFilter = None,
-    device: DeviceFilter = None,
-    framework_version: VersionFilter = None,
-    since: Since = None,
-    until: Until = None,
-    tags: TagFilter = None,
+    model: filters.ModelFilter = None,
+    cluster: filters.ClusterFilter = None,
+    device: filters.DeviceFilter = None,
+    framework_version: filters.VersionFilter = None,
+    since: filters.Since = None,
+    until: filters.Until = None,
+    tags: filters.TagFilter = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a bundle that is at PATH.")] = False,
-    as_json: Json = False,
-    home: Home = None,
+    as_json: options.Json = False,
+    home: options.Home = None,
 ) -> None:
     """Write the named profiles and searches, and those that match the filters, with all that they depend on.
 
@@ -59,8 +49,8 @@ def export_(
     from pipeline.store.store import Store
     from pipeline.workflows.bundle import export_bundle
 
-    filters = build_filters(model, cluster, device, framework_version, since, until, tags)
-    exported = export_bundle(Store(home), path, profiles or (), searches or (), filters, force)
+    wanted = filters.build_filters(model, cluster, device, framework_version, since, until, tags)
+    exported = export_bundle(Store(home), path, profiles or (), searches or (), wanted, force)
     for text in exported.notices:
         notice(text)
     if as_json:
@@ -72,8 +62,8 @@ def export_(
 @bundle.command("import")
 def import_(
     paths: Annotated[list[Path], typer.Argument(metavar="PATH", help="Bundles: folders or zip files.")],
-    as_json: Json = False,
-    home: Home = None,
+    as_json: options.Json = False,
+    home: options.Home = None,
 ) -> None:
     """Merge bundles into this store: all or, if one is damaged, none. Importing twice changes nothing.
 

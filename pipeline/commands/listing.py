@@ -6,17 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from pipeline.commands.filters import (
-    ClusterFilter,
-    DeviceFilter,
-    ModelFilter,
-    Since,
-    TagFilter,
-    Until,
-    VersionFilter,
-    build_filters,
-)
-from pipeline.commands.options import Home, Json
+from pipeline.commands import filters, options
 
 TABLE_LIMIT = 50
 Limit = Annotated[
@@ -29,16 +19,16 @@ Item = TypeVar("Item")
 
 
 def profiles(
-    model: ModelFilter = None,
-    cluster: ClusterFilter = None,
-    device: DeviceFilter = None,
-    framework_version: VersionFilter = None,
-    since: Since = None,
-    until: Until = None,
-    tags: TagFilter = None,
+    model: filters.ModelFilter = None,
+    cluster: filters.ClusterFilter = None,
+    device: filters.DeviceFilter = None,
+    framework_version: filters.VersionFilter = None,
+    since: filters.Since = None,
+    until: filters.Until = None,
+    tags: filters.TagFilter = None,
     limit: Limit = None,
-    as_json: Json = False,
-    home: Home = None,
+    as_json: options.Json = False,
+    home: options.Home = None,
 ) -> None:
     """List the stored profiles, newest first.
 
@@ -49,26 +39,26 @@ def profiles(
     from pipeline.store.store import Store
 
     store = Store(home)
-    filters = build_filters(model, cluster, device, framework_version, since, until, tags)
+    wanted = filters.build_filters(model, cluster, device, framework_version, since, until, tags)
     empty = f"No profiles in {store.home}. Add one with stagewise ingest, estimate or profile."
-    found = list_profiles(store, filters)
-    _show(found, limit, as_json, profile_json, print_profiles, _none_match("profile") if filters else empty)
+    found = list_profiles(store, wanted)
+    _show(found, limit, as_json, profile_json, print_profiles, _none_match("profile") if wanted else empty)
 
 
 def searches(
     profile: Annotated[
         str | None, typer.Option("--profile", metavar="NAME", help="Only searches of this profile.")
     ] = None,
-    model: ModelFilter = None,
-    cluster: ClusterFilter = None,
-    device: DeviceFilter = None,
-    framework_version: VersionFilter = None,
-    since: Since = None,
-    until: Until = None,
-    tags: TagFilter = None,
+    model: filters.ModelFilter = None,
+    cluster: filters.ClusterFilter = None,
+    device: filters.DeviceFilter = None,
+    framework_version: filters.VersionFilter = None,
+    since: filters.Since = None,
+    until: filters.Until = None,
+    tags: filters.TagFilter = None,
     limit: Limit = None,
-    as_json: Json = False,
-    home: Home = None,
+    as_json: options.Json = False,
+    home: options.Home = None,
 ) -> None:
     """List the stored searches with their best plans, newest first.
 
@@ -81,21 +71,21 @@ def searches(
     from pipeline.store.store import Store
 
     store = Store(home)
-    filters = build_filters(model, cluster, device, framework_version, since, until, tags)
+    wanted = filters.build_filters(model, cluster, device, framework_version, since, until, tags)
     if profile is not None:
         chosen = find_profile(store, profile)
-        filters = replace(filters, profile_id=chosen.profile_id)
+        wanted = replace(wanted, profile_id=chosen.profile_id)
         for text in chosen.notices:
             notice(text)
     empty = f"No searches in {store.home}. Run stagewise search, or stagewise demo."
-    found = list_searches(store, filters)
+    found = list_searches(store, wanted)
     _show(
         found,
         limit,
         as_json,
         search_summary_json,
         print_searches,
-        _none_match("search") if filters else empty,
+        _none_match("search") if wanted else empty,
     )
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.commands.options import Cluster, Home, Json, Tags, parse_pairs
+from pipeline.commands import options
 from pipeline.spec.errors import InputError
 
 
@@ -31,7 +31,7 @@ def label(
     name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="A new name.")] = None,
     model: Annotated[str | None, typer.Option("--model", metavar="NAME", help="The model's name.")] = None,
     device: Annotated[str | None, typer.Option("--device", metavar="NAME", help="The device's name.")] = None,
-    cluster: Cluster = None,
+    cluster: options.Cluster = None,
     framework: Annotated[
         str | None, typer.Option("--framework", metavar="NAME", help="The training framework.")
     ] = None,
@@ -41,13 +41,13 @@ def label(
     measured_at: Annotated[
         str | None, typer.Option("--measured-at", metavar="DATE", help="When it was measured, as 2026-03-01.")
     ] = None,
-    tags: Tags = None,
+    tags: options.Tags = None,
     removed_tags: Annotated[
         list[str] | None,
         typer.Option("--remove-tag", metavar="KEY", help="A tag to remove; may be repeated."),
     ] = None,
-    as_json: Json = False,
-    home: Home = None,
+    as_json: options.Json = False,
+    home: options.Home = None,
 ) -> None:
     """Name, tag or correct profiles and searches. An empty value clears a label.
 
@@ -68,7 +68,7 @@ def label(
         framework=framework,
         framework_version=framework_version,
         measured_at=measured_at,
-        tags=parse_pairs(tags, "--tag"),
+        tags=options.parse_pairs(tags, "--tag"),
         removed_tags=tuple(removed_tags or ()),
     )
     labelled = label_items(Store(home), kind.value, references, labels)
@@ -91,8 +91,8 @@ def delete(
         bool, typer.Option("--with-searches", help="Also delete the searches that rest on a profile.")
     ] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
-    as_json: Json = False,
-    home: Home = None,
+    as_json: options.Json = False,
+    home: options.Home = None,
 ) -> None:
     """Delete items from the store for good. It asks first. What was logged to MLflow stays there.
 

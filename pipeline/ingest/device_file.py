@@ -39,8 +39,8 @@ def _check_value(key: str, value: object) -> None:
     if key not in _KEYS:
         raise InputError(f"Unknown key {key!r}.{did_you_mean(key, _KEYS)} The keys are {', '.join(_KEYS)}.")
     if key in _FIGURES:
-        is_number = isinstance(value, int | float) and not isinstance(value, bool)
-        if not (is_number and _LEAST_FIGURE <= value <= _GREATEST_FIGURE):  # type: ignore[operator]
+        number = value if isinstance(value, int | float) and not isinstance(value, bool) else None
+        if number is None or not _LEAST_FIGURE <= number <= _GREATEST_FIGURE:
             raise InputError(
                 f"{key} must be a number from {_LEAST_FIGURE:g} to {_GREATEST_FIGURE:,.0f}, in the unit that "
                 f"its name gives, not {value!r}."

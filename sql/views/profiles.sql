@@ -1,4 +1,4 @@
--- One row per profile, with its labels as they are now.
+-- One row per profile, with its current labels.
 SELECT
     profile_id,  -- A hash of the samples and of what the files say of their origin.
     name,  -- Not unique: on the command line a name means its newest profile.

@@ -1,6 +1,7 @@
-"""Fixtures for every test: a private home, the shared data, and the command line."""
+"""Fixtures for every test: a private home, the shared data, a browser and the command line."""
 
 import json
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +27,17 @@ def data():
     if not SHARED_DATA.is_dir():
         pytest.skip("the public measurements in ../shared/data are not here")
     return SHARED_DATA
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Headless Chromium."""
+    playwright = pytest.importorskip("playwright.sync_api")
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None:
+        pytest.skip("no chromium on PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium)
 
 
 @dataclass

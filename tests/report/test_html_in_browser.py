@@ -1,6 +1,5 @@
 """The reports, opened from disk in headless Chromium with no network."""
 
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -13,14 +12,6 @@ NAMES = (
     '<a href="x">link</a> <img src=x onerror="window.ran = 1"> &amp; %{x}',
     "'; drop table profiles; -- =1+1",
 )
-
-
-@pytest.fixture(scope="module")
-def browser():
-    sync_api = pytest.importorskip("playwright.sync_api")
-    program = shutil.which("chromium") or pytest.skip("chromium is not on the PATH")
-    with sync_api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
 
 
 @pytest.fixture

@@ -46,11 +46,7 @@ def server(ui):
     return ui[0].partition("/#")[0]
 
 
-def test_the_link_opens_the_candidates_best_first(ui, tmp_path):
-    playwright = pytest.importorskip("playwright.sync_api")
-    chromium = (
-        shutil.which("chromium") or shutil.which("chromium-browser") or pytest.skip("no chromium on PATH")
-    )
+def test_the_link_opens_the_candidates_best_first(browser, ui, tmp_path):
     link, search = ui
     assert link.startswith("http://127.0.0.1:")
     elsewhere = []
@@ -59,10 +55,7 @@ def test_the_link_opens_the_candidates_best_first(ui, tmp_path):
         elsewhere.append(route.request.url)
         route.abort()
 
-    with playwright.sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=chromium).new_page(
-            viewport={"width": 1900, "height": 800}
-        )
+    with browser.new_page(viewport={"width": 1900, "height": 800}) as page:
         page.set_default_timeout(120_000)
         page.route(
             lambda url: url.startswith("http") and urlsplit(url).netloc != urlsplit(link).netloc, refuse

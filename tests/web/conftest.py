@@ -1,7 +1,6 @@
 """A real server, started as a user starts it, and a browser that can reach nothing else."""
 
 import os
-import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -35,14 +34,9 @@ def running():
 
 
 @pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        pytest.skip("no chromium on PATH")
-    playwright.expect.set_options(timeout=PATIENCE_MS)
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium)
+def browser(browser):
+    pytest.importorskip("playwright.sync_api").expect.set_options(timeout=PATIENCE_MS)
+    return browser
 
 
 @pytest.fixture

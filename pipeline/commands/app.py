@@ -5,11 +5,11 @@ import os
 import sys
 from collections.abc import Iterable
 from importlib import import_module
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from pipeline.commands.options import Home
 from pipeline.spec.errors import InputError, StagewiseError
 
 # Command -> "module:attribute". The attribute is a function, or a Typer app for a group.
@@ -56,9 +56,7 @@ def _print_version(wanted: bool) -> None:
 
 
 def _root(
-    home: Annotated[
-        Path | None, typer.Option(help="Folder of the store and of MLflow's files (STAGEWISE_HOME).")
-    ] = None,
+    home: Home = None,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,

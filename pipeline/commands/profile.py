@@ -1,4 +1,4 @@
-"""`stagewise profile`"""
+"""`stagewise profile`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,15 +6,14 @@ from typing import Annotated
 import typer
 
 from pipeline.commands import image_options, options
-
-_LIST = "N[,N]"
+from pipeline.commands.options import sizes_option
 
 
 def profile(
     model: options.Model = None,
     script: options.Script = None,
     variables: options.SetVariables = None,
-    seq_len: Annotated[str | None, typer.Option(metavar=_LIST, help="Tokens per sequence.")] = None,
+    seq_len: Annotated[str | None, sizes_option("Tokens per sequence.")] = None,
     framework: Annotated[
         str | None,
         typer.Option(
@@ -25,21 +24,29 @@ def profile(
         str | None,
         typer.Option(metavar="VERSION", help="Which MindSpeed (ML_VERSION, else 1.1). For others, a label."),
     ] = None,
-    framework_path: Annotated[Path | None, typer.Option(help="The MindSpeed-LLM checkout (ML_PATH).")] = None,
+    framework_path: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="The MindSpeed-LLM checkout (ML_PATH).")
+    ] = None,
     full_tune: Annotated[
         bool, typer.Option("--full-tune", help="MindSpeed's full fine-tuning (IS_TUNE).")
     ] = False,
-    tp: Annotated[str | None, typer.Option(metavar=_LIST, help="Default: all that are legal here.")] = None,
+    tp: Annotated[
+        str | None, sizes_option("Tensor-parallel sizes. Default: all that are legal here.")
+    ] = None,
     sp: Annotated[
         bool | None, typer.Option("--sp/--no-sp", help="Sequence parallelism. Default: both.")
     ] = None,
     cp: Annotated[
-        str | None, typer.Option(metavar=_LIST, help="Default: all that leave 2,048 tokens a rank.")
+        str | None, sizes_option("Context-parallel sizes. Default: all that leave 2,048 tokens a rank.")
     ] = None,
-    ep: Annotated[str | None, typer.Option(metavar=_LIST, help="Default: all that are legal here.")] = None,
-    etp: Annotated[str | None, typer.Option(metavar=_LIST, help="Default: 1 and tp.")] = None,
+    ep: Annotated[
+        str | None, sizes_option("Expert-parallel sizes. Default: all that are legal here.")
+    ] = None,
+    etp: Annotated[
+        str | None, sizes_option("Tensor-parallel sizes of the experts. Default: 1 and tp.")
+    ] = None,
     micro_batch: Annotated[
-        str | None, typer.Option(metavar=_LIST, help="Default: 1,2,4, or 1 for a trace.")
+        str | None, sizes_option("Micro-batch sizes. Default: 1,2,4, or 1 for a trace.")
     ] = None,
     dtype: options.Dtype = None,
     attention: options.Attention = None,
@@ -72,10 +79,13 @@ def profile(
         Path | None,
         typer.Option("--output", "-o", metavar="FOLDER", help="Keep the profile's files and logs here."),
     ] = None,
-    name: Annotated[str | None, typer.Option(help="The profile's name. Default: MODEL-FRAMEWORK.")] = None,
+    name: Annotated[
+        str | None,
+        typer.Option("--name", metavar="NAME", help="The profile's name. Default: MODEL-FRAMEWORK."),
+    ] = None,
     device: options.Device = None,
     cluster: options.Cluster = None,
-    tag: options.Tags = None,
+    tags: options.Tags = None,
     track: options.Track = None,
     as_json: options.Json = False,
     home: options.Home = None,
@@ -126,7 +136,7 @@ def profile(
         name=name,
         device=device,
         cluster=cluster,
-        tags=options.parse_pairs(tag, "--tag"),
+        tags=options.parse_pairs(tags, "--tag"),
         output=output,
     )
     if write_worker:

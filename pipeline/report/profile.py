@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from pipeline.profiler.worker.progress import Progress
-from pipeline.report.terminal import WIDTH, notice, print_table, say
+from pipeline.report.terminal import WIDTH, notice, print_notes, print_table, say
 from pipeline.spec.units import KIB, MIB
 
 _SECONDS_BETWEEN_LINES = 5
@@ -113,5 +113,4 @@ def print_outcome(outcome: _Outcome) -> None:
     if outcome.folder:
         retry = " To try the failed points again, rerun with that folder as --output." if failed else ""
         say(f"Its files and the workers' logs are in {outcome.folder}.{retry}")
-    for note in outcome.notes:
-        notice(note)
+    print_notes(outcome.notes)

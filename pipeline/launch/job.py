@@ -120,6 +120,11 @@ def describe_job(script: Script, presets: Callable[[], Iterable[Model]]) -> Scri
     )
     if not_priced := [o.flag.string for o in script.command.options if _NOT_PRICED.fullmatch(o.name)]:
         notes.append(f"The script is priced as if it did not pass {', '.join(dict.fromkeys(not_priced))}.")
+    layout = job.strategy.layout if job.strategy else None
+    if layout and layout.overlap and layout.sp and not args.has("tp_comm_overlap") and not mindspeed:
+        notes.append(
+            "The script overlaps its gradients, and is priced as if it passed --tp-comm-overlap too."
+        )
     return replace(job, notes=tuple(notes))
 
 

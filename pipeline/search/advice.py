@@ -13,6 +13,7 @@ from pipeline.search import legality
 from pipeline.search.chain import Floats
 from pipeline.search.cost import price_all
 from pipeline.search.cost_model import CostModel
+from pipeline.search.placement import leaves_its_node
 from pipeline.search.pool import Found, Pool
 from pipeline.search.split.solver import MOST_MIXED_LAYERS
 from pipeline.spec.errors import InputError
@@ -25,6 +26,7 @@ _WORTH_SAYING = 0.001
 _LEADERS = 10
 _PER_STAGE_TRIED = 40
 _NEAREST_TRIED = 64
+_USUAL_DEVICES_PER_NODE = 8
 _GAPS = ("unmeasured", "profile_oom")
 
 
@@ -70,7 +72,20 @@ def assumptions(model: CostModel, layouts: Sequence[Layout]) -> list[str]:
         notes.append(
             "The profile does not single out expert weights, so all of an MoE layer counts as experts."
         )
-    return list(dict.fromkeys([*notes, *_on_routing(model, layouts), *_on_lengths(model)]))
+    notes += [*_on_routing(model, layouts), *_on_lengths(model), *_on_placement(problem, layouts)]
+    return list(dict.fromkeys(notes))
+
+
+def _on_placement(problem: Problem, layouts: Sequence[Layout]) -> Iterator[str]:
+    job, profiled = problem.job, problem.profile.devices_per_node or _USUAL_DEVICES_PER_NODE
+    widths = {width for layout in layouts for width in (layout.tp * layout.cp, layout.etp * layout.ep)}
+    if moved := [
+        w for w in sorted(widths) if leaves_its_node(w, profiled, job.devices, job.devices_per_node)
+    ]:
+        yield (
+            f"Warning: a tp, cp or ep group of {moved[0]} spans nodes here. If it was profiled inside one, "
+            "its traffic is priced too low."
+        )
 
 
 def _on_routing(model: CostModel, layouts: Sequence[Layout]) -> Iterator[str]:

@@ -9,7 +9,7 @@ from pipeline.curves.blocks import Gap
 from pipeline.search import legality
 from pipeline.search.cost_model import CostModel, Point
 from pipeline.search.legality import Refusal
-from pipeline.search.placement import most_nodes_spanned
+from pipeline.search.placement import leaves_its_node
 from pipeline.search.split.listed import first_last_splits
 from pipeline.spec.checks import divisors
 from pipeline.spec.problem import Space
@@ -97,12 +97,12 @@ class Layouts:
             (setting.tp * setting.cp, self._space.tp),
             (setting.etp * setting.ep, self._space.ep),
         ):
-            if profiled and not pinned and job.devices % width == 0:
-                spans = most_nodes_spanned(width, job.devices, job.devices_per_node)
-                if spans > 1 and width <= profiled and profiled != job.devices_per_node:
-                    yield Refusal(
-                        "placement", f"a group of {width} was profiled in one node and would span {spans}"
-                    )
+            if (
+                profiled
+                and not pinned
+                and leaves_its_node(width, profiled, job.devices, job.devices_per_node)
+            ):
+                yield Refusal("placement", f"a group of {width} was profiled in one node and would span more")
 
     def _add_pipeline(self, layout: Layout, point: Point) -> None:
         space, pp = self._space, layout.pp

@@ -11,6 +11,12 @@ def most_nodes_spanned(width: int, devices: int, devices_per_node: int) -> int:
     return max((start + width - 1) // devices_per_node - start // devices_per_node + 1 for start in starts)
 
 
+def leaves_its_node(width: int, profiled_per_node: int, devices: int, devices_per_node: int) -> bool:
+    """Whether a group that lay inside one node when it was profiled now spans several."""
+    moved = width <= profiled_per_node != devices_per_node and devices % width == 0
+    return moved and most_nodes_spanned(width, devices, devices_per_node) > 1
+
+
 def replica_nodes(replicas: int, pp: int, devices: int, devices_per_node: int) -> int:
     """Nodes under one data-parallel group, dense or expert: it strides over the whole of its stage."""
     return min(replicas, most_nodes_spanned(devices // pp, devices, devices_per_node))

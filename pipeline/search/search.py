@@ -31,7 +31,7 @@ def search(problem: Problem, space: Space) -> SearchResult:
         raise advice.nothing_legal(model, layouts.rejections)
     pool, limit_bytes = Pool(model, layouts.legal, space.recompute), problem.job.memory_limit_bytes
     least_s, least_bytes = pool.bounds(limit_bytes)
-    keep = _how_many(space, np.count_nonzero(np.isfinite(least_s)))
+    keep = _how_many(space, int(np.isfinite(least_s).sum()))
     best, slower_than_s = _best_layouts(pool, least_s, limit_bytes, keep and max(keep, _POLISHED))
     best = _polished(pool, best, least_s, limit_bytes)
     slower_than_s[[found.position for found in best]] = [found.step_s for found in best]

@@ -205,15 +205,29 @@ def _stored(store: Store, request: PlanRequest, script: "ScriptJob | None") -> _
     job = _job(request, script, per_node, min(lengths, default=None), target)
     links = network.with_cluster(curves.links, measured, elsewhere=cluster != info.cluster)
     links = network.with_spec_sheet(links, device, default_efficiency(device) if device else None, job)
-    images = _images(request, info.shape) if info.shape else None
-    if images and not any(block.role == "vision_layer" for block in info.blocks):
+    if request.train_vision is not None:
+        info = _with_tower(info, request.train_vision)
+    images = _profiled_images(request, info, notes)
+    curves = replace(curves, links=links.points)
+    return _Source(found.profile_id, info, curves, device, job, cluster, images, [*notes, *links.notes])
+
+
+def _profiled_images(request: PlanRequest, info: ProfileInfo, notes: list[str]) -> Images | None:
+    """A profile's tower was run on its own images, so these count only towards MFU."""
+    if not (request.images or request.image_size or request.train_vision):
+        return None
+    tower = [block for block in info.blocks if block.role == "vision_layer"]
+    if not tower:
         raise InputError(
             f"The profile {info.name} has no vision blocks. Profile or estimate one with --images."
         )
-    if request.train_vision is not None:
-        info = _with_tower(info, request.train_vision)
-    curves = replace(curves, links=links.points)
-    return _Source(found.profile_id, info, curves, device, job, cluster, images, [*notes, *links.notes])
+    if request.images or request.image_size:
+        notes.append(
+            f"Time and memory are for the images that {info.name} was made with: --images and --image-size "
+            "change only the MFU. Profile or estimate again for another load."
+        )
+    trained = not all(block.frozen for block in tower)
+    return _images(replace(request, train_vision=trained), info.shape) if info.shape else None
 
 
 def _with_tower(info: ProfileInfo, trained: bool) -> ProfileInfo:

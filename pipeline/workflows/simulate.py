@@ -35,9 +35,9 @@ def run_simulate(
 ) -> Simulation:
     """A strategy that no framework runs is refused. So is one that the target refuses, if one was named."""
     if request.script is None and request.profile is None:
-        request = replace(
-            request, **{axis: request.size(axis) or 1 for axis in ("tp", "cp", "ep", "micro_batch")}
-        )
+        # Only this one point is then estimated.
+        tp, cp, ep, size = (request.size(axis) or 1 for axis in ("tp", "cp", "ep", "micro_batch"))
+        request = replace(request, tp=tp, cp=cp, ep=ep, micro_batch=size)
     resolved = resolve(store, request, efficiency=efficiency, needs_limit=False)
     problem, script = resolved.problem, resolved.script
     if script and script.strategy is None:
@@ -85,7 +85,9 @@ def spelled_strategy(
     least = min(model.layer_micro_batches(), default=1)
     micro_batch = request.size("micro_batch") or (old.micro_batch if base else least)
     setting = _setting(model, request, base.layout if base else None, micro_batch)
-    vpp = request.size("vpp") or (old.vpp if request.size("pp") != 1 else 1)
+    stages = request.size("pp") or old.pp
+    keeps_chunks = stages > 1 and len(split) in (0, stages * old.vpp)
+    vpp = request.size("vpp") or (old.vpp if keeps_chunks else 1)
     pp = request.size("pp") or (max(len(split) // vpp, 1) if split else old.pp)
     dp = max(devices // (setting.tp * setting.cp * pp), 1)
     if request.size("dp") not in (None, dp):

@@ -98,3 +98,33 @@ def test_leaner_splits_do_not_crowd_other_layouts_out_of_the_table(cli, ingest):
 def test_imbalance_says_when_it_changes_nothing(cli, ingest):
     ingest(TEXT, [row(name) for name, _, _ in TEXT])
     assert "changes nothing at ep 1" in cli("simulate", *JOB, "--imbalance", 1.3).err
+
+
+def test_a_group_that_now_spans_nodes_is_priced_with_a_warning(cli, ingest):
+    ingest(TEXT, [row(name, tp) for name, _, _ in TEXT for tp in (2, 4)])
+    job = ("simulate", *JOB, "--nodes", 2, "--devices-per-node", 2, "--tp")
+    assert "group of 4 spans nodes" in cli(*job, 4).err
+    assert "spans nodes" not in cli(*job, 2).err
+
+
+def test_images_beside_a_profile_count_towards_mfu_alone_and_say_so(cli):
+    model = ("--model", "qwen3-vl-8b", "--device", "h100-sxm-80gb", "--seq-len", 4096)
+    job = ("--nodes", 1, "--global-batch", 8, "--images", 2, "--json")
+    cli("estimate", *model, "--images", 2, "--train-vision", "--tp", 1, "--name", "trained")
+    stored = cli("simulate", "--profile", "trained", *job).json
+    assert stored["mfu"] == pytest.approx(cli("simulate", *model, *job, "--train-vision").json["mfu"])
+    assert "change only the MFU" in " ".join(stored["notes"])
+
+
+def test_a_split_beside_a_script_sets_the_pipeline(cli, ingest, tmp_path):
+    ingest(TEXT, [row(name, 2, more=",1") for name, _, _ in TEXT], ",sp")
+    script = tmp_path / "train.sh"
+    script.write_text(
+        "torchrun pretrain_gpt.py --num-layers 8 --bf16 --tensor-model-parallel-size 2 --sequence-parallel "
+        "--pipeline-model-parallel-size 4 --num-layers-per-virtual-pipeline-stage 1 --micro-batch-size 1 "
+        "--overlap-grad-reduce\n"
+    )
+    for split, expected in (("3,2,2,1", (4, 1)), ("5,3", (2, 1)), ("0,2,1,1,1,1,1,1", (4, 2))):
+        found = cli("simulate", *JOB, "--script", script, "--layers-per-stage", split, "--json").json
+        assert (found["pp"], found["vpp"]) == expected
+    assert "as if it passed --tp-comm-overlap" in " ".join(found["notes"])

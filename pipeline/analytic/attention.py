@@ -150,5 +150,5 @@ def add_core(
 def selective_bytes(op: Op) -> float:
     """What selective recompute drops of an operation. It still keeps the queries, keys and values."""
     if op.name == "flash_attention" and op.shape:
-        return op.shape.count * op.shape.m * FP32_BYTES
+        return op.shape.products * op.shape.m * FP32_BYTES
     return op.saved_bytes if op.name in ("softmax", "attention_dropout") else 0

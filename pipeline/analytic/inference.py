@@ -101,7 +101,7 @@ def _flops(deployment: Deployment, passes: Sequence[Pass]) -> dict[str, float]:
 
 def _phase(tasks: Sequence[Task], constants: EngineConstants) -> Phase:
     times = terms(demands(tasks), constants)
-    counts = np.array([task.count for task in tasks])
+    counts = np.array([task.repeats for task in tasks])
     sizes = np.array([(task.flops, task.moved_bytes) for task in tasks], dtype=float).T * counts
     # Tasks of one name are summed: an operation recurs in every kind of layer, and in every sampled pass.
     index: dict[tuple[str, str], int] = {}

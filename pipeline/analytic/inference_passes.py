@@ -57,7 +57,7 @@ class Task(NamedTuple):
 
     name: str
     part: str
-    count: float  # type: ignore[assignment]
+    repeats: float
     demand: Demand
     flops: float = 0
     moved_bytes: float = 0
@@ -84,7 +84,7 @@ class Terms(NamedTuple):
 
 def demands(tasks: Sequence[Task]) -> NDArray[np.float64]:
     """One row for each field of `Demand`, and one column for each task, its count included."""
-    counts = np.array([task.count for task in tasks], dtype=float)
+    counts = np.array([task.repeats for task in tasks], dtype=float)
     return np.ascontiguousarray(np.array([task.demand for task in tasks], dtype=float).T * counts)
 
 

@@ -65,7 +65,7 @@ def _add_grouped(table: Table, name: str, shape: Shape, rows: int, held: int, mo
     each, moved, flops = k * n + n * model.mlp_bias, rows * (k + n) * size, 2 * rows * k * n
     table.operations.append(
         Op(name, "routed_experts", "matmul", moved, 2 * moved, rows * k * size, held * each,
-           shape.count * each, flops, 2 * flops, shape, moved + rows * model.hidden * size)
+           shape.products * each, flops, 2 * flops, shape, moved + rows * model.hidden * size)
     )  # fmt: skip
 
 

@@ -34,9 +34,9 @@ class Work(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """`count` products of an m x k matrix by a k x n one. For flash attention: queries, head size, keys."""
+    """Several products of an m x k matrix by a k x n one. For flash attention: queries, head size, keys."""
 
-    count: float
+    products: float
     m: float
     k: int
     n: int

@@ -62,4 +62,6 @@ def _passes_on_critical_path(costs: LayoutCosts, load: Load) -> Floats:
     # The stall is linear in the chunks' times, so one chunk at a time gives its weights.
     largest = (np.arange(costs.chunks) == load.chunk_s[0].argmax()).astype(np.float64)
     stalled = micro_batches * stalled_s(np.ones(costs.chunks), largest, costs.pp, costs.vpp)
-    return max(passes, stalled, key=lambda counts: float(counts @ load.chunk_s[0])) + (costs.pp - 1) * largest
+    steady = max(passes, stalled, key=lambda counts: float(counts @ load.chunk_s[0]))
+    total: Floats = steady + (costs.pp - 1) * largest
+    return total

@@ -201,9 +201,7 @@ def _sync_s(
     weight, gradient, _ = state_bytes(problem.profile.dtype, problem.runtime)
     scatters = np.where(layouts.zero >= 2, micro_batches, 1)
     gathers = np.where(layouts.zero == 3, 2 * micro_batches, 1)
-    # Sent that often, gradients travel in the weights' type.
-    scattered = np.where(layouts.zero >= 2, min(weight, gradient), gradient)
-    sharded = scatters * scattered * replicas.reduce_scatter + gathers * weight * replicas.all_gather
+    sharded = scatters * gradient * replicas.reduce_scatter + gathers * weight * replicas.all_gather
     sharded = sharded * np.where(layouts.zero == 1, problem.runtime.sharded_sync_scale, 1)
     per_parameter = np.where(layouts.zero == 0, gradient * replicas.all_reduce, sharded)
     return np.asarray(parameters * per_parameter * problem.runtime.sync_scale)
@@ -233,9 +231,10 @@ def _add_replica_wait(figures: Floats, problem: Problem, layouts: Layouts, micro
 def _add_shared_table(
     figures: Floats, problem: Problem, chain: Chain, parameters: Floats, grids: Grids
 ) -> None:
-    ends = [chain.first("embedding"), chain.first("head")]
-    if ends[0] is None or ends[1] is None:
+    embedding, head = chain.first("embedding"), chain.first("head")
+    if embedding is None or head is None:
         return
+    ends = np.array([embedding, head])
     table_bytes = parameters[:, ends].min(axis=1, keepdims=True)
     table_bytes *= state_bytes(problem.profile.dtype, problem.runtime)[1]
     figures[:, ends, Figure.SYNC_S] += table_bytes * grids.tied_s_per_byte * problem.runtime.sync_scale

@@ -58,7 +58,7 @@ def _level_chunks(task: Task, most: int) -> Ints:
 def _slot_costs(task: Task, starts: Ints, filled: Ints) -> list[Floats]:
     """[row, stage, extra]: the step time if this rank decided it, with and without the bubble."""
     costs = task.costs
-    load, _ = fitted_load(costs, starts, filled, task.count, task.limit_bytes)
+    load, _ = fitted_load(costs, starts, filled, task.recompute, task.limit_bytes)
     share = load.memory_bytes / task.limit_bytes[:, None, None]
     busy_s = costs.micro_batches[:, None, None] * load.time_s + load.after_s
     busy_s = np.where(share <= 1, busy_s * (1 + 1e-9 * share), np.inf)

@@ -47,7 +47,7 @@ def split_listed(task: Task, splits: Ints) -> Ints:
     if len(splits) < 2:
         return np.tile(splits if len(splits) else np.zeros_like(task.least), (len(task.costs), 1))
     options = splits.T[None]
-    load, _ = fitted_load(task.costs, starts_of(options), options, task.count, task.limit_bytes)
+    load, _ = fitted_load(task.costs, starts_of(options), options, task.recompute, task.limit_bytes)
     step_s = step_s_if_fits(task.costs, load, task.limit_bytes)
     fastest = step_s <= step_s.min(axis=1, keepdims=True) * (1 + ROUNDING)
     return np.asarray(splits[np.where(fastest, load.memory_bytes.max(axis=1), np.inf).argmin(axis=1)])

@@ -40,7 +40,7 @@ def _tabulate(task: Task) -> Floats:
     # Identical layers cost the same wherever they start, so one start serves for all.
     starts = np.arange(chain.layers + 1 if chain.layer_kinds > 1 else 1)[None, None, :, None]
     sizes = np.arange(task.width + 1)[None, None, None]
-    load, _ = fitted_load(task.costs, starts, sizes, task.count, task.limit_bytes)
+    load, _ = fitted_load(task.costs, starts, sizes, task.recompute, task.limit_bytes)
     allowed = (load.memory_bytes <= task.limit_bytes[:, None, None, None]) & (
         sizes >= task.least[:, None, None]
     )

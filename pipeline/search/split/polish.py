@@ -21,7 +21,7 @@ def polish(task: Task, plan: Plans, counts: Ints) -> None:
     layers = task.costs.chain.layers
     if listed.count_splits(layers, task.least) * len(counts) <= _TRY_ALL_UP_TO:
         rows = np.zeros(len(counts), np.int64)
-        trial = task.take(rows)._replace(count=counts)
+        trial = task.take(rows)._replace(recompute=counts)
         splits = listed.split_listed(trial, listed.every_split(layers, tuple(task.least.tolist())))
         plan.improve(rows, evaluate(trial, splits))
     elif task.costs.chunks <= _MOST_CHUNKS:
@@ -42,7 +42,7 @@ def _beam_search(task: Task, plan: Plans, counts: Ints) -> None:
         best = int(np.where(overflow > 0, np.inf, step_s).argmin())
         idle += 1
         if overflow[best] == 0 and step_s[best] < plan.step_s[0] * (1 - ROUNDING):
-            trial = task._replace(count=states[best, -1:])
+            trial = task._replace(recompute=states[best, -1:])
             plan.improve(np.zeros(1, np.int64), evaluate(trial, states[best, None, :-1]))
             idle = 0
         chosen: list[int] = []

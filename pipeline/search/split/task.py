@@ -13,7 +13,7 @@ class Task(NamedTuple):
     """One row per layout and recompute count. A method returns one split per row, fitting or not."""
 
     costs: LayoutCosts
-    count: Ints
+    recompute: Ints
     limit_bytes: Floats
     cutoff_s: Floats
     """A split that is no faster than this is of no interest."""
@@ -25,7 +25,7 @@ class Task(NamedTuple):
     def take(self, rows: Ints | slice) -> "Task":
         return Task(
             self.costs.take(rows),
-            self.count[rows],
+            self.recompute[rows],
             self.limit_bytes[rows],
             self.cutoff_s[rows],
             self.least,
@@ -63,7 +63,7 @@ def no_plans(costs: LayoutCosts) -> Plans:
 
 
 def evaluate(task: Task, splits: Ints) -> Plans:
-    load, counts = fitted_load(task.costs, starts_of(splits), splits, task.count, task.limit_bytes)
+    load, counts = fitted_load(task.costs, starts_of(splits), splits, task.recompute, task.limit_bytes)
     step_s = step_s_if_fits(task.costs, load, task.limit_bytes)
     valid = (splits.sum(axis=1) == task.costs.chain.layers) & (splits >= task.least).all(axis=1)
     counts = np.broadcast_to(counts, load.time_s.shape).copy()

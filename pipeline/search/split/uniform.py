@@ -21,7 +21,7 @@ class _Table:
     def __init__(self, task: Task) -> None:
         self.task, self.layers = task, task.costs.chain.layers
         sizes = np.arange(task.width + 1)[None, None]
-        load = rank_load(task.costs, sizes, sizes, task.count[:, None, None])
+        load = rank_load(task.costs, sizes, sizes, task.recompute[:, None, None])
         self.memory = load.memory_bytes
         self.time = np.where(self.memory <= task.limit_bytes[:, None, None], load.time_s, np.inf)
         self.after = load.after_s
@@ -40,7 +40,7 @@ class _Table:
 
     def rerun_s(self, rows: Ints, caps: Ints) -> Floats:
         """The least time that a split within these caps spends on recompute."""
-        count = self.task.count[rows]
+        count = self.task.recompute[rows]
         rerun, partly = np.where(count > 0, self.layers, 0), self._partly(rows, caps)
         if len(partly):
             rerun[partly] = (
@@ -55,13 +55,13 @@ class _Table:
         splits, partly = cheapest_slots(keys, self.slots) - 1, self._partly(np.arange(len(caps)), caps)
         if len(partly):
             options = np.concatenate([splits[None, partly], self._drained(caps[partly])])
-            best = np.minimum(options, self.task.count[partly, None]).sum(axis=2).argmin(axis=0)
+            best = np.minimum(options, self.task.recompute[partly, None]).sum(axis=2).argmin(axis=0)
             splits[partly] = options[best, np.arange(len(partly))]
         return splits
 
     def _partly(self, rows: Ints, caps: Ints) -> Ints:
         """Where some layers are rerun and some not. Elsewhere every split reruns as much as any other."""
-        count = self.task.count[rows]
+        count = self.task.recompute[rows]
         return np.flatnonzero((count > 0) & (count < caps.max(axis=1)))
 
     def _drained(self, caps: Ints) -> Ints:
@@ -92,7 +92,7 @@ def split_uniform(task: Task) -> Ints:
 
     best_s = table.rerun_s(everyone, caps) + repeats * slowest + heaviest
     best_s = np.minimum(best_s, task.cutoff_s - costs.total_s) - costs.total_s * ROUNDING
-    least_s = table.forward_s * table.layers * np.minimum(task.count / task.width, 1)
+    least_s = table.forward_s * table.layers * np.minimum(task.recompute / task.width, 1)
     least_s += np.where(possible, table.least_after(everyone, np.full(len(costs), _FINITE)), np.inf)
     room_s = np.where(possible, best_s, 0) - least_s - repeats * slowest
     if (rows := np.flatnonzero(room_s > 0)).size:

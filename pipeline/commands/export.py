@@ -38,7 +38,7 @@ def export(
     Example: stagewise export last:1 --script pretrain.sh -o pretrain-planned.sh
     """
     from pipeline.report.export import print_environment, print_heading, print_verbatim
-    from pipeline.report.terminal import notice, print_json, print_notes
+    from pipeline.report.terminal import notice, print_json, print_notes, short_id
     from pipeline.store.store import Store
     from pipeline.workflows.export import export_candidate
     from pipeline.workflows.export_document import deliver_export
@@ -46,7 +46,7 @@ def export(
     result = export_candidate(Store(home), reference, script, options.parse_pairs(variables, "--set"), target)
     document = deliver_export(result, output, as_json)
     candidate, output, diff = result.candidate, document["output"], document["diff"]
-    print_heading(f"{result.search_id[:8]}:{candidate.rank}", result.problem, candidate.strategy)
+    print_heading(f"{short_id(result.search_id)}:{candidate.rank}", result.problem, candidate.strategy)
     if as_json:
         print_json(document)
     elif script or not output:

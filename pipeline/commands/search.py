@@ -110,7 +110,7 @@ def _one_size(store: "Store", request: "PlanRequest", top: int, as_json: bool) -
     from pipeline.report.plan import print_flags, print_ranking
     from pipeline.report.plan_sweep import budget, print_budget
     from pipeline.report.plan_terms import print_gap
-    from pipeline.report.terminal import notice, print_json, print_notes, say
+    from pipeline.report.terminal import notice, print_json, print_notes, say, short_id
     from pipeline.workflows.plan import plan
     from pipeline.workflows.plan_documents import planned_json
 
@@ -130,7 +130,7 @@ def _one_size(store: "Store", request: "PlanRequest", top: int, as_json: bool) -
             print_flags(found.problem, best)
         say()
     print_notes(found.result.notes)
-    short = found.search_id[:8]
+    short = short_id(found.search_id)
     why = f"sql --named rejection_reasons --param search={short}"
     hint = f"show {short}:1, export {short}:1, report {short}" if best else why
     (notice if as_json else say)(f"Stored as search {found.search_id}.\nNext: stagewise {hint}")

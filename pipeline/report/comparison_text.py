@@ -11,7 +11,7 @@ from pipeline.history.profiles import is_negligible
 from pipeline.history.series import Series
 from pipeline.history.step import CHANGE_OF, UNEXPLAINED, StepChange
 from pipeline.report.plan import compact
-from pipeline.report.terminal import duration, gib
+from pipeline.report.terminal import duration, gib, short_id
 from pipeline.spec.result import Candidate
 from pipeline.spec.units import MIB
 
@@ -38,7 +38,8 @@ def cause(change: Change) -> str:
 def title(comparison: Comparison) -> str:
     sides = comparison.before, comparison.after
     return " -> ".join(
-        side.name if side.id[:8] in side.name else f"{side.name} ({side.id[:8]})" for side in sides
+        side.name if short_id(side.id) in side.name else f"{side.name} ({short_id(side.id)})"
+        for side in sides
     )
 
 

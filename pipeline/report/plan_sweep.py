@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pipeline.report.terminal import print_table, say
+from pipeline.report.terminal import print_table, say, short_id
 from pipeline.spec.result import Search
 
 _DAY_S = 86400
@@ -81,7 +81,7 @@ def print_sweep(rows: list[dict[str, Any]]) -> None:
             row["nodes"],
             row["strategy"] or ("nothing fits" if row["search_id"] else "no legal layout"),
             *(None if row[key] is None else format(row[key], formats[key][1]) for key in keys),
-            (row["search_id"] or "-")[:8],
+            short_id(row["search_id"] or "-"),
         ]
         for row in rows
     ]

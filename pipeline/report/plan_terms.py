@@ -17,7 +17,7 @@ def decimals_for(step_time_s: float) -> int:
 def step_terms(job: Job, candidate: Candidate) -> dict[str, float]:
     """Seconds of a step as its slowest stage spends them. They sum to the step time."""
     layout = candidate.strategy.layout
-    micro_batches = job.global_batch // (layout.dp * layout.micro_batch)
+    micro_batches = job.micro_batches(layout)
     slowest = max(candidate.stages, key=lambda stage: stage.time_s)
     return {
         "forward": micro_batches * slowest.forward_s,

@@ -94,7 +94,7 @@ class Extent(NamedTuple):
 def extent(problem: Problem, candidate: Candidate) -> Extent:
     """A long steady state only repeats itself, so it is shortened. A deep pipeline shows some stages."""
     layout = candidate.strategy.layout
-    total = problem.job.global_batch // (layout.dp * layout.micro_batch)
+    total = problem.job.micro_batches(layout)
     drawn = min(total, _micro_batches_to_draw(layout))
     rows = min(layout.pp, MAX_DRAWN_STAGES, max(2, MAX_DRAWN_PASSES // (2 * layout.vpp * drawn)))
     stages = {round(row * (layout.pp - 1) / max(rows - 1, 1)) for row in range(rows)}

@@ -62,6 +62,11 @@ def print_table(
     Console(width=width, highlight=False).print(table)
 
 
+def short_id(item_id: str) -> str:
+    """Enough of an id to find its item again."""
+    return item_id[:8]
+
+
 def gib(size_bytes: float) -> str:
     return f"{size_bytes / GIB:.1f}"
 

@@ -7,7 +7,7 @@ from pipeline.history.trends import CostRow, Trends, both_passes_us
 from pipeline.report.comparison_text import Table
 from pipeline.report.html_page import bullets, card, chart, page, table
 from pipeline.report.plot_changes import block_trend_figure, throughput_trend_figure
-from pipeline.report.terminal import duration, percent, print_notes, print_table, say
+from pipeline.report.terminal import duration, percent, print_notes, print_table, say, short_id
 
 _TERMINAL_BLOCKS = 3
 _JOB = "The job is devices / global batch / sequence length; a change is since the last row with that job."
@@ -52,7 +52,7 @@ def _costs_table(trends: Trends, most_blocks: int | None = None) -> Table:
 def _throughput_table(trends: Trends) -> Table:
     rows: list[tuple[object, ...]] = [
         (
-            row.search_id[:8],
+            short_id(row.search_id),
             row.profile,
             _where(row.cluster, row.device, row.framework_version),
             row.job,

@@ -119,7 +119,7 @@ def interleaving_refusals(problem: Problem, layout: Layout) -> Iterator[Refusal]
     if pp == 1:  # A:1002. At pp 2 it also needs p2p overlap, which is on unless a script turns it off.
         yield Refusal("interleaving", f"vpp {layout.vpp} needs pp above 1")
     if job.global_batch % (unit := layout.micro_batch * layout.dp * pp):  # S:1168
-        count = job.global_batch // (layout.micro_batch * layout.dp)
+        count = job.micro_batches(layout)
         what = f"interleaving needs a multiple of pp {pp} micro-batches, not the {count} of global batch"
         yield Refusal("interleaving", f"{what} {_nearest(job.global_batch, unit)}")
     if not can_interleave(job.target):

@@ -6,6 +6,7 @@ from typing import Literal
 from pipeline.spec.curves import Curves
 from pipeline.spec.profile import ProfileInfo
 from pipeline.spec.runtime import Runtime
+from pipeline.spec.strategy import Layout
 from pipeline.spec.target import Target
 
 NO_LIMIT_BYTES = 2**62
@@ -28,6 +29,10 @@ class Job:
     @property
     def devices(self) -> int:
         return self.nodes * self.devices_per_node
+
+    def micro_batches(self, layout: Layout) -> int:
+        """How many each replica runs in a step."""
+        return self.global_batch // (layout.dp * layout.micro_batch)
 
 
 @dataclass(frozen=True)

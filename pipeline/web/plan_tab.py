@@ -11,7 +11,7 @@ from pipeline.report.inference import Section
 from pipeline.report.plan import compact, describe_job, fit_verdict, stage_tables
 from pipeline.report.plot_timeline import extent, timeline_figure
 from pipeline.report.plots import memory_figure, pareto_figure
-from pipeline.report.terminal import duration, gib
+from pipeline.report.terminal import duration, gib, short_id
 from pipeline.spec.errors import StagewiseError
 from pipeline.spec.result import Candidate, Search
 from pipeline.store.profiles import list_profiles
@@ -109,7 +109,7 @@ class PlanTab:
         except StagewiseError as error:
             return {**self._no_candidate(), self.chosen: refusal_html(error)}
         problem, plan = export.problem, export.candidate
-        name = f"plan-{search_id[:8]}-{rank}.{'sh' if export.is_script else 'txt'}"
+        name = f"plan-{short_id(search_id)}-{rank}.{'sh' if export.is_script else 'txt'}"
         tables = zip(_STAGE_TITLES, stage_tables(plan), strict=True)
         drawn = extent(problem, plan)
         schedule = (
@@ -131,7 +131,7 @@ class PlanTab:
 
     def _list_profiles(self) -> Any:
         stored = [
-            (f"{each.info.name} ({each.info.source}, {each.profile_id[:8]})", each.profile_id)
+            (f"{each.info.name} ({each.info.source}, {short_id(each.profile_id)})", each.profile_id)
             for each in list_profiles(self.site.store)
         ]
         return gr.update(choices=[_ESTIMATE, *stored])

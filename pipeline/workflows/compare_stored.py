@@ -9,6 +9,7 @@ from pipeline.history.comparison import Comparison, Side
 from pipeline.history.environment import differences, profile_facts, run_differences, search_facts
 from pipeline.history.profiles import SampleChanges, compare_samples
 from pipeline.history.step import Plan, measured_change, observed_change, priced_change
+from pipeline.report.terminal import short_id
 from pipeline.search.cost import price
 from pipeline.spec.errors import InputError
 from pipeline.spec.result import Search
@@ -69,7 +70,7 @@ def _chosen(store: Store, reference: str, calibration_name: str | None) -> _Chos
         notes.append(f"The stored plans are priced again with the calibration {calibration.name}.")
         problem = replace(problem, runtime=calibrated(problem.runtime, calibration))
         candidate = replace(price(problem, candidate.strategy), rank=candidate.rank)
-    name = (search.name or search.search_id[:8]) + f":{candidate.rank}"
+    name = (search.name or short_id(search.search_id)) + f":{candidate.rank}"
     side = Side(name, f"{search.search_id}:{candidate.rank}", problem.curves.links, problem)
     return _Chosen(search, side, Plan(problem, candidate.strategy), candidate.step_time_s, notes)
 
@@ -98,7 +99,7 @@ def _priced(store: Store, reference: str, calibration: str | None) -> _Priced:
     from pipeline.workflows.accuracy import price_run
 
     stored = find_run(store, reference)
-    side, measured = Side(stored.run.name or stored.run_id[:8], stored.run_id), stored.run.measured
+    side, measured = Side(stored.run.name or short_id(stored.run_id), stored.run_id), stored.run.measured
     notes = (
         []
         if measured.step_time_s

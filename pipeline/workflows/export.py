@@ -12,6 +12,7 @@ from pipeline.launch.launcher import launcher_script
 from pipeline.launch.mismatches import mismatches
 from pipeline.launch.rewrite import rewrite_script
 from pipeline.launch.script import load_code, parse_script
+from pipeline.report.terminal import short_id
 from pipeline.search.legality import check_strategy
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem
@@ -131,7 +132,7 @@ def into_script(export: Export, path: Path, variables: Mapping[str, str]) -> Exp
 
 def default_script_path(export: Export, original: Path) -> Path:
     """Beside the original, where its relative paths still hold, and never on top of another file."""
-    stem = f"{original.stem}.{export.search_id[:8]}-rank{export.candidate.rank}"
+    stem = f"{original.stem}.{short_id(export.search_id)}-rank{export.candidate.rank}"
     path, copies = original.with_name(stem + original.suffix), 1
     while os.path.lexists(path):
         copies += 1

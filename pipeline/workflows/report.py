@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from pipeline.report.command_line import option_name
 from pipeline.report.html import search_html
+from pipeline.report.terminal import short_id
 from pipeline.spec.errors import InputError
 from pipeline.store.searches import find_candidate, load_candidate, load_search
 from pipeline.store.store import Store
@@ -32,7 +33,7 @@ def report(
         from pipeline.workflows.compare import compare
 
         comparisons = compare(store, references, request, candidate=candidate, kind=kind)
-        ids = f"{comparisons[0].before.id[:8]}-{comparisons[-1].after.id[:8]}"
+        ids = f"{short_id(comparisons[0].before.id)}-{short_id(comparisons[-1].after.id)}"
         return Report(comparison_html(comparisons), f"comparison-{ids}.html", ())
     unused = [option_name(name) for name in (request or PlanRequest()).given()]
     if unused := unused + ["--candidate"] * bool(candidate) + ["--kind"] * bool(kind):
@@ -41,4 +42,4 @@ def report(
         match, rank = find_candidate(store, references[0] if references else "last")
         # A search in which nothing fits has a report too, but no rank.
         search = load_search(store, match.id) if rank == 1 else load_candidate(store, f"{match.id}:{rank}")[0]
-    return Report(search_html(search, rank), f"search-{match.id[:8]}.html", match.notices)
+    return Report(search_html(search, rank), f"search-{short_id(match.id)}.html", match.notices)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pipeline.ingest.text import read_json
+from pipeline.report.terminal import short_id
 from pipeline.report.tinker import results_csv, script_suffix
 from pipeline.spec.errors import InputError, StagewiseError
 from pipeline.spec.result import Search
@@ -146,7 +147,7 @@ def write_folder(options: TinkerOptions, result: TinkerSearch, log: str) -> Path
                 save_export(export, draft / "configs" / f"{model}-{script_suffix(job, export.candidate)}")
             folder = options.output_dir / name
             return draft.rename(
-                folder.with_name(f"{name}-{result.search.search_id[:8]}") if folder.exists() else folder
+                folder.with_name(f"{name}-{short_id(result.search.search_id)}") if folder.exists() else folder
             )
     except OSError as error:
         raise StagewiseError(

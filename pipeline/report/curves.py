@@ -3,7 +3,7 @@
 from itertools import groupby
 from typing import Any
 
-from pipeline.report.terminal import print_table, say
+from pipeline.report.terminal import print_notes, print_table, say
 from pipeline.spec.curves import BlockPoint, Curves, LinkPoint
 from pipeline.spec.profile import BlockCost, ProfileInfo, weakest
 from pipeline.spec.units import MIB, describe_size
@@ -46,8 +46,7 @@ def print_curves(profile_id: str, info: ProfileInfo, curves: Curves, link_points
     else:
         _print_blocks(info, curves.blocks)
         _print_links(curves.links)
-    for note in info.notes:
-        say(f"Note: {note}")
+    print_notes(info.notes)
 
 
 def _print_blocks(info: ProfileInfo, points: tuple[BlockPoint, ...]) -> None:

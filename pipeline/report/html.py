@@ -111,7 +111,7 @@ def _ranking(candidates: Sequence[Candidate], detailed: set[int], chosen: int) -
         "layers per stage",
         "step",
         "to best",
-        "tokens/device/s",
+        "tokens/s/device",
         "MFU",
         "peak GiB",
     )

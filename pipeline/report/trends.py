@@ -63,7 +63,7 @@ def _throughput_table(trends: Trends) -> Table:
         for row in trends.throughputs
     ]
     return Table(
-        ("search", "profile", "cluster / device / version", "job", "step", "tok/dev/s", "change"),
+        ("search", "profile", "cluster / device / version", "job", "step", "tok/s/dev", "change"),
         rows,
         (1, 2),
     )

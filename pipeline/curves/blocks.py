@@ -5,13 +5,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 from pipeline.spec.curves import BlockPoint
-from pipeline.spec.profile import Block, BlockCost, Label, Setting, weakest
+from pipeline.spec.profile import IMAGE_ROLES, Block, BlockCost, Label, Setting, weakest
 
 _FIXED = ("weight_bytes", "optimizer_us", "expert_weight_bytes")
 """These do not depend on the tokens."""
 _QUADRATIC = ("forward_us", "backward_us", "activation_bytes", "selective_us", "selective_bytes")
 """These hold attention, which grows with the square of the sequence length."""
-_IMAGE_ROLES = ("vision_layer", "projector")
 
 
 class Reading(NamedTuple):
@@ -34,14 +33,14 @@ Knots = Sequence[tuple[int, Reading]]
 
 def text_lengths(blocks: Iterable[Block], points: Iterable[BlockPoint]) -> list[int]:
     """The sequence lengths that a profile was made at. Those of a vision tower may count patches instead."""
-    names = {block.name for block in blocks if block.role not in _IMAGE_ROLES}
+    names = {block.name for block in blocks if block.role not in IMAGE_ROLES}
     return sorted({point.seq_len for point in points if point.block in names})
 
 
 def image_lengths(blocks: Sequence[Block], points: Sequence[BlockPoint]) -> dict[str, int]:
     """The one length to read each vision block at, where its samples do not follow the text's lengths."""
     found = {}
-    for name in {block.name for block in blocks if block.role in _IMAGE_ROLES}:
+    for name in {block.name for block in blocks if block.role in IMAGE_ROLES}:
         own = {point.seq_len for point in points if point.block == name and point.cost}
         if len(own) == 1 or (own and own.isdisjoint(text_lengths(blocks, points))):
             found[name] = max(own)

@@ -15,6 +15,7 @@ from pipeline.search.cost import price_all
 from pipeline.search.cost_model import CostModel
 from pipeline.search.placement import leaves_its_node
 from pipeline.search.pool import Found, Pool
+from pipeline.search.sensitivity import sensitivities
 from pipeline.search.split.solver import MOST_MIXED_LAYERS
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem, Space
@@ -116,6 +117,7 @@ def on_the_best(
 ) -> list[str]:
     notes = assumptions(model, [candidate.strategy.layout for candidate in candidates[:_LEADERS]])
     first, problem = candidates[0], model.problem
+    notes += sensitivities(problem, first)
     if space.recompute == "auto":
         notes.append(_per_stage_gain(problem, pool, best, first))
     plain = next((c for c in candidates if c.strategy.layout.zero < 2), None)

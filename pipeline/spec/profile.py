@@ -14,7 +14,8 @@ Source = Literal["measured", "imported", "estimated"]
 LinkOp = Literal["send_recv", "all_reduce", "all_gather", "reduce_scatter", "all_to_all"]
 Label = Literal["measured", "interpolated", "extrapolated", "estimated"]
 
-LEADING_ROLES: tuple[Role, ...] = ("vision_layer", "projector", "embedding")
+IMAGE_ROLES: tuple[Role, ...] = ("vision_layer", "projector")
+LEADING_ROLES: tuple[Role, ...] = (*IMAGE_ROLES, "embedding")
 LAYER_ROLES: tuple[Role, ...] = ("layer", "moe_layer")
 LABELS: tuple[Label, ...] = ("measured", "interpolated", "extrapolated", "estimated")
 """From the strongest evidence to the weakest."""

@@ -1,6 +1,5 @@
 """From a request to the cost model's inputs: names are looked up, defaults filled in, and each is said."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,18 +14,26 @@ from pipeline.spec.device import Device
 from pipeline.spec.efficiency import Efficiency
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_DEVICES, check_limit
-from pipeline.spec.model import Model
 from pipeline.spec.problem import NO_LIMIT_BYTES, Job, Problem
 from pipeline.spec.profile import Profile, ProfileInfo
 from pipeline.spec.runtime import Runtime
-from pipeline.spec.target import MINDSPEED_CORES, Target, parse_target
+from pipeline.spec.target import Target, parse_target
 from pipeline.spec.units import GIB, MIB, parse_size_bytes
 from pipeline.spec.vision import Images
 from pipeline.store.profile_id import profile_id_of
 from pipeline.store.profiles import find_profile, load_curves
 from pipeline.store.store import Store
 from pipeline.workflows import network
-from pipeline.workflows.catalog import find_device, find_model, images_from_options, preset_model
+from pipeline.workflows.catalog import find_device, find_model
+from pipeline.workflows.profile_options import (
+    asked_images,
+    check_kernels,
+    known_device,
+    profiled_images,
+    target_of,
+    with_shape,
+    with_tower,
+)
 from pipeline.workflows.request import PlanRequest
 
 if TYPE_CHECKING:
@@ -35,8 +42,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _TINKER_LIMIT_BYTES = 57000 * MIB
-_TINKER_VERSION = "1.1"
-_ESTIMATE_ONLY = ("dtype", "attention", "fused_cross_entropy")
 
 
 @dataclass(frozen=True)
@@ -135,11 +140,6 @@ def _job(
     return job
 
 
-def _images(request: PlanRequest, model: Model) -> Images | None:
-    sizes = (request.image_size, request.image_min_pixels, request.image_max_pixels)
-    return images_from_options(model, request.images, *sizes, request.train_vision)
-
-
 def _estimated(
     store: Store,
     request: PlanRequest,
@@ -167,7 +167,7 @@ def _estimated(
     cluster = request.cluster or device.cluster
     measured = network.cluster_links(store, cluster, asked=request.cluster is not None)
     device = network.as_measured(device, measured, efficiency, model.experts is not None)
-    images = _images(request, model)
+    images = asked_images(request, model)
     profile = estimate_for(request, script, model, device, job, images, efficiency)
     curves = derive_curves(profile)
     links = network.with_cluster(curves.links, measured, elsewhere=True)
@@ -186,10 +186,10 @@ def _stored(store: Store, request: PlanRequest, script: "ScriptJob | None") -> _
             store, cluster, asked=request.cluster not in (None, found.info.cluster)
         )
     notes = list(found.notices)
-    info = _with_shape(found.info, request, script, notes)
-    _check_kernels(info, request, script, notes)
-    device = find_device(request.device, store.home) if request.device else _known_device(info, store.home)
-    if request.device and info.device and device and device != _known_device(info, store.home):
+    info = with_shape(found.info, request, script, notes)
+    check_kernels(info, request, script, notes)
+    device = find_device(request.device, store.home) if request.device else known_device(info, store.home)
+    if request.device and info.device and device and device != known_device(info, store.home):
         notes.append(
             f"The times are those of {info.device}; --device gives only the memory, peak and missing links."
         )
@@ -200,100 +200,16 @@ def _stored(store: Store, request: PlanRequest, script: "ScriptJob | None") -> _
         )
     per_node = info.devices_per_node or (device.devices_per_node if device else None)
     target = (
-        _target_of(info, [] if request.target else notes) or (script.target if script else None) or Target()
+        target_of(info, [] if request.target else notes) or (script.target if script else None) or Target()
     )
     job = _job(request, script, per_node, min(lengths, default=None), target)
     links = network.with_cluster(curves.links, measured, elsewhere=cluster != info.cluster)
     links = network.with_spec_sheet(links, device, default_efficiency(device) if device else None, job)
     if request.train_vision is not None:
-        info = _with_tower(info, request.train_vision)
-    images = _profiled_images(request, info, notes)
+        info = with_tower(info, request.train_vision)
+    images = profiled_images(request, info, notes)
     curves = replace(curves, links=links.points)
     return _Source(found.profile_id, info, curves, device, job, cluster, images, [*notes, *links.notes])
-
-
-def _profiled_images(request: PlanRequest, info: ProfileInfo, notes: list[str]) -> Images | None:
-    """A profile's tower was run on its own images, so these count only towards MFU."""
-    if not (request.images or request.image_size or request.train_vision):
-        return None
-    tower = [block for block in info.blocks if block.role == "vision_layer"]
-    if not tower:
-        raise InputError(
-            f"The profile {info.name} has no vision blocks. Profile or estimate one with --images."
-        )
-    if request.images or request.image_size:
-        notes.append(
-            f"Time and memory are for the images that {info.name} was made with: --images and --image-size "
-            "change only the MFU. Profile or estimate again for another load."
-        )
-    trained = not all(block.frozen for block in tower)
-    return _images(replace(request, train_vision=trained), info.shape) if info.shape else None
-
-
-def _with_tower(info: ProfileInfo, trained: bool) -> ProfileInfo:
-    if trained and any(block.frozen and block.role == "vision_layer" for block in info.blocks):
-        raise InputError(
-            f"The tower in {info.name} was frozen, so it has no backward pass. Profile it trained."
-        )
-    blocks = (replace(b, frozen=not trained) if b.role == "vision_layer" else b for b in info.blocks)
-    return replace(info, blocks=tuple(blocks))
-
-
-def _with_shape(
-    info: ProfileInfo, request: PlanRequest, script: "ScriptJob | None", notes: list[str]
-) -> ProfileInfo:
-    if script and script.layers not in (None, info.layers):
-        raise InputError(
-            f"{script.path} has {script.layers} layers, but the profile {info.name} has {info.layers}."
-        )
-    shape = find_model(request.model) if request.model else info.shape or (script.model if script else None)
-    if shape and shape.layers != info.layers:
-        raise InputError(
-            f"{shape.name} has {shape.layers} layers, but the profile {info.name} has {info.layers}."
-        )
-    if shape is None and (preset := preset_model(info.model)) and preset.layers == info.layers:
-        notes.append(f"MFU and the launch rules take the shape of the preset {preset.name}.")
-        shape = preset
-    return replace(info, shape=shape)
-
-
-def _check_kernels(
-    info: ProfileInfo, request: PlanRequest, script: "ScriptJob | None", notes: list[str]
-) -> None:
-    for name in _ESTIMATE_ONLY:
-        asked, had = getattr(request, name), getattr(info, name, None)
-        if asked is not None and str(asked).lower() != str(had).lower():
-            raise InputError(
-                f"{option_name(name)} is for estimates: the profile {info.name} was made with its own."
-            )
-    if script and script.dtype != info.dtype:
-        notes.append(f"The script trains in {script.dtype}, but is priced in the profile's {info.dtype}.")
-
-
-def _known_device(info: ProfileInfo, home: Path) -> Device | None:
-    """A profile's device is a label: it may name nothing that we know, and is never followed as a path."""
-    try:
-        return (
-            find_device(info.device, home) if info.device and re.fullmatch(r"[\w -]+", info.device) else None
-        )
-    except InputError:
-        return None
-
-
-def _target_of(info: ProfileInfo, notes: list[str]) -> Target | None:
-    framework, version = (info.framework or "").lower(), info.framework_version or ""
-    if re.search(r"mindspeed|modellink", framework):
-        if version not in MINDSPEED_CORES:
-            notes.append(
-                f"The profile's MindSpeed version is unknown: {_TINKER_VERSION} is assumed; see --target."
-            )
-        return Target("mindspeed", version if version in MINDSPEED_CORES else _TINKER_VERSION)
-    core = re.fullmatch(r"(?:core[_ -]?)?[rv]?(0\.\d{1,3}(\D.*)?)", version.lower())
-    return (
-        Target("megatron", core[1])
-        if core and re.fullmatch(r"megatron([-_ ](core|lm))?|mcore", framework)
-        else None
-    )
 
 
 def _with_calibration(store: Store, request: PlanRequest, source: _Source, runtime: Runtime) -> Runtime:

@@ -75,9 +75,11 @@ def test_a_sweep_keeps_the_warnings_that_only_some_sizes_have(cli, ingest):
 
 def test_a_win_for_fsdp_is_set_beside_the_best_plan_without_it(cli, ingest):
     ingest(TEXT, [row(name) for name, _, _ in TEXT])
-    found = cli("search", *JOB, "--json").json
+    # With one micro-batch, ZeRO 2 moves what ZeRO 1 does, and overlaps it.
+    job = (*JOB, "--global-batch", 8, "--pp", 1, "--json")
+    found = cli("search", *job).json
     best, notes = found["candidates"][0], " ".join(found["notes"])
-    plain = cli("search", *JOB, "--zero", "0,1", "--json").json["candidates"][0]
+    plain = cli("search", *job, "--zero", "0,1").json["candidates"][0]
     assert best["zero"] > 1
     assert f"{plain['strategy']}: {plain['step_time_s'] / best['step_time_s'] - 1:.1%} slower" in notes
 
@@ -128,3 +130,17 @@ def test_a_split_beside_a_script_sets_the_pipeline(cli, ingest, tmp_path):
         found = cli("simulate", *JOB, "--script", script, "--layers-per-stage", split, "--json").json
         assert (found["pp"], found["vpp"]) == expected
     assert "as if it passed --tp-comm-overlap" in " ".join(found["notes"])
+
+
+def test_the_notes_say_how_the_best_plan_bears_more_images_and_uneven_routing(cli, ingest):
+    blocks = (*TOWER, TEXT[0], ("layer", "moe_layer", 8), TEXT[2])
+    ingest(blocks, [row(name, more=",8") for name, _, _ in blocks], ",ep")
+    job = (*JOB, "--pp", 1, "--zero", 0, "--json")
+    found = cli("search", *job).json
+    step_s, notes = found["candidates"][0]["step_time_s"], " ".join(found["notes"])
+    # Four micro-batches, through five vision blocks or eight layers of 3 ms each.
+    assert f"30% more images, the best plan takes {4 * 5 * 0.3 * 3e-3 / step_s:.1%} longer" in notes
+    uneven = cli("simulate", *job, "--imbalance", 1.3).json
+    assert uneven["step_time_s"] - step_s == pytest.approx(4 * 8 * 0.3 * 3e-3)
+    longer, gib = uneven["step_time_s"] / step_s - 1, uneven["peak_memory_bytes"] / 2**30
+    assert f"--imbalance 1.3, the best plan takes {longer:.1%} longer and needs {gib:.1f} GiB" in notes

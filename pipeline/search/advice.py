@@ -93,7 +93,7 @@ def _on_routing(model: CostModel, layouts: Sequence[Layout]) -> Iterator[str]:
     problem = model.problem
     if problem.job.imbalance == 1:
         if any(layout.ep > 1 for layout in layouts):
-            yield "Routing is taken as even; --imbalance 1.3 prices a rank with 30% more tokens."
+            yield "Routing is taken as even. --imbalance gives the busiest rank's tokens over the mean."
     elif all(layout.ep == 1 for layout in layouts):
         yield "--imbalance changes nothing at ep 1, where every rank keeps its own tokens."
     elif all(point.cost.expert_us is None for point in problem.curves.blocks if point.cost):

@@ -15,6 +15,7 @@ from pipeline.accuracy.frameworks import UNKNOWN, framework_of
 from pipeline.accuracy.prediction import predict
 from pipeline.accuracy.scoring import RANKED_LAYOUTS, Scored, mean_regret, score_sources, summarise
 from pipeline.report.terminal import percent
+from pipeline.spec.runtime import Runtime
 
 NOISY = ("nanotron", "ascend-modellink")
 """One timed step, and assumed layouts: their times count little in the fit, and not in the means."""
@@ -68,7 +69,7 @@ def print_figures(scored: Mapping[str, Sequence[Scored]], profiled: Sequence[Sco
         },
     )
     large = [name for name in sources if scores["model"][name].time.runs >= LEAST_RUNS]
-    trials = (("model", CALIBRATED_ON), ("source", 3), ("source", CALIBRATED_ON))
+    trials = (("nothing", CALIBRATED_ON), ("model", CALIBRATED_ON), ("source", 3), ("source", CALIBRATED_ON))
     print_shares(
         ("calibrated", *(f"{by} left out, {runs} runs" for by, runs in trials)),
         {
@@ -158,9 +159,8 @@ def error_tables(scored: Mapping[str, Sequence[Scored]], profiled: Sequence[Scor
     least = covering([one for one in scored["width"] if one.run.source not in NOISY], "time_error")
     time = {name: max(covering(runs, "time_error"), least) for name, runs in sorted(by_framework.items())}
     counted = [one for one in scored["width"] if one.memory_kind == "allocated"]
-    usual = fmean(
-        errors.median for score in score_sources(scored["width"]) for errors in score.memory.values()
-    )
+    # Allocated bytes are predicted closely, but the allocator may need twice its usual slack.
+    usual = summarise(one.memory_error for one in counted).p90 + Runtime().allocator_slack
     memory = {
         framework_of(one.run.setup.framework).name: usual for one in counted if one.memory_error is not None
     }

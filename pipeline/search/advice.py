@@ -233,6 +233,12 @@ def left_out(model: CostModel, space: Space, rejections: Sequence[Rejection]) ->
         }
         if missing := [what for what, lacking in lacks.items() if lacking]:
             notes.append(f"Left out, until `stagewise profile` measures them: {', '.join(missing)}.")
+    settings = model.layer_settings() if model.has_experts else []
+    if without_sp := {s.tp for s in settings if s.tp > 1} - {s.tp for s in settings if s.sp}:
+        notes.append(
+            f"Left out: tp {','.join(map(str, sorted(without_sp)))}, since experts with tp need sequence "
+            "parallelism, and the profile's samples have sp 0."
+        )
     pinned = {axis: getattr(space, axis) for axis in ("tp", "cp", "ep", "micro_batch")}
     for rejection in rejections:
         asked = any(getattr(rejection.layout, axis) in values for axis, values in pinned.items())

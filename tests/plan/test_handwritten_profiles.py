@@ -144,3 +144,11 @@ def test_the_notes_say_how_the_best_plan_bears_more_images_and_uneven_routing(cl
     assert uneven["step_time_s"] - step_s == pytest.approx(4 * 8 * 0.3 * 3e-3)
     longer, gib = uneven["step_time_s"] / step_s - 1, uneven["peak_memory_bytes"] / 2**30
     assert f"--imbalance 1.3, the best plan takes {longer:.1%} longer and needs {gib:.1f} GiB" in notes
+
+
+def test_a_search_says_why_it_leaves_out_experts_sampled_without_sp(cli, ingest):
+    blocks = (TEXT[0], ("layer", "moe_layer", 8), TEXT[2])
+    ingest(blocks, [row(name, tp) for name, _, _ in blocks for tp in (1, 2)])
+    found = cli("search", *JOB, "--json").json
+    assert {candidate["tp"] for candidate in found["candidates"]} == {1}
+    assert "tp 2, since experts with tp need sequence parallelism" in " ".join(found["notes"])

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.ingest.device_file import build_device, checked_keys, over_base
-from pipeline.ingest.hf_config import CONFIG_NAME, read_config
-from pipeline.ingest.hf_config_hub import HUB_ID, fetch_config
+from pipeline.ingest.hf.config import CONFIG_NAME, read_config
+from pipeline.ingest.hf.hub import HUB_ID, fetch_config
 from pipeline.ingest.text import read_toml
 from pipeline.spec.device import Device
 from pipeline.spec.errors import InputError, did_you_mean

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from pipeline.analytic.parameters import count_parameters
-from pipeline.ingest.hf_config import model_from_config
-from pipeline.ingest.hf_config_families import FAMILIES
-from pipeline.ingest.hf_config_vision import VISION_FAMILIES
+from pipeline.ingest.hf.config import model_from_config
+from pipeline.ingest.hf.families import FAMILIES
+from pipeline.ingest.hf.vision import VISION_FAMILIES
 from tests.analytic.tiny_configs import CONFIGS, DEEPSEEK, TEXT, TOWER, build, tiny_config
 
 torch = pytest.importorskip("torch")

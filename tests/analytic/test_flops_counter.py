@@ -8,7 +8,7 @@ import pytest
 
 from pipeline.analytic.flops import count_flops
 from pipeline.analytic.images import patch_grid
-from pipeline.ingest.hf_config import model_from_config
+from pipeline.ingest.hf.config import model_from_config
 from pipeline.spec.vision import Images
 from tests.analytic.tiny_configs import DEEPSEEK, build, tiny_config
 

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from huggingface_hub import constants
 
-from pipeline.ingest import hf_config_hub
+from pipeline.ingest.hf import hub as hf_hub
 from tests.analytic.tiny_configs import tiny_config
 
 CONFIG = json.dumps(tiny_config("llama")).encode()
@@ -91,7 +91,7 @@ def test_refusals_name_their_cause(cli, hub, name, words):
 
 @pytest.mark.parametrize("silent", [False, True], ids=["refused", "silent"])
 def test_no_network_is_said_plainly(cli, point_at, dead_port, monkeypatch, silent):
-    monkeypatch.setattr(hf_config_hub, "_TIMEOUT_S", 0.1)
+    monkeypatch.setattr(hf_hub, "_TIMEOUT_S", 0.1)
     if silent:
         dead_port.listen()
     point_at(dead_port.getsockname()[1])

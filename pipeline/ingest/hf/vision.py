@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from pipeline.ingest.hf_config_keys import Config
+from pipeline.ingest.hf.keys import Config
 from pipeline.spec.errors import InputError
 from pipeline.spec.vision import Vision
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from pipeline.ingest.hf_config_keys import Config
+from pipeline.ingest.hf.keys import Config
 from pipeline.spec.errors import InputError
 from pipeline.spec.model import Experts, LatentAttention, Window
 

@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from pipeline.ingest.hf_config import CONFIG_NAME
+from pipeline.ingest.hf.config import CONFIG_NAME
 from pipeline.spec.errors import InputError, StagewiseError
 from pipeline.spec.limits import MAX_DOCUMENT_BYTES, check_limit
 

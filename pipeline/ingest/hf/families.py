@@ -6,7 +6,7 @@ The defaults are those of the family's config class in transformers, or of its o
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from pipeline.ingest.hf_config_rules import (
+from pipeline.ingest.hf.rules import (
     all_heads,
     biases,
     deepseek_experts,

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pipeline.ingest.hf_config_families import FAMILIES, Family
-from pipeline.ingest.hf_config_keys import OTHER_NAMES, Config
-from pipeline.ingest.hf_config_rules import Rule
-from pipeline.ingest.hf_config_vision import VISION_FAMILIES
+from pipeline.ingest.hf.families import FAMILIES, Family
+from pipeline.ingest.hf.keys import OTHER_NAMES, Config
+from pipeline.ingest.hf.rules import Rule
+from pipeline.ingest.hf.vision import VISION_FAMILIES
 from pipeline.ingest.text import read_json
 from pipeline.spec.errors import InputError
 from pipeline.spec.model import Model

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from pipeline.ingest.megatron_log import read_log
+from pipeline.ingest.megatron.log import read_log
 
 STEP = b"elapsed time per iteration"
 

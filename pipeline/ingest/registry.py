@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from pipeline.ingest import aceso, link_benchmarks, native, tinker
 from pipeline.ingest.inference_runs import looks_like_inference_runs, read_inference_runs
-from pipeline.ingest.megatron_log import read_log
-from pipeline.ingest.megatron_log_scan import has_log_marks
+from pipeline.ingest.megatron.log import read_log
+from pipeline.ingest.megatron.log_scan import has_log_marks
 from pipeline.ingest.reader import Hints, Reader, files_in
 from pipeline.ingest.runs_csv import looks_like_runs, read_runs
 from pipeline.ingest.table import find_header

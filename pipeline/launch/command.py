@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from pipeline.ingest.megatron_args import name_of
+from pipeline.ingest.megatron.arguments import name_of
 from pipeline.launch.shell.commands import Launch
 from pipeline.launch.shell.text import Text
 

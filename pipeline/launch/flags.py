@@ -3,8 +3,8 @@
 import shlex
 from itertools import groupby
 
-from pipeline.ingest.megatron_args import flag_of
-from pipeline.ingest.megatron_args_plan import SHARDING_STAGES
+from pipeline.ingest.megatron.arguments import flag_of
+from pipeline.ingest.megatron.plan import SHARDING_STAGES
 from pipeline.search.legality import leading_dense_layers, split_style
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from pipeline.ingest.megatron_args import Arguments, UnknownValueError
-from pipeline.ingest.megatron_args_model import read_layers, read_model, read_vocab
-from pipeline.ingest.megatron_args_plan import (
+from pipeline.ingest.megatron.arguments import Arguments, UnknownValueError
+from pipeline.ingest.megatron.model import read_layers, read_model, read_vocab
+from pipeline.ingest.megatron.plan import (
     read_attention,
     read_dtype,
     read_model_parallel_size,

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from pipeline.ingest.megatron_args import Arguments, flag_of
-from pipeline.ingest.megatron_args_model import read_model
-from pipeline.ingest.megatron_args_plan import read_dtype
+from pipeline.ingest.megatron.arguments import Arguments, flag_of
+from pipeline.ingest.megatron.model import read_model
+from pipeline.ingest.megatron.plan import read_dtype
 from pipeline.launch.job import is_mindspeed
 from pipeline.launch.script import Script
 from pipeline.search.legality import check_strategy

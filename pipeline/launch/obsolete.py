@@ -1,6 +1,6 @@
 """Which of a script's flags a new plan leaves no room for."""
 
-from pipeline.ingest.megatron_args import Arguments
+from pipeline.ingest.megatron.arguments import Arguments
 from pipeline.spec.strategy import Layout, Strategy
 
 SWITCH, VALUE, VALUES = 0, 1, 1000

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
-from pipeline.ingest.megatron_args import flag_of
-from pipeline.ingest.megatron_args_model import read_layers
+from pipeline.ingest.megatron.arguments import flag_of
+from pipeline.ingest.megatron.model import read_layers
 from pipeline.launch import edits
 from pipeline.launch.command import Command, Option, split_options
 from pipeline.launch.flags import Settings, launch_settings, per_stage_counts

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from pipeline.ingest.megatron_args import Arguments, name_of
+from pipeline.ingest.megatron.arguments import Arguments, name_of
 from pipeline.ingest.text import detect_encoding, read_bytes
 from pipeline.launch.command import (
     Command,

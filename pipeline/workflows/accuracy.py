@@ -8,8 +8,8 @@ from pathlib import Path
 from pipeline.accuracy.calibration import Observation, fit_corrections
 from pipeline.accuracy.scoring import CalibrationResult, Validation
 from pipeline.ingest.inference_runs import looks_like_inference_runs
-from pipeline.ingest.megatron_log import read_log
-from pipeline.ingest.megatron_log_scan import has_log_marks
+from pipeline.ingest.megatron.log import read_log
+from pipeline.ingest.megatron.log_scan import has_log_marks
 from pipeline.ingest.runs_csv import read_runs
 from pipeline.ingest.text import read_head
 from pipeline.spec.calibration import Calibration

@@ -6,7 +6,7 @@ from statistics import median
 
 import pytest
 
-from pipeline.ingest.megatron_log import read_log
+from pipeline.ingest.megatron.log import read_log
 from pipeline.spec.errors import InputError
 from pipeline.spec.units import MIB
 from tests.accuracy.logs import dump, memory, steps

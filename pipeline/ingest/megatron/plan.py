@@ -2,8 +2,8 @@
 
 import re
 
-from pipeline.ingest.megatron_args import Arguments
-from pipeline.ingest.megatron_args_model import has_experts, read_layers, real_layers
+from pipeline.ingest.megatron.arguments import Arguments
+from pipeline.ingest.megatron.model import has_experts, read_layers, real_layers
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_BLOCKS
 from pipeline.spec.strategy import Layout, Strategy

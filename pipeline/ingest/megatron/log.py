@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.ingest.megatron_args import Arguments
-from pipeline.ingest.megatron_args_model import read_model
-from pipeline.ingest.megatron_args_plan import read_attention, read_dtype, read_strategy
-from pipeline.ingest.megatron_log_scan import WARM_UP_STEPS, Launch, scan_log
+from pipeline.ingest.megatron.arguments import Arguments
+from pipeline.ingest.megatron.log_scan import WARM_UP_STEPS, Launch, scan_log
+from pipeline.ingest.megatron.model import read_model
+from pipeline.ingest.megatron.plan import read_attention, read_dtype, read_strategy
 from pipeline.spec.errors import InputError
 from pipeline.spec.run import MeasuredRun, Measurement, RunSetup, RunStatus, widths_of
 from pipeline.spec.units import MIB

@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from pipeline.ingest.megatron_args import Arguments
+from pipeline.ingest.megatron.arguments import Arguments
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_BLOCKS, check_limit
 from pipeline.spec.model import Experts, LatentAttention, Model, Window

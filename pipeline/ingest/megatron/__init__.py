@@ -1,0 +1,1 @@
+"""Megatron's arguments, and its training logs."""

@@ -46,7 +46,8 @@ def validate(
 
     Example: stagewise validate runs.csv --plot accuracy.html
     """
-    from pipeline.report import accuracy, inference_accuracy, plot_accuracy
+    from pipeline.report import accuracy, inference_accuracy
+    from pipeline.report.html.accuracy import inference_validation_html, validation_html
     from pipeline.report.terminal import notice, print_json
     from pipeline.store.store import Store
     from pipeline.workflows.accuracy import RunsRequest, is_inference, validate_runs
@@ -61,12 +62,12 @@ def validate(
 
         document = validate_inference(store, runs, calibration)
         if plot:
-            write_page(plot, plot_accuracy.inference_validation_html(document))
+            write_page(plot, inference_validation_html(document))
         (print_json if as_json else inference_accuracy.print_validation)(document)
     else:
         validation = validate_runs(store, request, calibration)
         if plot:
-            write_page(plot, plot_accuracy.validation_html(validation))
+            write_page(plot, validation_html(validation))
         if as_json:
             print_json(accuracy.validation_json(validation))
             for text in validation.notices:

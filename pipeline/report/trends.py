@@ -5,8 +5,8 @@ from typing import Any
 from pipeline.curves.blocks import describe_setting
 from pipeline.history.trends import CostRow, Trends, both_passes_us
 from pipeline.report.comparison_text import Table
-from pipeline.report.html_page import bullets, card, chart, page, table
-from pipeline.report.plot_changes import block_trend_figure, throughput_trend_figure
+from pipeline.report.html.page import bullets, card, chart, page, table
+from pipeline.report.plots.changes import block_trend_figure, throughput_trend_figure
 from pipeline.report.terminal import duration, percent, print_notes, print_table, say, short_id
 
 _TERMINAL_BLOCKS = 3

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import count
 from typing import NamedTuple
 
-from pipeline.report.html import search_html
+from pipeline.report.html.search import search_html
 from pipeline.store.profiles import find_profile, load_curves
 from pipeline.store.runs import runs_of_search
 from pipeline.store.searches import load_search

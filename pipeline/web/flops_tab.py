@@ -7,7 +7,7 @@ import gradio as gr
 
 from pipeline.report.command_line import command_line
 from pipeline.report.flops import flops_json
-from pipeline.report.html_page import Html, join, tag, tiles
+from pipeline.report.html.page import Html, join, tag, tiles
 from pipeline.report.inference import Section
 from pipeline.spec.checks import parse_sizes
 from pipeline.web.form import FORM_WIDTH, Form, Options, Updates

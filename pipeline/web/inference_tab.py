@@ -6,7 +6,7 @@ import gradio as gr
 
 from pipeline.accuracy.inference_engines import GENERIC, engine_presets
 from pipeline.report import inference as words
-from pipeline.report.html_page import Html, join, tag, tiles
+from pipeline.report.html.page import Html, join, tag, tiles
 from pipeline.store.inference import list_inference_calibrations
 from pipeline.web.form import FORM_WIDTH, NOT_GIVEN, PRIVATE, Form, Options, Updates
 from pipeline.web.results import (

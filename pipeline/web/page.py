@@ -4,7 +4,7 @@ from typing import Any
 
 import gradio as gr
 
-from pipeline.report.html_page import tag
+from pipeline.report.html.page import tag
 from pipeline.web.flops_tab import add_flops_tab
 from pipeline.web.inference_tab import add_inference_tab
 from pipeline.web.plan_tab import PlanTab

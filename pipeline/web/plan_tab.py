@@ -6,11 +6,11 @@ from typing import Any
 import gradio as gr
 
 from pipeline.report.command_line import command_line
-from pipeline.report.html_page import Html, join, tag, tiles
+from pipeline.report.html.page import Html, join, tag, tiles
 from pipeline.report.inference import Section
 from pipeline.report.plan import compact, describe_job, fit_verdict, stage_tables
-from pipeline.report.plot_timeline import extent, timeline_figure
-from pipeline.report.plots import memory_figure, pareto_figure
+from pipeline.report.plots.search import memory_figure, pareto_figure
+from pipeline.report.plots.timeline import extent, timeline_figure
 from pipeline.report.terminal import duration, gib, short_id
 from pipeline.spec.errors import StagewiseError
 from pipeline.spec.result import Candidate, Search

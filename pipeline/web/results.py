@@ -6,9 +6,9 @@ from typing import Any
 
 import gradio as gr
 
-from pipeline.report.html_page import Html, join, table, tag
+from pipeline.report.html.page import Html, join, table, tag
 from pipeline.report.inference import Section
-from pipeline.report.plot_style import Figure, to_plotly
+from pipeline.report.plots.style import Figure, to_plotly
 from pipeline.spec.errors import StagewiseError
 from pipeline.web.site import Site
 

@@ -8,11 +8,11 @@ from pipeline.accuracy.inference_engines import choose_engine, engine_notes
 from pipeline.analytic.inference import check_deployment, estimate_inference
 from pipeline.analytic.inference_sizing import Sizing, batch_sweep, layouts, remedies, size_deployments
 from pipeline.report.command_line import option_words
-from pipeline.report.html_page import card, chart, page
+from pipeline.report.html.page import card, chart, page
 from pipeline.report.inference import evidence, title
 from pipeline.report.inference_json import Document, headline_json, inference_json
-from pipeline.report.inference_plots import inference_figures
-from pipeline.report.plot_style import Figure
+from pipeline.report.plots.inference import inference_figures
+from pipeline.report.plots.style import Figure
 from pipeline.spec.errors import InputError, StagewiseError
 from pipeline.spec.inference import Deployment, EngineConstants, InferenceEstimate, Targets
 from pipeline.store.inference import list_inferences, load_inference_calibration, save_inference

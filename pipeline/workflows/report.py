@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pipeline.report.command_line import option_name
-from pipeline.report.html import search_html
+from pipeline.report.html.search import search_html
 from pipeline.report.terminal import short_id
 from pipeline.spec.errors import InputError
 from pipeline.store.searches import find_candidate, load_candidate, load_search
@@ -29,7 +29,7 @@ def report(
 ) -> Report:
     """One reference is a search, as SEARCH[:RANK]. Several are compared, as by `compare`."""
     if len(references) > 1:
-        from pipeline.report.html_comparison import comparison_html
+        from pipeline.report.html.comparison import comparison_html
         from pipeline.workflows.compare import compare
 
         comparisons = compare(store, references, request, candidate=candidate, kind=kind)

@@ -3,8 +3,8 @@ from itertools import pairwise
 
 import pytest
 
-from pipeline.report.plot_style import to_plotly
-from pipeline.report.plot_timeline import MAX_DRAWN_PASSES, extent, replay, timeline_figure
+from pipeline.report.plots.style import to_plotly
+from pipeline.report.plots.timeline import MAX_DRAWN_PASSES, extent, replay, timeline_figure
 from pipeline.search.cost import price
 from pipeline.spec.result import Stage
 from tests.history.values import JOB, make_profile, problem_of, strategy_of

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from pipeline.curves.blocks import describe_setting
 from pipeline.curves.links import scope
-from pipeline.report.html_page import Html, card, chart, side_by_side
-from pipeline.report.plot_curves import block_curves_figure, link_curves_figure
-from pipeline.report.plot_timeline import extent, timeline_figure
-from pipeline.report.plots import memory_figure
+from pipeline.report.html.page import Html, card, chart, side_by_side
+from pipeline.report.plots.curves import block_curves_figure, link_curves_figure
+from pipeline.report.plots.search import memory_figure
+from pipeline.report.plots.timeline import extent, timeline_figure
 from pipeline.spec.curves import LinkPoint
 from pipeline.spec.limits import MAX_DEVICES
 from pipeline.spec.problem import Problem

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from pipeline.history.environment import search_facts
 from pipeline.launch.flags import flags_line
-from pipeline.report.html_page import Html, bullets, card, chart, join, page, side_by_side, table, tag, tiles
-from pipeline.report.html_plan import block_curve_cards, link_curve_cards, memory_card, timeline_card
+from pipeline.report.html.page import Html, bullets, card, chart, join, page, side_by_side, table, tag, tiles
+from pipeline.report.html.plan import block_curve_cards, link_curve_cards, memory_card, timeline_card
 from pipeline.report.plan import compact
-from pipeline.report.plots import pareto_figure
+from pipeline.report.plots.search import pareto_figure
 from pipeline.report.terminal import duration, gib, percent
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem

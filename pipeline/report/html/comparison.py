@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pipeline.history.comparison import Comparison
 from pipeline.history.step import StepChange
 from pipeline.report import comparison_text as text
-from pipeline.report.html_page import Html, bullets, card, chart, join, page, side_by_side, table, tag, tiles
-from pipeline.report.html_plan import block_curve_cards, link_curve_cards, memory_card, timeline_card
-from pipeline.report.plot_changes import ratios_figure, waterfall_figure
+from pipeline.report.html.page import Html, bullets, card, chart, join, page, side_by_side, table, tag, tiles
+from pipeline.report.html.plan import block_curve_cards, link_curve_cards, memory_card, timeline_card
+from pipeline.report.plots.changes import ratios_figure, waterfall_figure
 from pipeline.report.terminal import duration
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from typing import NamedTuple
 
-from pipeline.report.plot_style import BLUE, GREEN, GREY, ORANGE, PURPLE, TEAL, Figure, Trace, axis, figure
+from pipeline.report.plots.style import BLUE, GREEN, GREY, ORANGE, PURPLE, TEAL, Figure, Trace, axis, figure
 from pipeline.search.schedule import Pass, passes
 from pipeline.spec.problem import Problem
 from pipeline.spec.result import Candidate, Stage

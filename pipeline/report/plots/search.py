@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pipeline.report.plot_style import (
+from pipeline.report.plots.style import (
     BLUE,
     GREEN,
     GREY,

@@ -7,7 +7,7 @@ from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
 
-from pipeline.report.plot_style import Figure
+from pipeline.report.plots.style import Figure
 from pipeline.spec.errors import StagewiseError
 
 # The browser itself then refuses every request that the page might make.
@@ -95,20 +95,20 @@ def _plotly_js() -> str:
 
 
 def page(title: str, subtitle: str, *content: object) -> str:
-    own = files("pipeline.report")
+    own = files(__package__)
     head = tag(
         "head",
         Html('<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'),
         Html(f'<meta http-equiv="Content-Security-Policy" content="{_OFFLINE}">'),
         Html('<link rel="icon" href="data:,">'),
         tag("title", f"{title} - Stagewise"),
-        tag("style", Html((own / "html_page.css").read_text(encoding="utf-8"))),
+        tag("style", Html((own / "page.css").read_text(encoding="utf-8"))),
     )
     body = tag(
         "body",
         tag("header", tag("small", "Stagewise"), tag("h1", title), tag("p", subtitle)),
         tag("main", *content),
         tag("script", Html(_plotly_js())),
-        tag("script", Html((own / "html_page.js").read_text(encoding="utf-8"))),
+        tag("script", Html((own / "page.js").read_text(encoding="utf-8"))),
     )
     return f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}\n"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pipeline.report.plot_style import BLUE, GREEN, GREY, ORANGE, RED, Figure, Trace, axis, figure
+from pipeline.report.plots.style import BLUE, GREEN, GREY, ORANGE, RED, Figure, Trace, axis, figure
 from pipeline.spec.inference import InferenceEstimate, Phase
 from pipeline.spec.units import GIB
 

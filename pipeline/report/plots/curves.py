@@ -8,7 +8,7 @@ from typing import Literal
 from pipeline.curves.blocks import Reading
 from pipeline.curves.links import Group, LinkCurves, scope
 from pipeline.history.trends import both_passes_us
-from pipeline.report.plot_style import Figure, Trace, axis, figure, plain, series_color
+from pipeline.report.plots.style import Figure, Trace, axis, figure, plain, series_color
 from pipeline.search.cost_model import CostModel
 from pipeline.spec.curves import LinkPoint
 from pipeline.spec.limits import MAX_DEVICES

@@ -6,7 +6,7 @@ from pipeline.history.series import Series
 from pipeline.history.step import StepChange
 from pipeline.history.trends import Trends, both_passes_us
 from pipeline.report.comparison_text import cause, signed
-from pipeline.report.plot_style import (
+from pipeline.report.plots.style import (
     BLUE,
     GREEN,
     GREY,

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from pipeline.accuracy.scoring import NO_SOURCE, Validation, score_sources
 from pipeline.report.accuracy import assumptions, headline, memory_table, time_table
-from pipeline.report.html_page import Html, bullets, card, chart, page, side_by_side, table
-from pipeline.report.plot_style import GREY, Figure, axis, figure, plain, series_color
+from pipeline.report.html.page import Html, bullets, card, chart, page, side_by_side, table
+from pipeline.report.plots.style import GREY, Figure, axis, figure, plain, series_color
 from pipeline.report.runs import describe_layout
 from pipeline.spec.units import GIB
 

@@ -1,0 +1,1 @@
+"""Pages that are one HTML file and need no network."""

@@ -1,0 +1,1 @@
+"""Plotly figures, for those pages and for the web page."""

@@ -43,7 +43,7 @@ def engine_lineage(key: str) -> tuple[str, ...]:
 
 @cache
 def engine_presets() -> Mapping[str, EngineFit]:
-    """Written by experiments/inference_accuracy.py."""
+    """Written by experiments/inference/accuracy.py."""
     text = files(__package__).joinpath(PRESETS_FILE).read_text(encoding="utf-8")
     return {fit.engine: fit for fit in fits_from_json(json.loads(text))}
 

@@ -1,6 +1,6 @@
 """CPU time of one whole inference estimate, from names to the JSON document, for every preset model.
 
-python experiments/inference_speed.py
+python experiments/inference/speed.py
 """
 
 from statistics import median

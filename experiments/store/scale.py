@@ -1,6 +1,6 @@
 """Times whole commands with 1,000 profiles, 1,000 searches and a million candidates stored, and with two.
 
-python experiments/store_scale.py [--size 1000] [--folder KEEP_HERE]
+python experiments/store/scale.py [--size 1000] [--folder KEEP_HERE]
 
 The profiles are one estimate, scaled at random and labelled as different models, clusters and versions. Each
 search is a copy of one real search, cut to 1,000 candidates and stored in a transaction of its own.
@@ -107,7 +107,7 @@ def fill(store: Store, size: int, profile: Profile, search: Search) -> None:
 
 def run(arguments: list[str], store: Store) -> tuple[float, float]:
     """Wall and CPU seconds of one command, start-up included."""
-    command = [sys.executable, Path(__file__).parents[1] / "cli.py", *arguments]
+    command = [sys.executable, Path(__file__).parents[2] / "cli.py", *arguments]
     before, started = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
     done = subprocess.run(command, env=os.environ | {"STAGEWISE_HOME": str(store.home)}, capture_output=True)
     wall_s, after = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN)

@@ -1,6 +1,6 @@
 """Kills real commands with SIGKILL at each system call by which they write to the store, and checks it after.
 
-python experiments/store_crashes.py
+python experiments/store/crashes.py
 
 The test suite kills at moments spread over a run; this is the exhaustive version. It needs strace, whose
 count of calls is per thread: a round kills at the first thread to make its Nth call of that kind.
@@ -26,7 +26,7 @@ SEARCH = ["search", "--profile", "base", "--nodes", "1", "--global-batch", "8", 
 
 
 def stagewise(arguments: list[str], home: Path, kill_at: tuple[str, int] | None = None) -> int:
-    command = [sys.executable, str(Path(__file__).parents[1] / "cli.py"), *arguments, "--json"]
+    command = [sys.executable, str(Path(__file__).parents[2] / "cli.py"), *arguments, "--json"]
     if kill_at:
         call, number = kill_at
         inject = f"--inject={call}:signal=KILL:when={number}"

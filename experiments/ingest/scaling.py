@@ -1,6 +1,6 @@
 """How `stagewise ingest` grows with ten times the rows, and how soon it refuses what is past a limit.
 
-Run: python experiments/ingest_scaling.py
+Run: python experiments/ingest/scaling.py
 """
 
 import json
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pipeline.spec.limits import MAX_DOCUMENT_BYTES, MAX_LOG_BYTES, MAX_TABLE_ROWS
 
-CLI = Path(__file__).resolve().parents[1] / "cli.py"
+CLI = Path(__file__).resolve().parents[2] / "cli.py"
 HEADER = "block,tp,micro_batch,seq_len,forward_us,backward_us,output_bytes,weight_bytes,activation_bytes\n"
 INFO = {"format": 1, "name": "p", "model": "m", "dtype": "bf16", "device": None}
 

@@ -1,6 +1,6 @@
 """How often `compare --fail-above 5%` fails on noise alone, and how often on a real slowdown.
 
-python experiments/compare_noise.py PROFILE_FOLDER [--pairs 100]
+python experiments/history/noise.py PROFILE_FOLDER [--pairs 100]
 
 Each pair is two copies of a profile, with seeded log-normal noise on every repeat of every time. In the
 slowed pairs, the second copy's layers also take 20% longer in their backward pass.

@@ -1,6 +1,6 @@
 """Measures the inference model's error on runs left out of the fit, and can refit the shipped presets.
 
-python experiments/inference_accuracy.py ../shared/data/runs/inference.csv [--write]
+python experiments/inference/accuracy.py ../shared/data/runs/inference.csv [--write]
 """
 
 import argparse

@@ -51,7 +51,7 @@ def validate(
     from pipeline.report.terminal import notice, print_json
     from pipeline.store.store import Store
     from pipeline.workflows.accuracy import RunsRequest, is_inference, validate_runs
-    from pipeline.workflows.pages import write_page
+    from pipeline.workflows.files import write_page
 
     store, tags = Store(home), options.parse_pairs(tag, "--tag")
     request = RunsRequest(runs, profile, model, device, devices_per_node, cluster, source, tags, memory_limit)

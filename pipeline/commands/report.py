@@ -62,7 +62,7 @@ def report(
     from pipeline.report.terminal import print_json, print_notes, say
     from pipeline.store.store import Store
     from pipeline.workflows import report as workflow
-    from pipeline.workflows.pages import write_page
+    from pipeline.workflows.files import write_page
 
     made = workflow.report(Store(home), names or (), request, candidate=candidate, kind=kind)
     path = output or Path(made.file_name)

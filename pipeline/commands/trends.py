@@ -40,7 +40,7 @@ def trends(
     from pipeline.report.trends import print_trends, trends_html, trends_json
     from pipeline.store.store import Store
     from pipeline.workflows import trends as workflow
-    from pipeline.workflows.pages import write_page
+    from pipeline.workflows.files import write_page
 
     chosen = filters.build_filters(model, cluster, device, framework_version, since, until, tags)
     found = workflow.trends(Store(home), chosen, tp, micro_batch, seq_len)

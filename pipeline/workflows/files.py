@@ -28,6 +28,10 @@ def write_whole(path: Path, data: bytes, executable: bool = False, mode_of: Path
         raise StagewiseError(f"Cannot write {path}: {error.strerror}. Name another file with -o.") from None
 
 
+def write_page(path: Path, html: str) -> None:
+    write_whole(path, html.encode("utf-8", "replace"))
+
+
 def is_same_file(path: Path, other: Path) -> bool:
     """Whether writing to `path` would replace `other`."""
     try:

@@ -19,9 +19,9 @@ from pipeline.store.inference import list_inferences, load_inference_calibration
 from pipeline.store.store import Store
 from pipeline.workflows.author import current_author
 from pipeline.workflows.catalog import find_device, find_model
+from pipeline.workflows.files import write_page
 from pipeline.workflows.infer_notes import inference_notes, shared_notes
 from pipeline.workflows.infer_request import InferRequest, check_request, resolve_deployment
-from pipeline.workflows.pages import write_page
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,10 @@ from pipeline.report.command_line import command_line
 from pipeline.report.flops import flops_json
 from pipeline.report.html.page import Html, join, tag, tiles
 from pipeline.report.inference import Section
-from pipeline.spec.checks import parse_sizes
 from pipeline.web.form import FORM_WIDTH, Form, Options, Updates
 from pipeline.web.results import command_html, hint_html, notes_html, section_html
 from pipeline.web.site import Site
-from pipeline.workflows.catalog import find_device, find_model, images_from_options
-from pipeline.workflows.flops import FlopsRequest, count_training_flops
-
-_IMAGE_OPTIONS = ("images", "image_size", "image_min_pixels", "image_max_pixels", "train_vision")
+from pipeline.workflows.flops import FlopsRequest, flops_from_options
 
 
 def add_flops_tab(site: Site) -> None:
@@ -34,17 +30,8 @@ def add_flops_tab(site: Site) -> None:
             summary = gr.HTML(start, elem_id="flops-summary")
 
     def answer(options: Options) -> Updates:
-        model = find_model(options.get("model", ""))
-        request = FlopsRequest(
-            seq_lens=parse_sizes(options.get("seq_len"), "--seq-len"),
-            global_batch=options.get("global_batch"),
-            images=images_from_options(model, *map(options.get, _IMAGE_OPTIONS)),
-            step_time_s=options.get("step_time"),
-            devices=options.get("devices"),
-            recompute=options.get("recompute", FlopsRequest.recompute),
-        )
-        device = find_device(options["device"], site.store.home) if "device" in options else None
-        result = flops_json(count_training_flops(model, request, device))
+        given = {"model": "", "seq_len": None, **options, "home": site.store.home}
+        result = flops_json(flops_from_options(given))
         return {summary: join((_summary(result), command_html(command_line("flops", options))))}
 
     form.on_click(count, answer, message, {summary: ""})

@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache
 from importlib.resources import files
@@ -153,19 +153,10 @@ def parse_image_size(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2] or match[1])
 
 
-IMAGE_OPTIONS = ("images", "image_size", "image_min_pixels", "image_max_pixels", "train_vision")
-"""The options' names, in the order that `images_from_options` takes their values."""
-
-
-def images_from_options(
-    model: Model,
-    count: int | None,
-    size: str | None = None,
-    min_pixels: int | None = None,
-    max_pixels: int | None = None,
-    trained: bool | None = None,
-) -> Images | None:
+def images_from_options(model: Model, options: Mapping[str, Any]) -> Images | None:
     """None for text alone. An option about images without their count means one image a sequence."""
+    count, size, trained = options.get("images"), options.get("image_size"), options.get("train_vision")
+    min_pixels, max_pixels = options.get("image_min_pixels"), options.get("image_max_pixels")
     if count is None and (size, min_pixels, max_pixels) == (None, None, None) and not trained:
         return None
     width, height = (Images.width, Images.height) if size is None else parse_image_size(size)

@@ -18,7 +18,7 @@ from pipeline.spec.vision import Images
 from pipeline.store.labels import Labels
 from pipeline.store.profiles import Saved, find_profile, save_profile
 from pipeline.store.store import Store
-from pipeline.workflows.catalog import IMAGE_OPTIONS, find_device, find_model, images_from_options
+from pipeline.workflows.catalog import find_device, find_model, images_from_options
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def estimate_from_options(store: Store, options: Mapping[str, Any]) -> tuple[Sav
         attention=get("attention"),
         fused_cross_entropy=bool(get("fused_cross_entropy")),
         devices_per_node=get("devices_per_node"),
-        images=images_from_options(model, *map(get, IMAGE_OPTIONS)),
+        images=images_from_options(model, options),
         tp=parse_sizes(get("tp"), "--tp"),
         sp=() if get("sp") is None else (options["sp"],),
         cp=parse_sizes(get("cp"), "--cp"),

@@ -15,7 +15,7 @@ from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_DEVICES, check_limit
 from pipeline.spec.model import Model
 from pipeline.spec.vision import Images
-from pipeline.workflows.catalog import IMAGE_OPTIONS, find_device, find_model, images_from_options
+from pipeline.workflows.catalog import find_device, find_model, images_from_options
 
 _LEAST_STEP_TIME_S = 1e-9
 
@@ -42,7 +42,7 @@ def flops_from_options(options: Mapping[str, Any]) -> FlopsReport:
     request = FlopsRequest(
         seq_lens=parse_sizes(options["seq_len"], "--seq-len"),
         global_batch=get("global_batch"),
-        images=images_from_options(model, *map(get, IMAGE_OPTIONS)),
+        images=images_from_options(model, options),
         step_time_s=get("step_time"),
         devices=get("devices"),
         dtype=get("dtype"),

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from pipeline.report.command_line import option_name
 from pipeline.spec.device import Device
 from pipeline.spec.errors import InputError
-from pipeline.spec.model import Model
 from pipeline.spec.profile import ProfileInfo
 from pipeline.spec.target import MINDSPEED_CORES, Target
 from pipeline.spec.vision import Images
@@ -20,11 +19,6 @@ if TYPE_CHECKING:
 
 _TINKER_VERSION = "1.1"
 _ESTIMATE_ONLY = ("dtype", "attention", "fused_cross_entropy")
-
-
-def asked_images(request: PlanRequest, model: Model) -> Images | None:
-    sizes = (request.image_size, request.image_min_pixels, request.image_max_pixels)
-    return images_from_options(model, request.images, *sizes, request.train_vision)
 
 
 def profiled_images(request: PlanRequest, info: ProfileInfo, notes: list[str]) -> Images | None:
@@ -42,7 +36,7 @@ def profiled_images(request: PlanRequest, info: ProfileInfo, notes: list[str]) -
             "change only the MFU. Profile or estimate again for another load."
         )
     trained = not all(block.frozen for block in tower)
-    return asked_images(replace(request, train_vision=trained), info.shape) if info.shape else None
+    return images_from_options(info.shape, vars(request) | {"train_vision": trained}) if info.shape else None
 
 
 def with_tower(info: ProfileInfo, trained: bool) -> ProfileInfo:

@@ -144,8 +144,7 @@ def find_subject(request: ProfileRequest) -> Subject:
         raise InputError(
             "Give the sequence length to measure, as --seq-len 4096, or several: --seq-len 4096,8192."
         )
-    sizes = request.image_size, request.image_min_pixels, request.image_max_pixels
-    images = images_from_options(model, request.images, *sizes, request.train_vision)
+    images = images_from_options(model, vars(request))
     images = images if images and images.count else None
     return Subject(model, images, seq_lens, framework or "torch", dtype, attention, words, notes)
 

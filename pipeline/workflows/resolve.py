@@ -24,9 +24,8 @@ from pipeline.store.profile_id import profile_id_of
 from pipeline.store.profiles import find_profile, load_curves
 from pipeline.store.store import Store
 from pipeline.workflows import network
-from pipeline.workflows.catalog import find_device, find_model
+from pipeline.workflows.catalog import find_device, find_model, images_from_options
 from pipeline.workflows.profile_options import (
-    asked_images,
     check_kernels,
     known_device,
     profiled_images,
@@ -167,7 +166,7 @@ def _estimated(
     cluster = request.cluster or device.cluster
     measured = network.cluster_links(store, cluster, asked=request.cluster is not None)
     device = network.as_measured(device, measured, efficiency, model.experts is not None)
-    images = asked_images(request, model)
+    images = images_from_options(model, vars(request))
     profile = estimate_for(request, script, model, device, job, images, efficiency)
     curves = derive_curves(profile)
     links = network.with_cluster(curves.links, measured, elsewhere=True)

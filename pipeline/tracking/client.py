@@ -16,6 +16,19 @@ from pipeline.tracking.destination import QUIET_ENVIRONMENT, Destination, Tracki
 GREETING_TIMEOUT_S = 5
 REQUEST_TIMEOUT_S = 15
 
+# Damage comes last: the other errors quote a statement or a path, which may hold its words.
+_HOME_FAILURES = {
+    ("disk is full", "No space left", "quota exceeded"): (
+        "cannot be written: the disk is full, or a quota is used up. Free some space."
+    ),
+    ("readonly database", "Read-only file system", "Permission denied"): (
+        "cannot be written: the home is read-only, or belongs to someone else. "
+        "Change its permissions, or set MLFLOW_TRACKING_URI."
+    ),
+    ("not a database", "malformed", "schema"): (
+        "is damaged, or of another MLflow version. Delete it: stagewise track then builds it again."
+    ),
+}
 _TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 # MLflow takes its settings from the environment, which all threads share.
 _THREADS = threading.RLock()
@@ -55,8 +68,10 @@ def describe_failure(error: Exception, destination: Destination) -> str:
         return f"does not answer in time ({_TIMEOUT} sets the seconds to wait)."
     if "NewConnectionError" in text or "NameResolutionError" in text:
         return "cannot be reached."
-    if destination.uri is None and any(sign in text for sign in ("not a database", "malformed", "schema")):
-        return "is damaged, or of another MLflow version. Delete it: stagewise track then builds it again."
+    if destination.uri is None:
+        for signs, cause in _HOME_FAILURES.items():
+            if any(sign in text for sign in signs):
+                return cause
     return f"failed: {text[:300].rstrip('.')}."
 
 

@@ -11,7 +11,7 @@ from pipeline.history.profiles import is_negligible
 from pipeline.history.series import Series
 from pipeline.history.step import CHANGE_OF, UNEXPLAINED, StepChange
 from pipeline.report.plan import compact
-from pipeline.report.terminal import duration, gib, short_id
+from pipeline.report.terminal import duration, gib, percent, short_id
 from pipeline.spec.result import Candidate
 from pipeline.spec.units import MIB
 
@@ -186,7 +186,7 @@ def series_table(series: Sequence[Series]) -> Table:
             f"{mean / MIB:,.1f} MiB" if each.kind == "memory" else duration(mean / 1e6) for mean in means
         ]
         shift = each.telling
-        local = "" if shift is each.overall else f": {shift.change:+.0%} at {shift.where}"
+        local = "" if shift is each.overall else f": {percent(shift.change, '+')} at {shift.where}"
         return (
             each.name,
             each.quantity,

@@ -8,6 +8,7 @@ from typing import get_args
 from pipeline.history.comparison import Comparison, Kind
 from pipeline.report.command_line import option_name
 from pipeline.spec.errors import InputError
+from pipeline.store.links import clusters_with_links
 from pipeline.store.names import UnknownName
 from pipeline.store.profiles import find_profile
 from pipeline.store.runs import match_run
@@ -78,12 +79,22 @@ def _kind_of(store: Store, references: Sequence[str], asked: str | None) -> tupl
                     errors.setdefault(kind, error)
     whole = [kind for kind in found if kind not in errors]
     if not whole:
+        _refuse_clusters(store, references)
         raise _not_of_one_kind(references, {kind: set(names) for kind, names in found.items()}, errors)
     notices = [notice for notices in found[whole[0]].values() for notice in notices]
     notices += [
         f"These are names of {other} too. To compare those, add --kind {other}." for other in whole[1:]
     ]
     return whole[0], notices
+
+
+def _refuse_clusters(store: Store, references: Sequence[str]) -> None:
+    """Whoever has ingested two clusters' nccl-tests output tries their names first."""
+    if set(references) <= set(clusters_with_links(store)):
+        raise InputError(
+            f"{' and '.join(references)} are clusters, and their links are compared through a job. "
+            "Run the same search with --cluster NAME --name NAME for each, and then this command again."
+        )
 
 
 def _not_of_one_kind(

@@ -192,6 +192,20 @@ def test_a_name_of_two_kinds_is_a_profile_unless_the_kind_is_given(cli, store):
     assert cli("compare", "old", "new", "--kind", "searches", "--json").json["kind"] == "searches"
 
 
+def test_two_clusters_are_compared_as_the_refusal_advises(cli, store, tmp_path):
+    for cluster, time_us in (("north", 2e4), ("south", 4e4)):
+        (tmp_path / cluster).mkdir()
+        (tmp_path / cluster / "links.csv").write_text(
+            f"op,ranks,nodes,bytes,time_us\nsend_recv,2,2,1e6,{time_us / 1e3}\nsend_recv,2,2,1e9,{time_us}\n"
+        )
+        cli("ingest", tmp_path / cluster, "--cluster", cluster)
+    assert "--cluster NAME --name NAME" in cli("compare", "north", "south", code=2).err
+    for cluster in ("north", "south"):
+        cli("search", "--profile", "old", *JOB_OPTIONS, "--cluster", cluster, "--name", cluster)
+    links = cli("compare", "north", "south", "--json").json["links"]
+    assert {link["link"]: link["ratio"] for link in links}["send_recv inter-node"] == pytest.approx(2)
+
+
 def test_bad_input_is_explained(cli, store):
     store_profile(store, make_profile("deep", layers=24))
     cli("search", "--profile", "old", *JOB_OPTIONS, "--pp", 1, "--name", "plan")
@@ -204,3 +218,10 @@ def test_bad_input_is_explained(cli, store):
         (("plan", "plan:2", "--nodes", 4), "only for profiles"),
     ):
         assert message in cli("compare", *arguments, code=2).err
+
+
+def test_a_small_change_at_one_setting_is_named_with_its_size(cli, store):
+    slowed = slow_block(OLD, "layer", "forward_us", 1.004, lambda sample: sample.setting.tp == 2)
+    store_profile(store, noisy(OLD, 0, 3, 0), name="steady")
+    store_profile(store, noisy(slowed, 0, 3, 0), name="slowed")
+    assert "+0.4% at tp 2" in " ".join(cli("compare", "steady", "slowed").out.split())

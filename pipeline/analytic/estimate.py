@@ -27,7 +27,7 @@ def choose_dtype(device: Device, dtype: str | None) -> str:
     """The type asked for, if the device can train in it; by default the device's usual one."""
     chosen = device.default_dtype if dtype is None else dtype.strip().lower()
     if chosen not in DTYPE_BYTES:
-        raise InputError(f"Unknown --dtype {dtype!r}. Use one of {', '.join(DTYPE_BYTES)}.")
+        raise InputError(f"Training in the dtype {dtype!r} is not modelled. Use {', '.join(DTYPE_BYTES)}.")
     device.peak_flops_per_s(chosen)
     return chosen
 

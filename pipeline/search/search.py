@@ -94,7 +94,14 @@ def _losers(
     """Alike layouts have alike bounds, so each text is written once."""
     winners, limit = {found.position for found in best}, f"the limit of {limit_bytes / GIB:.1f} GiB"
     outranked = cache(lambda step_s: f"no split that fits is under {step_s:.3g} s a step")
-    too_large = cache(lambda tenths: f"needs at least {tenths / 10} GiB, over {limit}")
+    limit_tenths = round(10 * limit_bytes / GIB)
+    too_large = cache(
+        lambda tenths: (
+            f"needs at least {tenths / 10} GiB, over {limit}"
+            if tenths > limit_tenths
+            else f"needs more than {limit}"
+        )
+    )
     needed = np.clip(least_bytes, limit_bytes + 1, NO_LIMIT_BYTES).astype(np.int64)
     unit_s = 10 ** (np.floor(np.log10(np.clip(slower_than_s, 1e-30, 1e30))) - 2)
     rows = zip(

@@ -18,6 +18,8 @@ def shared_notes(request: InferRequest, deployment: Deployment) -> Iterator[str]
     """Those of both modes."""
     if not (request.tp or request.devices or deployment.sp) and deployment.tp != DEFAULT_TP:
         yield f"tp is {deployment.tp}: the usual {DEFAULT_TP} does not suit this model's heads or this node."
+    if deployment.sp and not request.tp:
+        yield f"tp is {deployment.tp}, since sequence parallelism runs over the tp group."
     if request.price is None:
         yield f"Cost assumes a price of {ASSUMED_PRICE:g} a device-hour. Give yours with --price."
     if not request.devices:

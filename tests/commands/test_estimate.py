@@ -71,7 +71,7 @@ def test_estimating_loads_no_heavy_library():
         ("--cp 2 --attention unfused", "needs flash attention"),
         ("--tp 1 --sp", "needs tp above 1"),
         ("--device v100-sxm-32gb --dtype bf16", "v100-sxm-32gb has no bf16"),
-        ("--dtype int4", "Unknown --dtype"),
+        ("--dtype int4", "dtype 'int4' is not modelled"),
         ("--attention fast", "Use flash or unfused"),
         ("--device h1000", "Unknown device"),
     ],

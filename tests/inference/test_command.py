@@ -84,3 +84,8 @@ def test_training_mode_is_simulate(cli):
 def test_training_inputs_take_effect(cli, option, value, key):
     arguments = ("infer", "--mode", "training", *JOB, "--dp", 8, "--json")
     assert cli(*arguments, option, value).json[key] > cli(*arguments).json[key]
+
+
+def test_a_tp_that_follows_from_sp_is_announced(cli):
+    assert any(note.startswith("tp is 2,") for note in cli("infer", "--sp", 2, "--json").json["notes"])
+    assert not any("tp is" in note for note in cli("infer", "--sp", 2, "--tp", 2, "--json").json["notes"])

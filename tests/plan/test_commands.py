@@ -239,3 +239,13 @@ def test_heavy_libraries_load_only_where_they_are_needed(arguments, unwanted):
         [sys.executable, "-c", program, *map(str, arguments)], capture_output=True, text=True, check=True
     )
     assert not unwanted & set(json.loads(done.stdout.splitlines()[-1]))
+
+
+def test_a_near_miss_is_not_said_to_need_exactly_the_limit(cli):
+    job = "--model llama3-8b --device h100-sxm-80gb --seq-len 4096 --nodes 1 --global-batch 8"
+    layout = "--tp 8 --sp --cp 1 --pp 1 --micro-batch 1 --zero 1 --recompute none"
+    options = f"{job} {layout}".split()
+    needed = cli("simulate", *options, "--json").json["peak_memory_bytes"]
+    cli("search", *options, "--memory-limit", f"{needed // 2**20}MiB", code=1)
+    [row] = cli("sql", "--named", "rejection_reasons", "--json").json
+    assert row["example"] == f"needs more than the limit of {needed // 2**20 / 1024:.1f} GiB"

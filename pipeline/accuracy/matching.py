@@ -36,7 +36,8 @@ def job_differences(run: MeasuredRun, search: Search) -> list[str]:
 def strategy_differences(run: MeasuredRun, strategy: Strategy) -> list[str]:
     """Likewise for the plan. A degree of parallelism that is not stated is 1."""
     layout = strategy.layout
-    ran = run.setup._asdict() | {name: getattr(run.setup, name) or 1 for name in _DEGREES}
+    ran = run.setup._asdict()
+    ran |= {name: ran[name] or 1 for name in _DEGREES}
     planned = layout._asdict() | {
         "recompute": strategy.recompute,
         "layers_per_stage": strategy.layers_per_chunk,

@@ -30,7 +30,7 @@ def validate(
     devices_per_node: options.DevicesPerNode = None,
     cluster: options.Cluster = None,
     source: Source = None,
-    tag: Tags = None,
+    tags: Tags = None,
     memory_limit: options.MemoryLimit = None,
     inference: Inference = False,
     plot: Annotated[
@@ -48,13 +48,15 @@ def validate(
     """
     from pipeline.report import accuracy, inference_accuracy
     from pipeline.report.html.accuracy import inference_validation_html, validation_html
-    from pipeline.report.terminal import notice, print_json
+    from pipeline.report.terminal import notice, print_json, print_notes
     from pipeline.store.store import Store
     from pipeline.workflows.accuracy import RunsRequest, is_inference, validate_runs
     from pipeline.workflows.files import write_page
 
-    store, tags = Store(home), options.parse_pairs(tag, "--tag")
-    request = RunsRequest(runs, profile, model, device, devices_per_node, cluster, source, tags, memory_limit)
+    store, wanted = Store(home), options.parse_pairs(tags, "--tag")
+    request = RunsRequest(
+        runs, profile, model, device, devices_per_node, cluster, source, wanted, memory_limit
+    )
     if plot and plot.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--plot writes a web page, so {plot} must end in .html.")
     if is_inference(store, request, inference):
@@ -70,8 +72,7 @@ def validate(
             write_page(plot, validation_html(validation))
         if as_json:
             print_json(accuracy.validation_json(validation))
-            for text in validation.notices:
-                notice(text)
+            print_notes(validation.notices)
         else:
             accuracy.print_validation(validation)
     if plot:
@@ -87,7 +88,7 @@ def calibrate(
     devices_per_node: options.DevicesPerNode = None,
     cluster: options.Cluster = None,
     source: Source = None,
-    tag: Tags = None,
+    tags: Tags = None,
     inference: Inference = False,
     home: options.Home = None,
     as_json: options.Json = False,
@@ -99,12 +100,12 @@ def calibrate(
     Example: stagewise calibrate runs.csv --name ours --cluster east
     """
     from pipeline.report import accuracy, inference_accuracy
-    from pipeline.report.terminal import notice, print_json
+    from pipeline.report.terminal import print_json, print_notes
     from pipeline.store.store import Store
     from pipeline.workflows.accuracy import RunsRequest, calibrate_runs, is_inference
 
-    store, tags = Store(home), options.parse_pairs(tag, "--tag")
-    request = RunsRequest(runs, profile, model, device, devices_per_node, cluster, source, tags)
+    store, wanted = Store(home), options.parse_pairs(tags, "--tag")
+    request = RunsRequest(runs, profile, model, device, devices_per_node, cluster, source, wanted)
     if is_inference(store, request, inference):
         from pipeline.workflows.infer_runs import calibrate_inference
 
@@ -116,7 +117,6 @@ def calibrate(
     if as_json:
         document = accuracy.calibration_json(result)
         print_json(document)
-        for text in document["notes"]:
-            notice(text)
+        print_notes(document["notes"])
     else:
         accuracy.print_calibration(result)

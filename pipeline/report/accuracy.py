@@ -17,7 +17,7 @@ from pipeline.accuracy.scoring import (
     score_sources,
 )
 from pipeline.report.runs import describe_layout
-from pipeline.report.terminal import duration, gib, notice, percent, print_table, say
+from pipeline.report.terminal import duration, gib, notice, percent, print_notes, print_table, say
 
 _ALL_SHOWN = 30
 _WORST_SHOWN = 8
@@ -192,8 +192,7 @@ def _print_caveats(validation: Validation) -> None:
         notice(f"Not priced, {places[0]}{f' and {len(places) - 1:,} more' * (len(places) > 1)}: {reason}")
     if len(origins) > _REASONS_SHOWN:
         notice(f"There are {len(origins) - _REASONS_SHOWN:,} other reasons; validate --json has each run's.")
-    for text in validation.notices:
-        notice(text)
+    print_notes(validation.notices)
 
 
 def _calibration_notes(result: CalibrationResult) -> list[str]:

@@ -90,7 +90,6 @@ def test_a_function_returns_what_its_command_prints(line, frozen_home, workplace
 def test_a_function_takes_the_options_of_its_command(name):
     command = all_commands()[COMMAND_OF.get(name, name)]
     options = {each.name for each in command.params if each.param_type_name == "option" and not each.hidden}
-    options = {"tags" if option == "tag" else option for option in options}
     # These only shape what is printed or drawn, or spell --image-size another way.
     left_out = {"as_json", "as_csv", "list_named", "detail", "plot", "width", "height"}
     assert keywords_of(getattr(pipeline, name)) == options - left_out - ({"top"} if name == "plan" else set())

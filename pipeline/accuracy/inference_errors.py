@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
+from pipeline.accuracy.percentiles import error_percentiles
 from pipeline.spec.inference import InferenceEstimate
 from pipeline.spec.inference_run import InferenceRun
 
@@ -34,11 +33,8 @@ class Errors(NamedTuple):
 
 
 def summarise(errors: Iterable[float | None]) -> Errors:
-    signed = np.array([error for error in errors if error is not None])
-    if not signed.size:
-        return Errors(0)
-    median, p90 = np.percentile(abs(signed), (50, 90)).tolist()
-    return Errors(signed.size, median, p90, float(np.median(signed)))
+    signed = [error for error in errors if error is not None]
+    return Errors(len(signed), *error_percentiles(signed)) if signed else Errors(0)
 
 
 def summarise_by(groups: Sequence[str | None], errors: Iterable[float | None]) -> dict[str, Errors]:

@@ -5,8 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from statistics import fmean, median
 from typing import NamedTuple
 
-import numpy as np
-
+from pipeline.accuracy.percentiles import error_percentiles
 from pipeline.accuracy.prediction import Prediction
 from pipeline.spec.calibration import Calibration
 from pipeline.spec.run import MeasuredRun, MemoryKind, RunSetup
@@ -97,11 +96,8 @@ class SourceScore(NamedTuple):
 
 
 def summarise(errors: Iterable[float | None]) -> Errors | None:
-    signed = np.array([error for error in errors if error is not None])
-    if not signed.size:
-        return None
-    middle, p90 = np.percentile(np.abs(signed), [50, 90])
-    return Errors(signed.size, float(middle), float(p90), float(np.median(signed)))
+    signed = [error for error in errors if error is not None]
+    return Errors(len(signed), *error_percentiles(signed)) if signed else None
 
 
 def mean_regret(sweeps: Iterable[Sweep]) -> float | None:

@@ -222,6 +222,6 @@ def test_bad_input_is_explained(cli, store):
 
 def test_a_small_change_at_one_setting_is_named_with_its_size(cli, store):
     slowed = slow_block(OLD, "layer", "forward_us", 1.004, lambda sample: sample.setting.tp == 2)
-    store_profile(store, noisy(OLD, 0, 3, 0), name="steady")
-    store_profile(store, noisy(slowed, 0, 3, 0), name="slowed")
+    store_profile(store, noisy(OLD, 1e-5, 3, 0), name="steady")
+    store_profile(store, noisy(slowed, 1e-5, 3, 0), name="slowed")
     assert "+0.4% at tp 2" in " ".join(cli("compare", "steady", "slowed").out.split())

@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("runs", type=Path)
     parser.add_argument("--write", action="store_true", help="replace the presets with a fit to all the runs")
     arguments = parser.parse_args()
-    priced, _ = price_runs(Store(), read_inference_runs(arguments.runs))
+    priced, _ = price_runs(Store(), read_inference_runs(arguments.runs)[0])
     runs, observed = [run.run for run in priced if run.error is not None], observations(priced)
     sources = [run.source for run in runs]
     print("| left out of the fit | runs | engine given: median / 90th percentile | engine not given |")

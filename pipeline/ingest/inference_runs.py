@@ -8,6 +8,7 @@ from pipeline.spec.inference_run import InferenceRun, InferenceSetup, Latencies
 
 REQUIRED = ("device", "batch", "input_len", "output_len")
 _ALIASES = {"batch_size": "batch", "generate_len": "output_len", "seq_len": "input_len"}
+_COLUMNS = (*InferenceSetup._fields, *Latencies._fields, "source", "note")
 _TEXTS = ("engine", "device", "model")
 _COUNTS = InferenceSetup._fields[InferenceSetup._fields.index("tp") :]
 
@@ -18,8 +19,10 @@ def looks_like_inference_runs(path: Path) -> bool:
     return path.is_file() and find_header(read_head(path), marks) is not None
 
 
-def read_inference_runs(path: Path) -> list[InferenceRun]:
-    return [_read_run(row) for row in read_table(path, REQUIRED, _ALIASES)]
+def read_inference_runs(path: Path) -> tuple[list[InferenceRun], list[str]]:
+    """The runs in the file's order, and notices about the file."""
+    table = read_table(path, REQUIRED, _ALIASES)
+    return [_read_run(row) for row in table], table.unused_notices(_COLUMNS)
 
 
 def _read_run(row: Row) -> InferenceRun:

@@ -15,7 +15,6 @@ from pipeline.ingest.table import find_header
 from pipeline.ingest.text import HEAD_BYTES, read_head
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_LOG_BYTES, check_limit
-from pipeline.spec.run import MeasuredRun
 from pipeline.spec.units import MIB
 
 _MOST_NAMED = 5
@@ -24,9 +23,9 @@ _LOG_HEAD_BYTES = 64 * MIB
 
 
 def _notifying(
-    read: Callable[[Path], tuple[list[MeasuredRun], list[str]]],
-) -> Callable[[Path, Hints], list[MeasuredRun]]:
-    def read_and_notify(path: Path, hints: Hints) -> list[MeasuredRun]:
+    read: Callable[[Path], tuple[Sequence[object], list[str]]],
+) -> Callable[[Path, Hints], Sequence[object]]:
+    def read_and_notify(path: Path, hints: Hints) -> Sequence[object]:
         runs, notices = read(path)
         for notice in notices:
             hints.notify(notice)
@@ -51,7 +50,7 @@ READERS = (
     aceso.READER,
     link_benchmarks.READER,
     _LOG,
-    Reader("inference runs", looks_like_inference_runs, lambda file, _: read_inference_runs(file)),
+    Reader("inference runs", looks_like_inference_runs, _notifying(read_inference_runs)),
     _RUNS,
 )
 """The first that recognises a file reads it."""

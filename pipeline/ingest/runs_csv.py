@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from pipeline.ingest.table import Row, find_header, keyword, read_table
-from pipeline.spec.errors import InputError, did_you_mean
+from pipeline.spec.errors import InputError
 from pipeline.spec.run import MeasuredRun, Measurement, MemoryKind, RunSetup, RunStatus, Widths
 from pipeline.spec.units import GIB
 
@@ -38,13 +38,7 @@ def looks_like_runs(head: str) -> bool:
 def read_runs(path: Path) -> tuple[list[MeasuredRun], list[str]]:
     """The runs in the file's order, and notices about the file."""
     table = read_table(path, _REQUIRED, _ALIASES)
-    # A misspelt column would otherwise read as a value that was never stated.
-    notices = [
-        f"{path}: the column {column} is not used.{did_you_mean(column, COLUMNS.difference(table.columns))}"
-        for column in table.columns
-        if column not in COLUMNS
-    ]
-    return [_run(row) for row in table], notices
+    return [_run(row) for row in table], table.unused_notices(COLUMNS)
 
 
 def _run(row: Row) -> MeasuredRun:
@@ -55,8 +49,10 @@ def _run(row: Row) -> MeasuredRun:
 def _setup(row: Row) -> RunSetup:
     values: dict[str, Any] = {column: row.optional_integer(column) for column in _COUNTS + _DEGREES}
     values |= {column: row.optional_flag(column) for column in _SWITCHES}
-    if values["devices"] is None and row.has("nodes") and values["devices_per_node"]:
-        values["devices"] = row.integer("nodes") * values["devices_per_node"]
+    if row.has("nodes"):
+        values["devices"], values["devices_per_node"] = _on_nodes(
+            row, values["devices"], values["devices_per_node"]
+        )
     zero = row.optional_integer("zero", minimum=0)
     if zero is not None and zero > 3:
         raise row.error("zero", f"{zero} is not a ZeRO stage. Write 0, 1, 2 or 3.")
@@ -75,6 +71,20 @@ def _setup(row: Row) -> RunSetup:
         cp_type=_word(row, "cp_type", _CP_TYPES),
         **values,
     )
+
+
+def _on_nodes(row: Row, devices: int | None, per_node: int | None) -> tuple[int | None, int | None]:
+    """The devices in all and in one node: with the nodes, either gives the other."""
+    nodes = row.integer("nodes")
+    if devices is None:
+        return per_node and nodes * per_node, per_node
+    is_one_node = nodes == 1 and devices <= (per_node or devices)
+    per_node = per_node or max(devices // nodes, 1)
+    if not is_one_node and nodes * per_node != devices:
+        raise row.error(
+            "nodes", f"{nodes} nodes of {per_node} are not {devices} devices. Correct one of them."
+        )
+    return devices, per_node
 
 
 def _measurement(row: Row) -> Measurement:

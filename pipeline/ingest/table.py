@@ -122,6 +122,15 @@ class Table:
         if not count and not self.may_be_empty:
             raise InputError(f"{self.path} has no rows of data.")
 
+    def unused_notices(self, known: Collection[str]) -> list[str]:
+        """A misspelt optional column would otherwise read as a value that was never stated."""
+        absent = set(known).difference(self.columns)
+        return [
+            f"{self.path}: the column {column} is not used.{did_you_mean(column, absent)}"
+            for column in self.columns
+            if column not in known
+        ]
+
     def mark_for(self, column: str) -> Mark | None:
         """The decimal mark that this column's other numbers prove, or else most of the table's."""
         votes = self._votes[self.columns[column]] or sum(self._votes, Counter[Mark]())

@@ -53,12 +53,16 @@ def validation_json(
 
 
 def calibration_json(
-    calibration: InferenceCalibration, priced: Sequence[PricedRun], left_out_errors: Sequence[float]
+    calibration: InferenceCalibration,
+    priced: Sequence[PricedRun],
+    left_out_errors: Sequence[float],
+    notices: Sequence[str],
 ) -> dict[str, Any]:
     before, after = summarise(run.error for run in priced), summarise(left_out_errors)
     notes = [
         f"{count} run(s) left out: {reason}" for reason, count in _reasons([run.reason for run in priced])
     ]
+    notes += notices
     if untimed := sum(run.reason is None and run.error is None for run in priced):
         notes.append(f"{untimed} run(s) left out: they have no measured total.")
     if after.median_error is None:

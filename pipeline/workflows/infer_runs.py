@@ -61,14 +61,17 @@ def observations(priced: Sequence[PricedRun]) -> list[Observation]:
 def validate_inference(store: Store, path: Path | None, calibration: str | None = None) -> dict[str, Any]:
     """The document that `validate --json` prints. Without a file it takes the stored runs."""
     stored = None if calibration is None else load_inference_calibration(store, calibration)
-    return validation_json(*price_runs(store, _runs(store, path), stored), calibration)
+    runs, notices = _runs(store, path)
+    priced, notes = price_runs(store, runs, stored)
+    return validation_json(priced, notices + notes, calibration)
 
 
 def calibrate_inference(store: Store, path: Path | None, name: str) -> dict[str, Any]:
     """Fits from the presets onwards, stores the result, and returns what `calibrate --json` prints."""
     if not name.strip():
         raise InputError("--name is empty. Give the name that --calibration is to take.")
-    priced, _ = price_runs(store, _runs(store, path))
+    runs, notices = _runs(store, path)
+    priced, _ = price_runs(store, runs)
     usable = observations(priced)
     if not usable:
         reason = next((f" The first that cannot be priced: {run.reason}" for run in priced if run.reason), "")
@@ -76,11 +79,11 @@ def calibrate_inference(store: Store, path: Path | None, name: str) -> dict[str,
     fits, left_out = fit_with_evidence(usable, {key: fit.constants for key, fit in engine_presets().items()})
     calibration = InferenceCalibration(name, fits)
     save_inference_calibration(store, calibration)
-    return calibration_json(calibration, priced, left_out.engine_known.tolist() if left_out else [])
+    return calibration_json(calibration, priced, left_out.engine_known.tolist() if left_out else [], notices)
 
 
-def _runs(store: Store, path: Path | None) -> list[InferenceRun]:
-    runs = list_inference_runs(store) if path is None else read_inference_runs(path)
+def _runs(store: Store, path: Path | None) -> tuple[list[InferenceRun], list[str]]:
+    runs, notices = (list_inference_runs(store), []) if path is None else read_inference_runs(path)
     if not runs:
         raise InputError("No inference runs are stored. Name a CSV file, or add one with stagewise ingest.")
-    return runs
+    return runs, notices

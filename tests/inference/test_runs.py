@@ -35,7 +35,7 @@ def predictions(cli, path, *arguments):
 
 @pytest.fixture(scope="module")
 def public(data, tmp_path_factory):
-    runs = read_inference_runs(data / "runs" / "inference.csv")
+    runs, _ = read_inference_runs(data / "runs" / "inference.csv")
     priced, _ = price_runs(Store(tmp_path_factory.mktemp("home")), runs)
     observed = observations(priced)
     assert len(observed) == len(runs), "every public run must be priced"
@@ -161,7 +161,7 @@ def test_calibration_recovers_an_engine_from_noisy_runs(cli, tmp_path):
         {"engine": "ours", **{key: chance.choice(values) for key, values in sizes.items()}} for _ in range(40)
     ]
     path = write_runs(tmp_path / "runs.csv", rows)
-    priced, _ = price_runs(Store(), read_inference_runs(path))
+    priced, _ = price_runs(Store(), read_inference_runs(path)[0])
     true_ms = [estimate_inference(each.estimate.deployment, truth).total_s * 1e3 for each in priced]
     noisy = [{**row, "total_ms": ms * chance.gauss(1, 0.02)} for row, ms in zip(rows, true_ms, strict=True)]
 
@@ -185,3 +185,11 @@ def test_calibration_needs_a_measurement(cli, tmp_path):
     assert (
         "one run" in cli("calibrate", write_runs(tmp_path / "b.csv", [{"total_ms": 900}]), "--name", "x").err
     )
+
+
+@pytest.mark.parametrize("command", [("validate",), ("calibrate", "--name", "lab"), ("ingest",)])
+def test_a_misspelt_column_gets_a_notice(cli, tmp_path, command):
+    path = write_runs(tmp_path / "runs.csv", [{"total_ms": 800}])
+    assert "is not used" not in cli(*command, path).err
+    path.write_text(path.read_text().replace("kv_heads", "kv_head"))
+    assert "kv_head is not used. Did you mean kv_heads" in " ".join(cli(*command, path).err.split())

@@ -63,3 +63,22 @@ def test_the_public_table_reads_whole(data):
     runs, notices = read_runs(data / "runs" / "training.csv")
     assert len(runs) == len((data / "runs" / "training.csv").read_text().splitlines()) - 1
     assert not notices
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [("16,4,", (16, 4)), (",4,4", (16, 4)), ("16,4,4", (16, 4)), ("4,1,8", (4, 8)), (",4,", (None, None))],
+)
+def test_nodes_give_whichever_of_the_device_counts_is_empty(tmp_path, cells, expected):
+    path = tmp_path / "runs.csv"
+    path.write_text(f"global_batch,devices,nodes,devices_per_node\n64,{cells}\n")
+    [run], _ = read_runs(path)
+    assert (run.setup.devices, run.setup.devices_per_node) == expected
+
+
+@pytest.mark.parametrize("cells", ["16,4,8", "16,3,", "2,4,", "16,1,8"])
+def test_nodes_that_contradict_the_devices_are_refused(tmp_path, cells):
+    path = tmp_path / "runs.csv"
+    path.write_text(f"global_batch,devices,nodes,devices_per_node\n64,{cells}\n")
+    with pytest.raises(InputError, match="line 2, column nodes"):
+        read_runs(path)

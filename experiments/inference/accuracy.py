@@ -17,7 +17,7 @@ from pipeline.workflows.infer_runs import observations, price_runs
 
 
 def _row(name: str, known: Errors, unknown: Errors) -> str:
-    cells = (f"{errors.median_error:.1%} / {errors.p90_error:.1%}" for errors in (known, unknown))
+    cells = (f"{errors.median:.1%} / {errors.p90:.1%}" for errors in (known, unknown))
     return f"| {name} | {known.compared} | {' | '.join(cells)} |"
 
 

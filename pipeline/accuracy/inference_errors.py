@@ -25,9 +25,9 @@ class PricedRun(NamedTuple):
 
 
 class Errors(NamedTuple):
-    compared: int
-    median_error: float | None = None
-    p90_error: float | None = None
+    runs: int
+    median: float | None = None
+    p90: float | None = None
     bias: float | None = None
     """The median of the signed errors."""
 

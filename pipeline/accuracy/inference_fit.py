@@ -140,6 +140,6 @@ def fit_with_evidence(
         errors = (
             (left_out.engine_unknown if engine == GENERIC else left_out.engine_known)[own] if left_out else ()
         )
-        median = summarise(errors).median_error
+        median = summarise(errors).median
         fits.append(EngineFit(engine, constants, len(own), devices, median and round(median, 4)))
     return tuple(fits), left_out

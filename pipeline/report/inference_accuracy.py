@@ -35,14 +35,14 @@ def validation_json(
 ) -> dict[str, Any]:
     runs = [_run_json(row, run) for row, run in enumerate(priced, 1)]
     errors = [run.error for run in priced]
-    summary = {
+    summary: dict[str, Any] = {
         "runs": len(runs),
         "priced": sum(run.reason is None for run in priced),
-        **summarise(errors)._asdict(),
+        "time": summarise(errors)._asdict(),
     }
     for key in ("engine", "source", "device"):
         groups = summarise_by([run[key] for run in runs], errors)
-        summary[f"by_{key}"] = {name: group._asdict() for name, group in groups.items()}
+        summary[f"by_{key}"] = {name: {"time": group._asdict()} for name, group in groups.items()}
     return {
         "kind": "inference",
         "calibration": calibration,
@@ -65,18 +65,18 @@ def calibration_json(
     notes += notices
     if untimed := sum(run.reason is None and run.error is None for run in priced):
         notes.append(f"{untimed} run(s) left out: they have no measured total.")
-    if after.median_error is None:
+    if after.median is None:
         notes.append("Warning: one run leaves none to check the fit on.")
-    elif after.median_error > (before.median_error or 0):
+    elif after.median > (before.median or 0):
         notes.append(
             "Warning: on runs left out of the fit, this calibration does no better than the presets."
         )
     return {
         "kind": "inference",
         "name": calibration.name,
-        "runs": before.compared,
-        "error_before": before.median_error,
-        "left_out_error": after.median_error,
+        "runs": before.runs,
+        "error_before": before.median,
+        "left_out_error": after.median,
         "engines": fits_to_json(calibration.fits),
         "notes": notes,
     }
@@ -90,9 +90,9 @@ def print_validation(document: Mapping[str, Any]) -> None:
     summary, runs = document["summary"], document["runs"]
     constants = f"the calibration {document['calibration']!r}" if document["calibration"] else "the presets"
     say(f"{summary['runs']:,} inference run(s): {summary['priced']:,} priced with {constants}.")
-    if summary["compared"]:
-        groups = {"all": summary} | {
-            f"{key} {name}": group
+    if summary["time"]["runs"]:
+        groups = {"all": summary["time"]} | {
+            f"{key} {name}": group["time"]
             for key in ("engine", "source")
             for name, group in summary[f"by_{key}"].items()
         }
@@ -102,9 +102,9 @@ def print_validation(document: Mapping[str, Any]) -> None:
             (
                 (
                     name,
-                    g["compared"],
-                    percent(g["median_error"]),
-                    percent(g["p90_error"]),
+                    g["runs"],
+                    percent(g["median"]),
+                    percent(g["p90"]),
                     percent(g["bias"], "+"),
                 )
                 for name, g in groups.items()

@@ -119,7 +119,7 @@ def test_a_row_that_cannot_be_priced_has_a_reason(cli, tmp_path):
         assert run["predicted_total_ms"] is None
         assert cause in run["reason"]
     assert priced["constants_of"] == "generic"
-    assert document["summary"]["median_error"] == pytest.approx(abs(priced["predicted_total_ms"] / 700 - 1))
+    assert document["summary"]["time"]["median"] == pytest.approx(abs(priced["predicted_total_ms"] / 700 - 1))
     assert "'SGLang'" in document["notes"][0]
     assert "not priced: tp 7" in cli("validate", tmp_path / "runs.csv").err
 

@@ -13,10 +13,10 @@ from pipeline.spec.problem import Space
 from pipeline.spec.strategy import Strategy
 
 
-def cubic_search(problem):
+def cubic_search(problem, **pins):
     """The best step time that it finds for a model with one kind of layer."""
     model, best_s = CostModel(problem), inf
-    for layouts in Layouts(model, Space(vpp=(1,))).legal.values():
+    for layouts in Layouts(model, Space(vpp=(1,), **pins)).legal.values():
         costs = model.costs(layouts)
         for row, layout in enumerate(layouts):
             for full in (False, True):

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -78,7 +79,7 @@ def against_tinker(data):
 def growth():
     request = PlanRequest(profile="dense70b", nodes=32, global_batch=1024, memory_limit="76000MiB")
     base = resolve(Store(None), request).problem
-    print("\n| layers | devices | search s | growth | plain DP s | growth |")
+    print("\n| layers | devices | search s | growth | plain DP s, two layouts | growth |")
     first = None
     for more_layers, more_devices in ((1, 1), (10, 1), (1, 10), (10, 10)):
         blocks = tuple(
@@ -89,11 +90,13 @@ def growth():
         job = replace(job, memory_limit_bytes=job.memory_limit_bytes * more_layers)
         problem = replace(base, profile=replace(base.profile, blocks=blocks), job=job)
         ours_s = median(search(problem, Space()).search_seconds for _ in range(REPEATS))
-        plain_s = timed(cubic_search, problem)[1] if more_layers * more_devices < 100 else float("nan")
+        # The whole space would take the plain DP over ten minutes at 800 layers.
+        pins = {"tp": (8,), "sp": (True,), "micro_batch": (1,), "zero": (1,), "pp": (4, 8)}
+        plain_s = timed(partial(cubic_search, **pins), problem)[1]
         first = first or (ours_s, plain_s)
         print(
             f"| {problem.profile.layers} | {job.devices:,} | {ours_s:.3f} | {ours_s / first[0]:.1f} "
-            f"| {plain_s:.1f} | {plain_s / first[1]:.1f} |"
+            f"| {plain_s:.2f} | {plain_s / first[1]:.1f} |"
         )
 
 

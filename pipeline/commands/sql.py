@@ -1,5 +1,6 @@
 """`sql` and `snapshot`."""
 
+import signal
 import sys
 from itertools import islice
 from pathlib import Path
@@ -48,10 +49,16 @@ def sql(
     question = prepare(store, text, named, parse_pairs(parameters, "--param"))
     for note in question.notices:
         notice(note)
-    if as_csv or as_json:
-        _print_document(store, question, as_csv)
-    else:
-        _print_table(store, question)
+    # DuckDB does not look for Ctrl-C while it runs a query on this thread, as with OMP_NUM_THREADS=1.
+    # Nothing is being written, so the signal may simply end the process.
+    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        if as_csv or as_json:
+            _print_document(store, question, as_csv)
+        else:
+            _print_table(store, question)
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def _read_stdin() -> str:

@@ -64,13 +64,14 @@ runpy.run_path({str(STAGEWISE)!r}, run_name="__main__")
     return subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("module", ["pipeline.commands.options", "duckdb", "pipeline.search.search"])
+@pytest.mark.parametrize("module", ["pipeline.commands.plan_options", "duckdb", "pipeline.search.search"])
 def test_ctrl_c_gives_no_traceback(module, interruptible):
     done = interrupted_on_import(module, "search", "--profile", "any")
     assert (done.returncode, done.stderr.strip()) == (130, "")
 
 
-def test_ctrl_c_stops_a_long_query(interruptible):
+def test_ctrl_c_stops_a_long_query_even_on_one_thread(interruptible, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     query = "SELECT sum(hash(a.range * b.range)) FROM range(10000000) a, range(10000000) b"
     process = subprocess.Popen([STAGEWISE, "sql", query], stderr=subprocess.PIPE, text=True)
     try:
@@ -80,4 +81,4 @@ def test_ctrl_c_stops_a_long_query(interruptible):
         _, err = process.communicate(timeout=60)
     finally:
         process.kill()
-    assert (process.returncode, err.strip()) == (130, "")
+    assert (process.returncode, err.strip()) == (-signal.SIGINT, "")

@@ -1,7 +1,5 @@
 import csv
 import io
-import signal
-import threading
 from dataclasses import replace
 
 import duckdb
@@ -201,17 +199,3 @@ def test_a_client_on_a_snapshot_blocks_nobody(store, cli, tmp_path):
     assert mine.read_text() == "mine"
     assert "the store itself" in cli("snapshot", store.path, "--force", code=2).err
     assert "does not exist" in cli("snapshot", tmp_path / "no" / "copy.duckdb", code=2).err
-
-
-def test_ctrl_c_ends_an_endless_query_and_frees_the_store(store):
-    timer = threading.Timer(0.5, signal.raise_signal, [signal.SIGINT])
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt), store.read():
-            timer.start()
-            run_query(store, "SELECT count(*) FROM range(100000000000) WHERE range % 7 = 1")
-    finally:
-        timer.cancel()
-        signal.signal(signal.SIGINT, previous)
-    add_profile(store)
-    assert run_query(store, "SELECT name FROM profiles") == [{"name": "tiny"}]

@@ -4,6 +4,7 @@ Pricing the runs takes a second and the slopes take thirty times that, so the op
 model of the logarithms, and the real predictions only judge its steps.
 """
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -46,7 +47,7 @@ def robust(errors: np.ndarray) -> np.ndarray:
     return np.sign(errors) * np.sqrt(2 * np.log1p(errors**2 / 2))
 
 
-class Fit:
+class Fit(ABC):
     """One set of constants and the runs that show them. `x` holds each one's log distance from its prior."""
 
     def __init__(self, runs: Sequence[MeasuredRun], priors: Mapping[str, Prior]) -> None:
@@ -67,13 +68,13 @@ class Fit:
         self.deviations = np.array([deviation for *_, deviation, _ in free])
         self.applies = np.array([rows for *_, rows in free]).T
 
+    @abstractmethod
     def observe(self, prediction: Prediction, run: MeasuredRun) -> tuple[float, ...]:
         """Positive figures, whose logarithms the loss is about."""
-        raise NotImplementedError
 
+    @abstractmethod
     def loss(self, used: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         """From the used runs' logarithms to residuals."""
-        raise NotImplementedError
 
     def tables(self, x: np.ndarray) -> Tables:
         tables: Tables = {BASE: dict(CENTRES), **NOT_FITTED}

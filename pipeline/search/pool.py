@@ -56,9 +56,12 @@ class Pool:
             for layouts in groups
         ]
 
+    def _groups_of(self, positions: Ints) -> Ints:
+        return np.searchsorted(self._firsts, positions, side="right") - 1
+
     def _batches(self, positions: Ints) -> Iterator[tuple[Ints, Solver]]:
         """Which of `positions` share a group, and a solver for just those."""
-        groups = np.searchsorted(self._firsts, positions, side="right") - 1
+        groups = self._groups_of(positions)
         for group in sorted(set(groups.tolist())):
             which = np.flatnonzero(groups == group)
             yield which, self._solvers[group].take(positions[which] - self._firsts[group])
@@ -88,7 +91,7 @@ class Pool:
 
     def small_and_inexact(self, positions: Ints) -> Iterator[Found]:
         """An even split, not known to fit, for each of these layouts that a local search can cover well."""
-        groups = np.searchsorted(self._firsts, positions, side="right") - 1
+        groups = self._groups_of(positions)
         wanted = np.array(
             [not solver.exact and solver.costs.chunks <= FEW_CHUNKS for solver in self._solvers]
         )

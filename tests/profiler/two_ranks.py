@@ -4,6 +4,7 @@ import gc
 import json
 import runpy
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -34,7 +35,7 @@ def tracked_sizes(workload):
     with tracker:
         before = tracker.get_tracker_snapshot()[CPU]["Total"]
         output = workload.forward(None if leaf is None else leaf.clone())
-        dist.barrier()
+        time.sleep(0.05)  # Gloo's threads hold a collective's tensors for a moment after it returns.
         after = tracker.get_tracker_snapshot()[CPU]["Total"]
     return weight_bytes, after - before - tensor_bytes(output)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import time
 from typing import Any, Iterator
 
 import torch
@@ -13,9 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 from torch.utils.checkpoint import checkpoint
 
-from pipeline.profiler.worker.adapter import tensor_bytes
-from pipeline.profiler.worker.hardware import Hardware
+from pipeline.profiler.worker.adapter import Adapter, tensor_bytes
 from pipeline.profiler.worker.passes import Passes
+
+_RELEASE_S = 0.025
+"""Gloo's threads let go of a collective's tensors after it returns: up to 3 ms later on a busy machine."""
 
 
 def _tensors_in(value: Any) -> list[Any]:
@@ -25,12 +28,21 @@ def _tensors_in(value: Any) -> list[Any]:
 class _StorageCounter(TorchDispatchMode):
     """For CPU and fake tensors, which have no allocator to ask: follows each storage that an op makes."""
 
-    def __init__(self) -> None:
+    def __init__(self, release_s: float) -> None:
         super().__init__()
         self._sizes: dict[Any, int] = {}
         self._peak_bytes = 0
+        self._release_s, self._lent = release_s, False
 
     def live_bytes(self) -> int:
+        """After a collective, it waits until nothing more is freed."""
+        while self._lent:
+            before_bytes = self._held_bytes()
+            time.sleep(self._release_s)
+            self._lent = self._held_bytes() < before_bytes
+        return self._held_bytes()
+
+    def _held_bytes(self) -> int:
         self._sizes = {storage: size for storage, size in self._sizes.items() if not storage.expired()}
         return sum(self._sizes.values())
 
@@ -44,7 +56,8 @@ class _StorageCounter(TorchDispatchMode):
             storage = StorageWeakRef(tensor.untyped_storage())
             if storage not in given:
                 self._sizes[storage] = tensor.untyped_storage().nbytes()
-        self._peak_bytes = max(self._peak_bytes, self.live_bytes())
+        self._lent |= func.namespace == "c10d"
+        self._peak_bytes = max(self._peak_bytes, self._held_bytes())
         return result
 
 
@@ -63,8 +76,10 @@ class _AllocatorCounter:
         return int(self._api.max_memory_allocated() - self._start_bytes)
 
 
-def _counting(hardware: Hardware) -> Any:
-    return contextlib.nullcontext(_AllocatorCounter(hardware.api)) if hardware.api else _StorageCounter()
+def _counting(adapter: Adapter) -> Any:
+    if adapter.hardware.api:
+        return contextlib.nullcontext(_AllocatorCounter(adapter.hardware.api))
+    return _StorageCounter(0.0 if adapter.plan.trace else _RELEASE_S)
 
 
 @contextlib.contextmanager
@@ -84,21 +99,19 @@ def _recomputed(module: Any) -> Iterator[None]:
 
 def _kept_bytes(passes: Passes, counter: Any, loss: Any) -> int:
     """Read the counter once the loss, which is ours, is all that is held beside the saved activations."""
-    hardware = passes.adapter.hardware
-    if not hardware.api and not passes.adapter.plan.trace:
-        hardware.line_up()  # Gloo's threads hold a collective's tensors for a moment after it returns.
     return 0 if passes.frozen else max(0, int(counter.live_bytes()) - tensor_bytes(loss))
 
 
 def measure_sizes(passes: Passes) -> dict[str, int]:
     """Call after a warm-up, when the gradients and the framework's own buffers exist."""
-    workload, hardware = passes.workload, passes.adapter.hardware
+    workload, adapter = passes.workload, passes.adapter
     live: dict[str, int] = {}
     gc.collect()
-    with _counting(hardware) as counter:
+    with _counting(adapter) as counter:
 
         def note(name: str) -> None:
-            live[name] = counter.live_bytes()
+            if name in ("experts", "experts end"):
+                live[name] = counter.live_bytes()
 
         loss = passes.forward(note)
         activation_bytes = _kept_bytes(passes, counter, loss)
@@ -115,7 +128,7 @@ def measure_sizes(passes: Passes) -> dict[str, int]:
         sizes["expert_weight_bytes"] = tensor_bytes(*workload.experts.parameters())
         sizes["expert_activation_bytes"] = min(activation_bytes, live["experts end"] - live["experts"])
     if workload.attention is not None and not passes.frozen:
-        with _counting(hardware) as counter, _recomputed(workload.attention):
+        with _counting(adapter) as counter, _recomputed(workload.attention):
             kept_bytes = _kept_bytes(passes, counter, passes.forward(lambda name: None))
         sizes["selective_bytes"] = max(0, activation_bytes - kept_bytes)
     return sizes

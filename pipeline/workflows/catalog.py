@@ -83,9 +83,16 @@ def device_names() -> list[str]:
     return list(_presets("devices"))
 
 
+def preset_of_driver_name(text: str) -> str | None:
+    """The maker's name must stand in front: a bare H200 may be the user's own device file."""
+    named = re.fullmatch(r"(?i)\s*(?:(?:nvidia|tesla|amd|ascend)[-_\s]*)+(.+)", text)
+    presets = _presets("driver_names").items()
+    return next((preset for preset, names in presets if _match(named[1], names)), None) if named else None
+
+
 def preset_device(text: str) -> Device | None:
-    """A preset only: this never looks at a path."""
-    name = _match(text, device_names())
+    """A preset only, by our name or its driver's: this never looks at a path."""
+    name = _match(text, device_names()) or preset_of_driver_name(text)
     return build_device(name, _presets("devices")[name]) if name else None
 
 

@@ -23,7 +23,7 @@ from pipeline.store.labels import Labels, Outcome
 from pipeline.store.links import save_links
 from pipeline.store.profiles import find_profile, save_profile
 from pipeline.store.store import Store
-from pipeline.workflows.catalog import find_device, find_model
+from pipeline.workflows.catalog import find_device, find_model, preset_of_driver_name
 from pipeline.workflows.runs import ingest_runs
 
 Known = TypeVar("Known")
@@ -174,6 +174,10 @@ def _ready(
         labels = replace(labels, shape=replace(labels.shape, layers=profile.info.layers))
     if several and labels.name:
         labels = replace(labels, name=f"{labels.name}-{info.name}")
+    if preset := preset_of_driver_name(info.device or ""):
+        # Runs, calibrations and filters all go by the preset's name.
+        tags = {"driver_name": str(info.device), **info.tags}
+        profile = replace(profile, info=replace(profile.info, device=preset, tags=tags))
     return _Ready(profile, derive_curves(profile), labels)
 
 

@@ -5,7 +5,8 @@ import csv
 import pytest
 
 from pipeline.spec.units import GIB
-from pipeline.workflows.catalog import find_device
+from pipeline.workflows.catalog import find_device, preset_device
+from tests.ingest.files import native_folder
 
 OWN = """
 memory_gib = 48
@@ -95,3 +96,33 @@ def test_a_bad_device_file_is_refused_with_its_cause(cli, tmp_path, text, words)
 
 def test_a_short_name_is_answered_with_its_variants(cli):
     assert "h100-sxm-80gb, h100-pcie-80gb?" in cli("devices", "H100", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("reported", "preset"),
+    [
+        ("NVIDIA H100 80GB HBM3", "h100-sxm-80gb"),
+        ("NVIDIA H100 PCIe", "h100-pcie-80gb"),
+        ("NVIDIA A100-SXM4-40GB", "a100-sxm-40gb"),
+        ("NVIDIA Tesla V100-SXM2-32GB", "v100-sxm-32gb"),
+        ("NVIDIA-H200", "h200-sxm-141gb"),
+        ("AMD Instinct MI300X", "mi300x-192gb"),
+        ("Ascend910B4", "910b4-32gb"),
+        ("Ascend910B4-1", "910b4-64gb"),
+        ("NVIDIA H100 NVL", None),
+        ("NVIDIA H100 80GB HBM3 MIG 3g.40gb", None),
+        ("Tesla V100-SXM2-16GB", None),
+        ("H200", None),
+    ],
+)
+def test_a_drivers_name_finds_its_preset_and_no_other(reported, preset):
+    device = preset_device(reported)
+    assert (device and device.name) == preset
+
+
+def test_a_profile_from_a_real_device_is_planned_with_its_spec_sheet(cli, tmp_path):
+    cli("ingest", native_folder(tmp_path / "tiny", device="NVIDIA A100-SXM4-80GB"), "--model", "llama3-8b")
+    (stored,) = cli("profiles", "--device", "a100-sxm-80gb", "--json").json
+    assert stored["tags"] == {"driver_name": "NVIDIA A100-SXM4-80GB"}
+    found = cli("search", "--profile", "tiny", "--nodes", 2, "--global-batch", 64, "--json").json
+    assert found["candidates"][0]["mfu"] > 0

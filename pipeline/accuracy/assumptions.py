@@ -52,7 +52,7 @@ def assume_model(widths: Widths, framework: Framework, assumed: Assumed) -> Mode
     usual_vocab = _LLAMA_2_VOCAB if widths.kv_heads in (None, heads) and not mla else _LLAMA_3_VOCAB
     dropout = framework.dropout and not gated
     return Model(
-        name="model",
+        name=f"L{widths.layers}-h{hidden}",
         layers=widths.layers,
         hidden=hidden,
         heads=heads,

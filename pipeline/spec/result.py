@@ -118,3 +118,5 @@ class Search:
     calibration: str | None = None
     name: str | None = None
     tags: Mapping[str, str] | None = None
+    input_notes: tuple[str, ...] = ()
+    """Those of the result's notes that are about its inputs, and so hold for a rerun too."""

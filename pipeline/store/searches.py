@@ -85,6 +85,7 @@ def save_search(store: Store, search: Search) -> None:
         "model_flops_per_step": problem.model_flops_per_step,
         "peak_flops_per_device_s": problem.peak_flops_per_device_s,
         "notes": result.notes,
+        "input_notes": search.input_notes,
         "search_seconds": result.search_seconds,
         "candidates": len(result.candidates),
         "rejections": len(result.rejections),
@@ -129,6 +130,7 @@ def load_search(store: Store, reference: str, rejections: bool = True) -> Search
         space=space_from_record(json.loads(record["space"])),
         result=SearchResult(candidates, rejected, tuple(record["notes"]), record["search_seconds"]),
         options=json.loads(record["options"]),
+        input_notes=tuple(record["input_notes"]),
         **{name: record[name] for name in _AS_THEY_ARE},
     )
 

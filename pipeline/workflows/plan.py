@@ -53,6 +53,7 @@ def plan(store: Store, request: PlanRequest) -> Planned:
         calibration=request.calibration,
         name=request.name,
         tags=dict(request.tags or {}),
+        input_notes=_without_repeats(notes),
     )
     with store.write():
         if resolved.estimate:
@@ -80,7 +81,7 @@ def rerun_search(store: Store, reference: str) -> tuple[Search, Search]:
     """The stored search, and a new one from the very curves, links and constants that it recorded."""
     old = load_search(store, reference, rejections=False)
     result = search(old.problem, old.space)
-    notes = _without_repeats([*old.problem.profile.notes, *result.notes])
+    notes = _without_repeats([*old.input_notes, *result.notes])
     new = replace(
         old,
         search_id=new_search_id(),

@@ -159,6 +159,7 @@ CREATE TABLE raw.searches (
     model_flops_per_step DOUBLE,
     peak_flops_per_device_s DOUBLE,
     notes VARCHAR[] NOT NULL,
+    input_notes VARCHAR[] NOT NULL,
     search_seconds DOUBLE NOT NULL,
     candidates BIGINT NOT NULL,
     rejections BIGINT NOT NULL

@@ -74,6 +74,7 @@ def test_a_search_is_stored_shown_and_run_again_to_the_same_result(cli):
     again = cli("rerun", "mine", "--json").json
     assert again["same_result"] and again["candidates"] == found["candidates"]
     assert again["search_id"] != found["search_id"]
+    assert again["notes"] == found["notes"] and any("less a reserve" in note for note in again["notes"])
 
 
 def test_the_table_fits_100_columns_and_says_that_it_is_an_estimate(cli):

@@ -98,6 +98,7 @@ def make_search(profile_id, profile, step_time_s=1.0, candidates=3, rejections=5
         "result": result,
         "cost_model_version": 1,
         "options": {"nodes": 2, "tp": "1,2"},
+        "input_notes": ("Links between nodes are assumed.",),
     }
     return Search(**defaults | fields)
 

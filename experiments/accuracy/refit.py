@@ -1,8 +1,9 @@
 """Refits the default constants to the public runs, and measures them on runs left out of the fit.
 
-    python experiments/accuracy/refit.py ../shared/data            # from the shipped constants
-    python experiments/accuracy/refit.py ../shared/data --afresh   # from the priors
-    python experiments/accuracy/refit.py ../shared/data --write    # and ship the result
+    python experiments/accuracy/refit.py ../shared/data             # from the shipped constants
+    python experiments/accuracy/refit.py ../shared/data --afresh    # from the priors
+    python experiments/accuracy/refit.py ../shared/data --write     # and ship the result
+    python experiments/accuracy/refit.py ../shared/data --rounds 0  # score the shipped constants as they are
 
 It prints the tables of docs/accuracy.md.
 """
@@ -43,6 +44,8 @@ class Solved:
         centres = [CENTRES[name] if table == BASE else 1.0 for table, name in fit.keys]
         values = [start.get(table, {}).get(name) for table, name in fit.keys]
         self.x = np.log([(value or centre) / centre for value, centre in zip(values, centres, strict=True)])
+        if not rounds:
+            self.slopes = fit.slopes(self.x, taken)
         for _ in range(rounds):
             self.slopes = fit.slopes(self.x, taken)
             self.x, cost = fit.improve(self.x, self.slopes, taken, steps=4)
@@ -114,12 +117,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder that holds runs/training.csv")
     parser.add_argument("--afresh", action="store_true", help="start from the priors")
-    parser.add_argument("--rounds", type=int, help="how often to take the slopes (1, or 6 with --afresh)")
+    parser.add_argument(
+        "--rounds", type=int, help="how often to improve the constants (1, or 6 with --afresh)"
+    )
     parser.add_argument("--write", action="store_true", help=f"write {CONSTANTS_FILE.name}")
     options = parser.parse_args()
     runs, _ = read_runs(options.data / "runs" / "training.csv")
     start = {} if options.afresh else shipped_constants().tables
-    rounds = options.rounds or (6 if options.afresh else 1)
+    rounds = (6 if options.afresh else 1) if options.rounds is None else options.rounds
     fits = TimeFit(runs, NOISY), MemoryFit(runs)
     solved = [Solved(fit, sample(fit.runs), start, rounds) for fit in fits]
     tables = merged(solved, set())

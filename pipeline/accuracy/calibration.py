@@ -19,15 +19,14 @@ _NOISE = 0.03
 """How far a well-predicted run lies from its prediction."""
 _QUARTER_WEIGHT = 3.0
 """A run this many times the noise from the fit keeps a quarter of its weight, and soon after none."""
-_TAIL = 3.0
-"""The degrees of freedom of the overall factor's prior, a Student's t."""
 _ROUNDS = 25
 _NUDGE = 0.05
 
 # Standard deviations of the priors. The factors' are of logarithms; the overheads' are shares of a step.
-_OVERALL = 0.06
-_SEND, _SYNC = 0.4, 0.6
-_BLOCK_OVERHEAD, _STEP_OVERHEAD = 0.03, 0.015
+_OVERALL = 0.02
+"""Narrow, with heavy tails: a cluster is either like those that the defaults know, or anywhere."""
+_FACTORS = {"send": 0.4, "sync": 0.6, "attention": 0.3}
+_BLOCK_OVERHEAD, _STEP_OVERHEAD = 0.06, 0.015
 _ACTIVATIONS = 0.15
 _ACTIVATION_RANGE = (0.8, 3.0)
 """Too little memory costs a crashed job, so the fit may lower the prediction only by a little."""
@@ -80,13 +79,13 @@ class _TimeModel:
     def __init__(self, runs: Sequence[Observation]) -> None:
         self.measured_s = np.array([run.measured.step_time_s for run in runs])
         self.default_s = np.array([run.prediction.step_time_s for run in runs])
-        nudges = {"send": 1 + _NUDGE, "sync": 1 + _NUDGE, "block_overhead_s": 1e-6}
+        nudges = dict.fromkeys(_FACTORS, 1 + _NUDGE) | {"block_overhead_s": 1e-6}
         moved_s = [
             [_repriced(run.prediction, Corrections(**{name: value})).step_time_s for run in runs]
             for name, value in nudges.items()
         ]
-        send, sync, block = np.array(moved_s) / self.default_s - 1
-        self.factor_shares = np.stack([send, sync], axis=1) / _NUDGE
+        *factors, block = np.array(moved_s) / self.default_s - 1
+        self.factor_shares = np.stack(factors, axis=1) / _NUDGE
         self.overhead_shares_per_s = np.stack([block / 1e-6, 1 / self.default_s], axis=1)
 
     def fit(self, used: np.ndarray) -> tuple[Corrections, Floats]:
@@ -97,17 +96,19 @@ class _TimeModel:
         overhead_shares = per_s * units_s
 
         def model(z: Floats) -> tuple[Floats, Floats]:
-            factors = np.exp(z[1:3])
-            ratio = np.maximum(1 + factor_shares @ (factors - 1) + overhead_shares @ z[3:], 0.1)
+            factors = np.exp(z[1:-2])
+            ratio = np.maximum(1 + factor_shares @ (factors - 1) + overhead_shares @ z[-2:], 0.1)
             slopes = np.column_stack([ratio, factor_shares * factors, overhead_shares]) / ratio[:, None]
             return z[0] + np.log(ratio), slopes
 
         wanted = np.log(self.measured_s / self.default_s)[used]
-        deviations = np.array([_OVERALL, _SEND, _SYNC, _BLOCK_OVERHEAD, _STEP_OVERHEAD])
+        deviations = np.array([_OVERALL, *_FACTORS.values(), _BLOCK_OVERHEAD, _STEP_OVERHEAD])
         z, weights = _most_probable(model, wanted, deviations, float(np.median(wanted)))
-        overall, send, sync = np.exp(z[0] + np.array([0, z[1], z[2]])).tolist()
-        block_s, step_s = (overall * z[3:] * units_s).tolist()
-        return Corrections(overall, send, sync, block_s, step_s), weights
+        overall, send, sync, attention = np.exp(z[:-2]).tolist()
+        block_s, step_s = (overall * z[-2:] * units_s).tolist()
+        return Corrections(
+            overall, overall * send, overall * sync, block_s, step_s, attention=attention
+        ), weights
 
 
 def _fit_activations(observations: Sequence[Observation]) -> float:
@@ -153,7 +154,7 @@ def _most_probable(
         noise = max(_NOISE, 1.5 * float(np.median(np.abs(misses))))
         weights = 1 / (1 + (misses / noise / _QUARTER_WEIGHT) ** 2) ** 2
         pulls = 1 / deviations**2
-        pulls[0] /= 1 + (z[0] / deviations[0]) ** 2 / _TAIL
+        pulls[0] /= 1 + (z[0] / deviations[0]) ** 2
         weighted = slopes.T * weights / noise**2
         step = np.linalg.solve(weighted @ slopes + np.diag(pulls), weighted @ misses - pulls * z)
         z = (z + step.clip(-0.5, 0.5)).clip(-limits, limits)

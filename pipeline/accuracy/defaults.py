@@ -120,6 +120,7 @@ def corrected(runtime: Runtime, by: Corrections) -> Runtime:
     return replace(
         runtime,
         compute_scale=runtime.compute_scale * by.compute,
+        attention_scale=runtime.attention_scale * by.attention,
         block_overhead_s=runtime.block_overhead_s + by.block_overhead_s,
         send_scale=runtime.send_scale * by.send,
         sync_scale=runtime.sync_scale * by.sync,

@@ -235,6 +235,7 @@ def print_calibration(result: CalibrationResult) -> None:
     say(f"Median error in step time: {calibration.error_before:.1%} with the defaults{after}.\n")
     rows = [
         ("compute", f"x {by.compute:.3f}"),
+        ("attention, beyond that", f"x {by.attention:.3f}"),
         ("sends between stages", f"x {by.send:.3f}"),
         ("gradient and parameter traffic", f"x {by.sync:.3f}"),
         ("each block's two passes", f"{by.block_overhead_s * 1e3:+.3f} ms"),

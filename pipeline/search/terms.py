@@ -133,13 +133,17 @@ def _add_compute(
     both_us = blocks.forward_us + blocks.backward_us
     change_us = _extra_routed(problem, layouts) * _given(blocks.expert_us)
     change_us -= layouts.overlap * _given(blocks.overlap_us)
-    runtime = problem.runtime
+    runtime, attention_us = problem.runtime, _given(blocks.selective_us)
+    # Attention is timed in the forward pass only; it is taken to have the same share of the backward one.
+    change_us += (runtime.attention_scale - 1) * both_us * attention_us / np.maximum(blocks.forward_us, 1e-12)
     scale = 1e-6 * runtime.compute_scale * (1 + runtime.straggling * log2(problem.job.nodes))
     stretch = scale + (scale * change_us + runtime.block_overhead_s) / np.maximum(both_us, 1e-12)
     stretch = np.maximum(stretch, scale * _LEAST_STRETCH)
     figures[..., Figure.FORWARD_S] = blocks.forward_us * stretch
     figures[..., Figure.BACKWARD_S] = blocks.backward_us * stretch * trained
-    figures[..., Figure.SELECTIVE_S] = _given(blocks.selective_us) * scale * layouts.selective * trained
+    figures[..., Figure.SELECTIVE_S] = (
+        attention_us * runtime.attention_scale * scale * layouts.selective * trained
+    )
 
 
 def _add_activations(

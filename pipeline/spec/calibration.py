@@ -19,6 +19,8 @@ class Corrections(NamedTuple):
     """Added to each step."""
     activations: float = 1.0
     """Multiplies saved activations and workspace."""
+    attention: float = 1.0
+    """Multiplies the time of the attention kernel, on top of `compute`."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ class Runtime:
 
     compute_scale: float = 1.0
     """Multiplies every block's time."""
+    attention_scale: float = 1.0
+    """Multiplies the attention kernel's part of it further, where the profile tells that part."""
     straggling: float = 0.0
     """The share by which blocks slow down with each doubling of the nodes, as all wait for the slowest."""
     replica_wait: float = 0.0

@@ -2,6 +2,7 @@
 
 import pytest
 
+from pipeline.accuracy.defaults import shipped_constants
 from tests.accuracy.tables import write_runs
 
 LAYOUTS = [
@@ -64,6 +65,19 @@ def test_a_slow_network_is_put_down_to_the_network(predict, calibrate):
     assert by["sync"] > 1.5
     assert by["compute"] == pytest.approx(1, abs=0.05)
     assert predict(LAYOUTS, "--calibration", "ours") == pytest.approx(truth, rel=0.06)
+
+
+def test_a_slow_attention_kernel_is_put_down_to_attention(cli, predict, tmp_path, monkeypatch):
+    rows = [row | {"seq_len": length} for row in LAYOUTS[:2] for length in (4096, 8192, 16384, 65536)]
+    with monkeypatch.context() as patch:
+        base = shipped_constants().tables["base"]
+        patch.setitem(base, "attention", base["attention"] / 2)
+        truth = predict(rows)
+    measured = [row | {"step_time_s": time} for row, time in zip(rows, truth, strict=True)]
+    by = cli("calibrate", write_runs(tmp_path / "ours.csv", measured), "--name", "ours", "--json").json
+    assert by["corrections"]["attention"] == pytest.approx(2, rel=0.15)
+    assert by["corrections"]["compute"] == pytest.approx(1, abs=0.05)
+    assert by["leave_one_out_error"] < by["error_before"] / 2
 
 
 def test_memory_is_calibrated_too(predict, calibrate):

@@ -62,8 +62,9 @@ def export(candidate: str, **options: Unpack[keywords.ExportOptions]) -> Documen
     from pipeline.workflows.export_document import deliver_export
 
     given = read_options(options, keywords.ExportOptions)
-    store, output = _store(given), given.pop("output", None)
-    return _as_printed(deliver_export(export_candidate(store, candidate, **given), output, as_json=True))
+    store, output, force = _store(given), given.pop("output", None), given.pop("force", False)
+    made = export_candidate(store, candidate, **given)
+    return _as_printed(deliver_export(made, output, as_json=True, force=force))
 
 
 def estimate(**options: Unpack[keywords.EstimateOptions]) -> Document:

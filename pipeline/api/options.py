@@ -95,6 +95,7 @@ class ShowOptions(_Home, total=False):
 class ExportOptions(_Home, total=False):
     script: File
     output: File
+    force: bool
     variables: Pairs
     target: str
 

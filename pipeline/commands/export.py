@@ -25,6 +25,7 @@ def export(
             help="The file to write. With --script, by default a new one beside it.",
         ),
     ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file that --output names.")] = False,
     variables: options.SetVariables = None,
     target: Annotated[
         str | None,
@@ -44,7 +45,7 @@ def export(
     from pipeline.workflows.export_document import deliver_export
 
     result = export_candidate(Store(home), reference, script, options.parse_pairs(variables, "--set"), target)
-    document = deliver_export(result, output, as_json)
+    document = deliver_export(result, output, as_json, force)
     candidate, output, diff = result.candidate, document["output"], document["diff"]
     print_heading(f"{short_id(result.search_id)}:{candidate.rank}", result.problem, candidate.strategy)
     if as_json:

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import get_args
@@ -48,6 +49,13 @@ def read_folder(folder: Path) -> Profile:
 
 def read_links(path: Path) -> tuple[LinkSample, ...]:
     return tuple(_link(row) for row in read_table(path, _LINK_COLUMNS, may_be_empty=True))
+
+
+def check_replaceable(folder: Path) -> None:
+    """An estimate may replace an estimate, but measurements cannot be made again from nothing."""
+    files = files_in(folder) if os.path.isdir(folder) else {}  # noqa: PTH112
+    if INFO in files and read_info(files[INFO]).source != "estimated":
+        raise InputError(f"{folder} holds a profile that is no estimate. Name another folder with -o.")
 
 
 def write_folder(profile: Profile, folder: Path) -> None:

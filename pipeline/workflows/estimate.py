@@ -88,8 +88,9 @@ def run_estimate(
         saved = save_profile(store, profile, curves, labels)
         profile = replace(profile, info=find_profile(store, saved.profile_id).info)
         if request.output is not None:
-            from pipeline.ingest.native import write_folder
+            from pipeline.ingest.native import check_replaceable, write_folder
 
+            check_replaceable(request.output)
             write_folder(replace(profile, info=replace(info, name=profile.info.name)), request.output)
     return saved, profile
 

@@ -8,7 +8,7 @@ from pipeline.report.plan_json import candidate_json, job_json
 from pipeline.workflows.export import Export, default_script_path, save_export
 
 
-def deliver_export(export: Export, output: Path | None, as_json: bool) -> dict[str, Any]:
+def deliver_export(export: Export, output: Path | None, as_json: bool, force: bool = False) -> dict[str, Any]:
     """A rewritten script is always written; flags only to an `output`, as JSON if asked or so named."""
     script = export.original
     output = output or (default_script_path(export, script) if script else None)
@@ -25,7 +25,6 @@ def deliver_export(export: Export, output: Path | None, as_json: bool) -> dict[s
     }
     if output:
         saves_json = not script and (as_json or output.suffix == ".json")
-        save_export(
-            export, output, json.dumps(document, indent=2, default=str) + "\n" if saves_json else None
-        )
+        text = json.dumps(document, indent=2, default=str) + "\n" if saves_json else None
+        save_export(export, output, text, force)
     return document

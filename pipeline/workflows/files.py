@@ -28,7 +28,19 @@ def write_whole(path: Path, data: bytes, executable: bool = False, mode_of: Path
         raise StagewiseError(f"Cannot write {path}: {error.strerror}. Name another file with -o.") from None
 
 
+def would_lose(path: Path, harmless: bytes) -> bool:
+    """Whether a file is there, with other contents than none or `harmless`."""
+    try:
+        size_bytes = path.stat().st_size if path.is_file() else 0
+        return size_bytes > 0 and (size_bytes != len(harmless) or path.read_bytes() != harmless)
+    except OSError:
+        return False  # Writing will fail too, and say why.
+
+
 def write_page(path: Path, html: str) -> None:
+    """It replaces an earlier page, but no other kind of file."""
+    if path.suffix.lower() not in (".html", ".htm") and would_lose(path, b""):
+        raise InputError(f"{path} exists and is not named as a web page. Name a .html file with -o.")
     write_whole(path, html.encode("utf-8", "replace"))
 
 

@@ -187,10 +187,9 @@ def _kernels(setup: RunSetup, device: Device, dtype: str, framework: Framework, 
     if cp_type not in ("ring", "all_to_all"):
         raise InputError(f"cp_type {cp_type!r} is not modelled. Use ring or all_to_all.")
     fused = assumed.fill("fused_cross_entropy", setup.fused_cross_entropy, usual.fused_cross_entropy)
-    compiled = fused and setup.cross_entropy_fusion_impl == "native"
-    return usual._replace(
+    kernels = usual._replace(
         attention="flash" if flash else "unfused",
-        fused_cross_entropy=fused and not compiled,
-        compiled_loss=compiled,
+        fused_cross_entropy=False,
         cp_type="ring" if cp_type == "ring" else "all_to_all",
     )
+    return kernels.with_fused_loss(setup.cross_entropy_fusion_impl) if fused else kernels

@@ -66,8 +66,10 @@ def validate(
         if plot:
             write_page(plot, inference_validation_html(document))
         (print_json if as_json else inference_accuracy.print_validation)(document)
+        priced = document["summary"]["priced"] > 0
     else:
         validation = validate_runs(store, request, calibration)
+        priced = any(one.prediction for one in validation.scored)
         if plot:
             write_page(plot, validation_html(validation))
         if as_json:
@@ -77,6 +79,8 @@ def validate(
             accuracy.print_validation(validation)
     if plot:
         notice(f"Wrote {plot}.")
+    if not priced:
+        raise typer.Exit(1)
 
 
 def calibrate(

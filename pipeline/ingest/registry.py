@@ -12,7 +12,7 @@ from pipeline.ingest.megatron.log_scan import has_log_marks
 from pipeline.ingest.reader import Hints, Reader, files_in
 from pipeline.ingest.runs_csv import looks_like_runs, read_runs
 from pipeline.ingest.table import find_header
-from pipeline.ingest.text import HEAD_BYTES, read_head
+from pipeline.ingest.text import HEAD_BYTES, open_bytes, read_head
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_LOG_BYTES, check_limit
 from pipeline.spec.units import MIB
@@ -55,6 +55,8 @@ READERS = (
 )
 """The first that recognises a file reads it."""
 
+_ZIP_HEAD_BYTES = 256
+_SCRIPT_SUFFIXES = (".sh", ".sbatch", ".slurm")
 _FORMATS = (
     "Stagewise reads native, Tinker and Aceso profile folders, the output of nccl-tests, rccl-tests and "
     "hccl_test, Megatron training logs, and CSV files of measured runs (see docs/formats.md)."
@@ -83,6 +85,8 @@ def _of_file(file: Path) -> Source | None:
 
 
 def _of_named_file(file: Path) -> Source:
+    if _is_bundle(file):
+        raise InputError(f"{file} is a Stagewise bundle. Use stagewise bundle import.")
     head = read_head(file)
     check_limit(str(file), file.stat().st_size, MAX_LOG_BYTES, "bytes")
     if source := _of_file(file):
@@ -94,7 +98,15 @@ def _of_named_file(file: Path) -> Source:
         source for source in _in_files(list(files_in(file.parent).values()))[0] if _owns(source, file)
     }:
         return min(owners, key=lambda source: source.path)
-    raise InputError(f"{file} is in no known format. {_FORMATS}")
+    hint = " A launch script goes to search or simulate, as --script." * (file.suffix in _SCRIPT_SUFFIXES)
+    raise InputError(f"{file} is in no known format.{hint} {_FORMATS}")
+
+
+def _is_bundle(file: Path) -> bool:
+    """A zip names its first file in plain text, and a bundle's first is its manifest."""
+    with open_bytes(file, MAX_LOG_BYTES) as stream:
+        head = stream.read(_ZIP_HEAD_BYTES)
+    return head.startswith(b"PK") and b"bundle.json" in head
 
 
 def _owns(source: Source, file: Path) -> bool:

@@ -61,6 +61,8 @@ class ScriptJob:
     devices_per_node: int | None
     dtype: str
     attention: str
+    loss_fusion: str | None
+    """The implementation of the fused cross-entropy, te or native, if it is on."""
     target: Target | None
     """MindSpeed's newest version, if the script is in its dialect: a script does not state a version."""
     strategy: Strategy | None
@@ -111,6 +113,11 @@ def describe_job(script: Script, presets: Callable[[], Iterable[Model]]) -> Scri
         devices_per_node=per_node,
         dtype=read_dtype(args),
         attention=read_attention(args),
+        loss_fusion=(
+            args.values.get("cross_entropy_fusion_impl", "native")
+            if args.is_on("cross_entropy_loss_fusion")
+            else None
+        ),
         target=parse_target("mindspeed") if mindspeed else None,
         strategy=attempt("strategy", lambda: _strategy(script, args, (nodes or 0) * (per_node or 0))),
         entry=script.command.entry.string.rpartition("/")[2].replace(HOLE, ""),

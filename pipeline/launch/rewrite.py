@@ -1,5 +1,6 @@
 """Rewrites a launch script for a plan. An edit is kept only if the script then reads as it should."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
@@ -19,6 +20,11 @@ from pipeline.spec.strategy import Strategy
 
 _MOST_CHARACTERS_READ = 20_000_000
 _ANCHORS = ("pipeline_model_parallel_size", "tensor_model_parallel_size", "micro_batch_size", "num_layers")
+_SLURM_FALLBACKS = {
+    "nodes": r"\$\{SLURM_(?:NNODES|JOB_NUM_NODES):?[-=]",
+    "devices_per_node": r"\$\{SLURM_GPUS_(?:PER|ON)_NODE:?[-=]",
+    "devices": r"\$\{SLURM_N(?:TASKS|PROCS):?[-=]",
+}
 
 
 @dataclass(frozen=True)
@@ -151,9 +157,16 @@ class _Editor:
                 reaches = _shows(view, [number])
                 if not self._replace(flag, size.value, str(number), reaches):
                     raise self._refusal(f"set {flag} to {number}", size.option.flag)
+                self._follow_outside_slurm(size.quantity, size.number, number)
             self._settled.append(view)
         self._settled[1:] = [lambda command: {(size.quantity, size.number) for size in command.sizes}]
         self._state_nodes(wanted["nodes"])
+
+    def _follow_outside_slurm(self, quantity: str, old: int | None, new: int) -> None:
+        """The 8 of ${SLURM_NNODES:-8} is what runs without Slurm. A fallback for another size is left."""
+        pattern = rf"""{_SLURM_FALLBACKS[quantity]}["']?({old})["']?\}}"""
+        for match in reversed(list(re.finditer(pattern, self.script.code))):
+            self._try([edits.Edit(*match.span(1), str(new))], lambda command: True)
 
     def _state_nodes(self, nodes: int) -> None:
         """torchrun takes one node unless it is told otherwise."""

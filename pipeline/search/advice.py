@@ -96,8 +96,13 @@ def _on_routing(model: CostModel, layouts: Sequence[Layout]) -> Iterator[str]:
             yield "Routing is taken as even. --imbalance gives the busiest rank's tokens over the mean."
     elif all(layout.ep == 1 for layout in layouts):
         yield "--imbalance changes nothing at ep 1, where every rank keeps its own tokens."
-    elif all(point.cost.expert_us is None for point in problem.curves.blocks if point.cost):
-        yield "The profile does not time the experts apart, so --imbalance scales whole MoE layers."
+    else:
+        imbalance = problem.job.imbalance
+        yield f"The busiest expert rank is taken to get {imbalance:g} times the mean of the tokens."
+        if any(1 < layout.ep < imbalance for layout in layouts):
+            yield "Warning: --imbalance counts as ep where it is above it. For 30% more, write 1.3."
+        if all(point.cost.expert_us is None for point in problem.curves.blocks if point.cost):
+            yield "The profile does not time the experts apart, so --imbalance scales whole MoE layers."
 
 
 def _on_lengths(model: CostModel) -> Iterator[str]:

@@ -140,9 +140,9 @@ class CostModel:
 
     def _evidence(self, layout: Layout) -> Evidence:
         point = self.point_of(layout)
-        return Evidence(
-            point.label, *self.traffic.evidence(layout, self.groups(layout, point), point.send_bytes)
-        )
+        link_label, notes = self.traffic.evidence(layout, self.groups(layout, point), point.send_bytes)
+        # With one stage and one replica, all the traffic lies inside the blocks' times.
+        return Evidence(point.label, link_label or point.label, notes)
 
     def costs(self, layouts: Sequence[Layout]) -> LayoutCosts:
         """The layouts must share pp and vpp."""

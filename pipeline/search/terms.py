@@ -123,8 +123,8 @@ def _given(values: Floats) -> Floats:
 
 
 def _extra_routed(problem: Problem, layouts: Layouts) -> Floats:
-    """Uneven routing loads the busiest rank, and all wait for it. At ep 1 every rank keeps its own tokens."""
-    return np.asarray((problem.job.imbalance - 1.0) * (layouts.ep > 1))
+    """Uneven routing loads the busiest rank, with at most its group's tokens, and all wait for it."""
+    return np.asarray(np.minimum(problem.job.imbalance, layouts.ep) - 1.0)
 
 
 def _add_compute(

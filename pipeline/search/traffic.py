@@ -67,11 +67,13 @@ class Traffic:
 
     def evidence(
         self, layout: Layout, groups: tuple[Group, ...], send_bytes: float
-    ) -> tuple[Label, list[str]]:
-        """The weakest label among the links that a layout uses, and what was assumed for them."""
+    ) -> tuple[Label | None, list[str]]:
+        """The weakest label among the links that a layout uses, if any, and what was assumed for them."""
         ops = _COLLECTIVES[1:] if layout.zero else _COLLECTIVES[:1]
-        readings = [self._read(op, *group) for group in groups for op in ops] + self._tied_reading(layout.pp)
+        readings = [
+            self._read(op, *group) for group in groups if group.ranks > 1 for op in ops
+        ] + self._tied_reading(layout.pp)
         for crosses in sorted(set(self.crossings(layout.pp, layout.vpp))):
             readings.append(self._read("send_recv", 2, 1 + crosses, send_bytes))
-        label = weakest("measured", *{reading.label for reading in readings})
+        label = weakest(*{reading.label for reading in readings}) if readings else None
         return label, [reading.note for reading in readings if reading.note]

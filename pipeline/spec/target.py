@@ -43,7 +43,10 @@ def parse_target(text: str) -> Target:
     name, version = match.groups()
     if name == "megatron":
         if version and not re.fullmatch(r"0\.\d{1,3}(\D.*)?", version):
-            raise InputError(f"{version!r} is not a Megatron core version. Write it as megatron@0.15.")
+            raise InputError(
+                f"{version!r} is not a Megatron core version. The targets are megatron[@CORE_VERSION], "
+                "as megatron@0.15, and mindspeed[@VERSION]."
+            )
         return Target("megatron", version or CURRENT_MEGATRON)
     if version and version not in MINDSPEED_CORES:
         raise InputError(f"Unknown MindSpeed version {version!r}. Known: {', '.join(MINDSPEED_CORES)}.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from pipeline.accuracy.calibration import Observation, fit_corrections
+from pipeline.accuracy.calibration import Observation, check_unit, fit_corrections
 from pipeline.accuracy.scoring import CalibrationResult, Validation
 from pipeline.ingest.inference_runs import looks_like_inference_runs
 from pipeline.ingest.megatron.log import read_log
@@ -91,7 +91,9 @@ def calibrate_runs(store: Store, request: RunsRequest, name: str) -> Calibration
     timed = [(stored, prediction) for stored, prediction in priced if stored.run.measured.step_time_s]
     if not timed:
         reason = next((f" The first that cannot be priced: {one.reason}" for one in scored if one.reason), "")
-        raise InputError(f"No run has both a step_time_s and a setup that can be priced.{reason}")
+        message = f"No run has both a step_time_s and a setup that can be priced.{reason}"
+        raise InputError(" ".join([message, *notices]))
+    check_unit([1 / (1 + one.time_error) for one in scored if one.time_error is not None], "step_time_s")
     fitted = fit_corrections([Observation(prediction, stored.run.measured) for stored, prediction in priced])
     pairs = [(stored, stored.run.setup, prediction.case.problem.profile) for stored, prediction in timed]
     calibration = Calibration(

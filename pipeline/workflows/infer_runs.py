@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from pipeline.accuracy.calibration import check_unit
 from pipeline.accuracy.inference_engines import choose_engine, engine_key, engine_notes, engine_presets
 from pipeline.accuracy.inference_errors import PricedRun
 from pipeline.accuracy.inference_fit import Observation, fit_with_evidence
@@ -75,7 +76,9 @@ def calibrate_inference(store: Store, path: Path | None, name: str) -> dict[str,
     usable = observations(priced)
     if not usable:
         reason = next((f" The first that cannot be priced: {run.reason}" for run in priced if run.reason), "")
-        raise InputError(f"No run has both a total_ms and a setup that can be priced.{reason}")
+        message = f"No run has both a total_ms and a setup that can be priced.{reason}"
+        raise InputError(" ".join([message, *notices]))
+    check_unit([1 / (1 + run.error) for run in priced if run.error is not None], "total_ms")
     fits, left_out = fit_with_evidence(usable, {key: fit.constants for key, fit in engine_presets().items()})
     calibration = InferenceCalibration(name, fits)
     save_inference_calibration(store, calibration)

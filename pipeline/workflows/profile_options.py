@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from pipeline.launch.job import ScriptJob
 
 _TINKER_VERSION = "1.1"
+_MINDSPEED, _MEGATRON = re.compile(r"mindspeed|modellink"), re.compile(r"megatron([-_ ](core|lm))?|mcore")
 _ESTIMATE_ONLY = ("dtype", "attention", "fused_cross_entropy")
 
 
@@ -89,17 +90,17 @@ def known_device(info: ProfileInfo, home: Path) -> Device | None:
         return None
 
 
+def is_target(framework: str) -> bool:
+    return bool(_MINDSPEED.search(framework.lower()) or _MEGATRON.fullmatch(framework.lower()))
+
+
 def target_of(info: ProfileInfo, notes: list[str]) -> Target | None:
     framework, version = (info.framework or "").lower(), info.framework_version or ""
-    if re.search(r"mindspeed|modellink", framework):
+    if _MINDSPEED.search(framework):
         if version not in MINDSPEED_CORES:
             notes.append(
                 f"The profile's MindSpeed version is unknown: {_TINKER_VERSION} is assumed; see --target."
             )
         return Target("mindspeed", version if version in MINDSPEED_CORES else _TINKER_VERSION)
     core = re.fullmatch(r"(?:core[_ -]?)?[rv]?(0\.\d{1,3}(\D.*)?)", version.lower())
-    return (
-        Target("megatron", core[1])
-        if core and re.fullmatch(r"megatron([-_ ](core|lm))?|mcore", framework)
-        else None
-    )
+    return Target("megatron", core[1]) if core and _MEGATRON.fullmatch(framework) else None

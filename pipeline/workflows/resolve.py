@@ -27,6 +27,7 @@ from pipeline.workflows import network
 from pipeline.workflows.catalog import find_device, find_model, images_from_options
 from pipeline.workflows.profile_options import (
     check_kernels,
+    is_target,
     known_device,
     profiled_images,
     target_of,
@@ -100,7 +101,7 @@ def _read_script(request: PlanRequest) -> "ScriptJob | None":
         return None
     from pipeline.workflows.script import read_script
 
-    return read_script(Path(request.script), request.variables)
+    return read_script(Path(request.script), request.variables, needs_model=request.model is None)
 
 
 def _required(name: str, value: T | None, script: "ScriptJob | None", example: str) -> T:
@@ -201,6 +202,11 @@ def _stored(store: Store, request: PlanRequest, script: "ScriptJob | None") -> _
     target = (
         target_of(info, [] if request.target else notes) or (script.target if script else None) or Target()
     )
+    if info.framework and not request.target and not is_target(info.framework):
+        notes.append(
+            f"The profile's framework, {info.framework}, is no launch target, so the rules and flags are "
+            f"those of {target}. Pin the axes that yours lacks, as with --zero 0,1."
+        )
     job = _job(request, script, per_node, min(lengths, default=None), target)
     links = network.with_cluster(curves.links, measured, elsewhere=cluster != info.cluster)
     links = network.with_spec_sheet(links, device, default_efficiency(device) if device else None, job)

@@ -9,10 +9,12 @@ from pipeline.spec.model import Model
 from pipeline.workflows.catalog import model_names, preset_model
 
 
-def read_script(path: Path, variables: Mapping[str, str] | None = None) -> ScriptJob:
+def read_script(
+    path: Path, variables: Mapping[str, str] | None = None, needs_model: bool = True
+) -> ScriptJob:
     """`variables` are the values that the script takes from outside; '1' is its first argument."""
     code, _ = load_code(path)
-    return describe_job(parse_script(code, str(path), variables or {}), _presets)
+    return describe_job(parse_script(code, str(path), variables or {}), _presets if needs_model else tuple)
 
 
 def _presets() -> Iterable[Model]:

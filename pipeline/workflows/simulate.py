@@ -105,7 +105,9 @@ def spelled_strategy(
         selective=old.selective if request.recompute is None else request.recompute_mode == "selective",
         overlap=old.overlap if request.overlap is None else request.overlap,
     )
-    if not split and base and len(base.layers_per_chunk) == pp * vpp:
+    if base and (had := sum(base.layers_per_chunk)) != model.chain.layers:
+        notes.append(f"--model has {model.chain.layers} layers and the script {had}: its split is not kept.")
+    elif not split and base and len(base.layers_per_chunk) == pp * vpp:
         split = base.layers_per_chunk
     split = _split(split, layout, model.chain.layers, notes)
     return Strategy(layout, split, _counts(request, Strategy(layout, split, ()), base))

@@ -37,6 +37,8 @@ def estimate_for(
     kernels = kernels._replace(attention=choose_kernels(device, dtype, attention).attention)
     if request.fused_cross_entropy is not None:
         kernels = kernels._replace(fused_cross_entropy=request.fused_cross_entropy)
+    elif script and script.loss_fusion:
+        kernels = kernels.with_fused_loss(script.loss_fusion)
     pins = {axis: request.sizes(axis) for axis in ("tp", "cp", "ep", "etp")}
     # Sequence parallelism does nothing at tp 1, so asking for it does not rule tp 1 out.
     sp = () if request.sp is None else (False, True) if request.sp else (False,)

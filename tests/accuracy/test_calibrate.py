@@ -106,3 +106,11 @@ def test_bad_requests_are_refused(cli, tmp_path):
     untimed = write_runs(tmp_path / "untimed.csv", [{}])
     assert "step_time_s" in cli("calibrate", untimed, "--name", "x", code=2).err
     assert "No calibration" in cli("validate", untimed, "--calibration", "x", code=2).err
+
+
+@pytest.mark.parametrize("factor", [1e3, 1e-3])
+def test_times_in_another_unit_are_refused(cli, predict, tmp_path, factor):
+    rows = [row | {"step_time_s": factor * time} for row, time in zip(LAYOUTS, predict(LAYOUTS), strict=True)]
+    path = write_runs(tmp_path / "ours.csv", rows)
+    assert "in the unit" in cli("calibrate", path, "--name", "x", code=2).err
+    assert "No calibration" in cli("validate", path, "--calibration", "x", code=2).err

@@ -114,3 +114,49 @@ def test_a_per_stage_plan_is_exported_as_a_launcher(cli, script, tmp_path):
     at = words.index("train.py")
     assert words[at - 2 : at] == [str(tmp_path / "stagewise_per_stage.py"), best["recompute"]]
     assert (tmp_path / "stagewise_per_stage.py").is_file()
+
+
+@pytest.mark.parametrize("command", ["export", "report"])
+def test_a_script_named_as_the_output_by_mistake_is_kept(cli, script, command):
+    before = script.read_bytes()
+    assert "exists" in cli(command, "last", "-o", script, code=2).err
+    assert script.read_bytes() == before
+
+
+def test_another_file_is_replaced_only_by_force(cli, script, tmp_path):
+    other = tmp_path / "other.sh"
+    other.write_text("mine")
+    arguments = ("export", "last", "--script", script, "-o", other)
+    assert "--force" in cli(*arguments, code=2).err and other.read_text() == "mine"
+    cli(*arguments, "--force")
+    assert "--nnodes=4" in run_bash(other, tmp_path)[0]
+    cli(*arguments)
+    cli("export", "last", "--script", script, "-o", script, "--force", code=2)
+
+
+@pytest.mark.parametrize(("fallback", "after"), [(2, 4), (1, 1)])
+def test_the_node_count_outside_slurm_follows_if_it_was_the_jobs(cli, script, tmp_path, fallback, after):
+    lines = f"#SBATCH --nodes=2\nNUM_NODES=${{SLURM_NNODES:-{fallback}}}"
+    script.write_text(script.read_text().replace(': "${NUM_NODES:=2}"', lines))
+    cli("export", "last", "--script", script, "-o", new := tmp_path / "new.sh")
+    assert "#SBATCH --nodes=4" in new.read_text()
+    assert f"--nnodes={after}" in run_bash(new, tmp_path)[0]
+
+
+def test_a_scripts_fused_loss_is_priced(cli, script):
+    def memory(*options):
+        job = ("--script", script, "--device", "h100-sxm-80gb", "--pp", 1, "--json")
+        return cli("simulate", *job, *options).json["peak_memory_bytes"]
+
+    plain, fused = memory(), memory("--fused-cross-entropy")
+    flags = "--cross-entropy-loss-fusion --cross-entropy-fusion-impl te --num-layers"
+    script.write_text(script.read_text().replace("--num-layers ", flags + " "))
+    assert memory() == fused < plain == memory("--no-fused-cross-entropy")
+
+
+def test_another_model_beside_a_script_takes_its_plan_but_not_its_split(cli, script):
+    found = cli(
+        "simulate", "--script", script, "--device", "h100-sxm-80gb", "--model", "llama3-70b", "--json"
+    )
+    assert sum(found.json["layers_per_stage"]) == 80
+    assert any("--model has 80 layers" in note for note in found.json["notes"])

@@ -18,7 +18,7 @@ from pipeline.workflows.infer_runs import observations, price_runs
 
 def _row(name: str, known: Errors, unknown: Errors) -> str:
     cells = (f"{errors.median:.1%} / {errors.p90:.1%}" for errors in (known, unknown))
-    return f"| {name} | {known.compared} | {' | '.join(cells)} |"
+    return f"| {name} | {known.runs} | {' | '.join(cells)} |"
 
 
 def main() -> None:

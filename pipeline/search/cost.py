@@ -18,7 +18,6 @@ from pipeline.spec.strategy import Strategy
 def price(problem: Problem, strategy: Strategy) -> Candidate:
     """Time and memory of a strategy, whether or not it fits or any framework would launch it."""
     model = CostModel(problem)
-    model.point_of(strategy.layout)  # So that a refusal names this very layout.
     return price_all(model, model.costs([strategy.layout]), [strategy])[0]
 
 

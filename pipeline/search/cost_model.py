@@ -52,7 +52,7 @@ class CostModel:
         self.traffic = Traffic(problem)
         self.point = cache(self._point)
         self.evidence = cache(self._evidence)
-        self._shared = cache(self._point_and_rates)
+        self._shared: dict[tuple[int, ...], tuple[Point, Floats]] = {}
 
     def reading(self, block: Block, setting: Setting, micro_batch: int) -> Reading | Gap:
         """One block as the cost model sees it."""
@@ -131,12 +131,14 @@ class CostModel:
             self.traffic.group(expert_dp, layout.pp, point.expert_gradient_bytes),
         )
 
-    def _point_and_rates(
-        self, before_vpp: tuple[int, ...], after_vpp: tuple[int, ...]
-    ) -> tuple[Point, Floats]:
-        layout = Layout._make((*before_vpp, 1, *after_vpp, 0, False, False))
-        point = self.point_of(layout)
-        return point, np.array([self.traffic.rates(group) for group in self.groups(layout, point)])
+    def _point_and_rates(self, layout: Layout) -> tuple[Point, Floats]:
+        """Layouts that differ only in vpp, ZeRO stage, recompute and overlap share their curves and links."""
+        key = (*layout.setting, layout.pp, layout.dp, layout.micro_batch)
+        if key not in self._shared:
+            point = self.point_of(layout)
+            rates = np.array([self.traffic.rates(group) for group in self.groups(layout, point)])
+            self._shared[key] = point, rates
+        return self._shared[key]
 
     def _evidence(self, layout: Layout) -> Evidence:
         point = self.point_of(layout)
@@ -147,10 +149,10 @@ class CostModel:
     def costs(self, layouts: Sequence[Layout]) -> LayoutCosts:
         """The layouts must share pp and vpp."""
         pp, vpp = layouts[0].pp, layouts[0].vpp
-        # Layouts that differ only in vpp, ZeRO stage, recompute and overlap share their curves and links.
         distinct: dict[tuple[int, ...], int] = {}
         which = np.array([distinct.setdefault(layout[:9], len(distinct)) for layout in layouts])
-        points, shared_rates = zip(*(self._shared(key[:6], key[7:]) for key in distinct), strict=True)
+        firsts = np.unique(which, return_index=True)[1].tolist()
+        points, shared_rates = zip(*(self._point_and_rates(layouts[row]) for row in firsts), strict=True)
         rates = np.array(shared_rates)[which]
         dense, expert = (terms.Replicas(*rates[:, grid].T[:, :, None]) for grid in (0, 1))
         grids = terms.Grids(dense, expert, np.array(self.traffic.tied_s_per_byte(pp)))

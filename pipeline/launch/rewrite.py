@@ -8,11 +8,11 @@ from itertools import islice
 from pipeline.ingest.megatron.arguments import flag_of
 from pipeline.ingest.megatron.model import read_layers
 from pipeline.launch import edits
-from pipeline.launch.command import Command, Option, split_options
+from pipeline.launch.command import Command, Option, Quantity, split_options
 from pipeline.launch.flags import Settings, launch_settings, per_stage_counts
 from pipeline.launch.launcher import PER_STAGE_VARIABLE, environment_line, per_stage_setup, without_per_stage
 from pipeline.launch.obsolete import SWITCH, VALUE, obsolete_flags
-from pipeline.launch.script import Script, parse_script
+from pipeline.launch.script import SLURM_SIZES, Script, parse_script
 from pipeline.launch.shell.text import Text
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem
@@ -20,11 +20,6 @@ from pipeline.spec.strategy import Strategy
 
 _MOST_CHARACTERS_READ = 20_000_000
 _ANCHORS = ("pipeline_model_parallel_size", "tensor_model_parallel_size", "micro_batch_size", "num_layers")
-_SLURM_FALLBACKS = {
-    "nodes": r"\$\{SLURM_(?:NNODES|JOB_NUM_NODES):?[-=]",
-    "devices_per_node": r"\$\{SLURM_GPUS_(?:PER|ON)_NODE:?[-=]",
-    "devices": r"\$\{SLURM_N(?:TASKS|PROCS):?[-=]",
-}
 
 
 @dataclass(frozen=True)
@@ -162,9 +157,10 @@ class _Editor:
         self._settled[1:] = [lambda command: {(size.quantity, size.number) for size in command.sizes}]
         self._state_nodes(wanted["nodes"])
 
-    def _follow_outside_slurm(self, quantity: str, old: int | None, new: int) -> None:
+    def _follow_outside_slurm(self, quantity: Quantity, old: int | None, new: int) -> None:
         """The 8 of ${SLURM_NNODES:-8} is what runs without Slurm. A fallback for another size is left."""
-        pattern = rf"""{_SLURM_FALLBACKS[quantity]}["']?({old})["']?\}}"""
+        names = "|".join(SLURM_SIZES[quantity])
+        pattern = rf"""\$\{{(?:{names}):?[-=]["']?({old})["']?\}}"""
         for match in reversed(list(re.finditer(pattern, self.script.code))):
             self._try([edits.Edit(*match.span(1), str(new))], lambda command: True)
 

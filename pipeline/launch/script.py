@@ -11,6 +11,7 @@ from pipeline.ingest.text import detect_encoding, read_bytes
 from pipeline.launch.command import (
     Command,
     Option,
+    Quantity,
     device_count,
     is_megatron_command,
     split_options,
@@ -27,11 +28,16 @@ from pipeline.spec.limits import MAX_SCRIPT_BYTES
 _MOST_PLACES = 2000
 """Flags past these are blamed on the command's line: finding a line takes a pass over the script."""
 _DIRECTIVE = re.compile(r"^#SBATCH[ \t]([^#\n]*)", re.MULTILINE)
+SLURM_SIZES: dict[Quantity, tuple[str, ...]] = {
+    "nodes": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
+    "devices": ("SLURM_NTASKS", "SLURM_NPROCS"),
+    "devices_per_node": ("SLURM_GPUS_PER_NODE", "SLURM_GPUS_ON_NODE"),
+}
 _SLURM_VARIABLES = {
-    ("nodes", "N"): ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
-    ("ntasks", "n"): ("SLURM_NTASKS", "SLURM_NPROCS"),
+    ("nodes", "N"): SLURM_SIZES["nodes"],
+    ("ntasks", "n"): SLURM_SIZES["devices"],
     ("ntasks_per_node",): ("SLURM_NTASKS_PER_NODE",),
-    ("gpus_per_node", "gres"): ("SLURM_GPUS_PER_NODE", "SLURM_GPUS_ON_NODE"),
+    ("gpus_per_node", "gres"): SLURM_SIZES["devices_per_node"],
 }
 """What Slurm sets from each directive."""
 

@@ -10,14 +10,11 @@ from pipeline.accuracy.defaults import corrected
 from pipeline.accuracy.prediction import Prediction, predict
 from pipeline.search.chain import Floats
 from pipeline.spec.calibration import Corrections
-from pipeline.spec.errors import InputError
 from pipeline.spec.run import Measurement
 
 MOST_LEFT_OUT = 200
 """With more runs than this, the leave-one-out error is taken over an even sample of them."""
 
-_MOST_RATIO = 100.0
-"""Beyond this, seconds and milliseconds were mixed up."""
 _NOISE = 0.03
 """How far a well-predicted run lies from its prediction."""
 _QUARTER_WEIGHT = 3.0
@@ -49,16 +46,6 @@ class Fitted(NamedTuple):
     leave_one_out_error: float | None
     outliers: list[int]
     """The positions of the runs that had next to no weight."""
-
-
-def check_unit(ratios: Sequence[float], column: str) -> None:
-    """`ratios` are measured over predicted times."""
-    ratio = median(ratios)
-    if not 1 / _MOST_RATIO < ratio < _MOST_RATIO:
-        raise InputError(
-            f"The runs took {ratio:,.4g} times as long as predicted, which no calibration can explain, so "
-            f"none was stored. Check that {column} is in the unit that its name gives, and check the device."
-        )
 
 
 def fit_corrections(observations: Sequence[Observation]) -> Fitted:

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from pipeline.accuracy.calibration import Observation, check_unit, fit_corrections
+from pipeline.accuracy.calibration import Observation, fit_corrections
 from pipeline.accuracy.scoring import CalibrationResult, Validation
+from pipeline.accuracy.usable_runs import check_usable
 from pipeline.ingest.inference_runs import looks_like_inference_runs
 from pipeline.ingest.megatron.log import read_log
 from pipeline.ingest.megatron.log_scan import has_log_marks
@@ -89,11 +90,7 @@ def calibrate_runs(store: Store, request: RunsRequest, name: str) -> Calibration
     scored = [pricer.score(run) for run in runs]
     priced = [(stored, one.prediction) for stored, one in zip(runs, scored, strict=True) if one.prediction]
     timed = [(stored, prediction) for stored, prediction in priced if stored.run.measured.step_time_s]
-    if not timed:
-        reason = next((f" The first that cannot be priced: {one.reason}" for one in scored if one.reason), "")
-        message = f"No run has both a step_time_s and a setup that can be priced.{reason}"
-        raise InputError(" ".join([message, *notices]))
-    check_unit([1 / (1 + one.time_error) for one in scored if one.time_error is not None], "step_time_s")
+    check_usable("step_time_s", (one.time_error for one in scored), (one.reason for one in scored), notices)
     fitted = fit_corrections([Observation(prediction, stored.run.measured) for stored, prediction in priced])
     pairs = [(stored, stored.run.setup, prediction.case.problem.profile) for stored, prediction in timed]
     calibration = Calibration(

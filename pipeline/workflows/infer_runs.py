@@ -5,11 +5,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pipeline.accuracy.calibration import check_unit
 from pipeline.accuracy.inference_engines import choose_engine, engine_key, engine_notes, engine_presets
 from pipeline.accuracy.inference_errors import PricedRun
 from pipeline.accuracy.inference_fit import Observation, fit_with_evidence
 from pipeline.accuracy.inference_setup import deployment_of
+from pipeline.accuracy.usable_runs import check_usable
 from pipeline.analytic.inference import estimate_inference
 from pipeline.ingest.inference_runs import read_inference_runs
 from pipeline.report.inference_accuracy import calibration_json, validation_json
@@ -74,11 +74,7 @@ def calibrate_inference(store: Store, path: Path | None, name: str) -> dict[str,
     runs, notices = _runs(store, path)
     priced, _ = price_runs(store, runs)
     usable = observations(priced)
-    if not usable:
-        reason = next((f" The first that cannot be priced: {run.reason}" for run in priced if run.reason), "")
-        message = f"No run has both a total_ms and a setup that can be priced.{reason}"
-        raise InputError(" ".join([message, *notices]))
-    check_unit([1 / (1 + run.error) for run in priced if run.error is not None], "total_ms")
+    check_usable("total_ms", (run.error for run in priced), (run.reason for run in priced), notices)
     fits, left_out = fit_with_evidence(usable, {key: fit.constants for key, fit in engine_presets().items()})
     calibration = InferenceCalibration(name, fits)
     save_inference_calibration(store, calibration)

@@ -55,6 +55,7 @@ class Adapter:
         """Make the process groups of this point's setting. The world is a multiple of `point.ranks`."""
 
     def build(self, shape: BlockShape, point: Point) -> Workload:
+        """Every framework overrides this. It is not abstract, as links are timed with a bare `Adapter`."""
         raise NotImplementedError
 
     def backward(self, loss: Any) -> None:

@@ -18,18 +18,18 @@ from pipeline.profiler.worker.passes import Passes
 from pipeline.profiler.worker.plan import Point
 from pipeline.profiler.worker.torch_adapter import TorchAdapter
 from pipeline.profiler.worker.trace import fake_tensors, join_fake_world
-from pipeline.spec.profile import Setting
+from pipeline.spec.profile import Sharding
 from pipeline.workflows.catalog import find_device, find_model
 from pipeline.workflows.profile_plan import ProfileRequest, find_subject, make_plan
 
 SEQ_LEN = 4096
 CASES = [
-    ("llama3-70b", "layer", Setting(8, etp=8)),
-    ("llama3-70b", "layer", Setting()),
-    ("qwen3-8b", "layer", Setting()),
-    ("mixtral-8x7b", "moe_layer", Setting()),
-    ("deepseek-v3", "layer", Setting()),
-    ("deepseek-v3", "moe_layer", Setting()),
+    ("llama3-70b", "layer", Sharding(8, etp=8)),
+    ("llama3-70b", "layer", Sharding()),
+    ("qwen3-8b", "layer", Sharding()),
+    ("mixtral-8x7b", "moe_layer", Sharding()),
+    ("deepseek-v3", "layer", Sharding()),
+    ("deepseek-v3", "moe_layer", Sharding()),
 ]
 
 
@@ -69,11 +69,11 @@ def fuse(layer):
             module.forward = functools.partial(fused_experts, module)
 
 
-def traced_bytes(name, block, setting, with_fusions):
+def traced_bytes(name, block, sharding, with_fusions):
     request = ProfileRequest(model=name, seq_lens=(SEQ_LEN,), dtype="bf16", trace_only=True)
     plan = make_plan(request, find_subject(request))
     adapter = TorchAdapter(plan, Hardware("cpu", 0, 1, "bf16"))
-    point = Point(block, *setting, 1, SEQ_LEN)
+    point = Point(block, *sharding, 1, SEQ_LEN)
     adapter.enter(point)
     with fake_tensors():
         workload = adapter.build(plan.shapes[block], point)
@@ -84,9 +84,9 @@ def traced_bytes(name, block, setting, with_fusions):
         return measure_sizes(passes)["activation_bytes"]
 
 
-def estimated_bytes(name, block, setting):
+def estimated_bytes(name, block, sharding):
     device = find_device("h100-sxm-80gb")
-    profile = estimate_profile(find_model(name), device, SEQ_LEN, settings=[setting], micro_batches=[1])
+    profile = estimate_profile(find_model(name), device, SEQ_LEN, shardings=[sharding], micro_batches=[1])
     return next(sample.cost.activation_bytes for sample in profile.samples if sample.block == block)
 
 

@@ -7,7 +7,7 @@ from math import inf
 
 from pipeline.search.cost import price
 from pipeline.search.cost_model import CostModel
-from pipeline.search.figures import Figure, Total
+from pipeline.search.layout_costs import CostTerm, Total
 from pipeline.search.layouts import Layouts
 from pipeline.spec.problem import Space
 from pipeline.spec.strategy import Strategy
@@ -28,14 +28,14 @@ def cubic_search(problem, **pins):
 
 
 def _split(costs, row, full, limit_bytes):
-    layers, figure, layer = costs.chain.layers, costs.figures[row, 0].tolist(), costs.totals[row, 0].tolist()
-    dropped = full * figure[Figure.DROPPED_BYTES]
-    layer_s = layer[Total.TIME_S] + full * figure[Figure.FORWARD_S]
+    layers, figure, layer = costs.chain.layers, costs.terms[row, 0].tolist(), costs.totals[row, 0].tolist()
+    dropped = full * figure[CostTerm.DROPPED_BYTES]
+    layer_s = layer[Total.TIME_S] + full * figure[CostTerm.FORWARD_S]
     best = {0: (0.0, ())}
     for stage, pinned in enumerate(costs.pinned_totals[row].tolist()):
         held = float(costs.in_flight[row, stage, 0, 0])
         fixed = pinned[Total.STATE_BYTES] + held * pinned[Total.ACTIVATION_BYTES] + dropped
-        fixed += max(figure[Figure.WORKSPACE_BYTES], float(costs.pinned_peaks[row, stage, 1]))
+        fixed += max(figure[CostTerm.WORKSPACE_BYTES], float(costs.pinned_peaks[row, stage, 1]))
         each = layer[Total.STATE_BYTES] + held * (layer[Total.ACTIVATION_BYTES] - dropped)
         reached = {}
         for start, (slowest_s, split) in best.items():

@@ -144,7 +144,7 @@ def _estimate(
         need("seq_len", setup.seq_len),
         dtype=dtype,
         kernels=_kernels(setup, device, dtype, framework, assumed),
-        settings=[layout.setting],
+        shardings=[layout.sharding],
         micro_batches=[layout.micro_batch],
         devices_per_node=setup.devices_per_node,
         efficiency=efficiency,

@@ -21,9 +21,9 @@ class Scores(NamedTuple):
 
 
 def add_attention(table: Table, model: Model, window: int | None) -> None:
-    heads = share(model.heads, table.work.setting.tp)
+    heads = share(model.heads, table.work.sharding.tp)
     # With fewer KV heads than ranks, each rank holds a copy of the one that its queries need.
-    kv_heads = heads if model.mla else share(model.kv_heads, table.work.setting.tp)
+    kv_heads = heads if model.mla else share(model.kv_heads, table.work.sharding.tp)
     if model.mla:
         _add_latent_projections(table, model, model.mla, heads)
     else:
@@ -73,7 +73,7 @@ def _causal_half_pairs(length: int, window: int | None) -> int:
 
 def _add_causal_core(table: Table, model: Model, window: int | None, heads: int, kv_heads: int) -> None:
     work = table.work
-    cp, length = work.setting.cp, work.cached_tokens + work.tokens
+    cp, length = work.sharding.cp, work.cached_tokens + work.tokens
     half_pairs = _causal_half_pairs(length, window) - _causal_half_pairs(work.cached_tokens, window)
     kept = min(length, window or length)
     keys = min(length, kept + work.tokens - 1)
@@ -94,7 +94,7 @@ def _add_causal_core(table: Table, model: Model, window: int | None, heads: int,
 
 def _cut_context(table: Table, scores: Scores) -> Scores:
     """Add context parallelism's traffic, and return this rank's part of the attention."""
-    tp, cp = table.work.setting.tp, table.work.setting.cp
+    tp, cp = table.work.sharding.tp, table.work.sharding.cp
     head_bytes = table.rows * (scores.head_dim + scores.v_head_dim) * table.work.element_bytes
     if table.work.kernels.cp_type == "ring":
         # Keys and values go round the ring; in the backward pass their gradients go with them.

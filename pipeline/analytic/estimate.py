@@ -6,7 +6,7 @@ from pipeline.analytic.images import image_notes
 from pipeline.analytic.links import estimate_links
 from pipeline.analytic.operations import block_table
 from pipeline.analytic.roofline import Roofline
-from pipeline.analytic.settings import check_setting, default_settings
+from pipeline.analytic.shardings import check_sharding, default_shardings
 from pipeline.analytic.table import Work
 from pipeline.spec.checks import check_size
 from pipeline.spec.device import PEAK_KEYS, Device
@@ -15,7 +15,7 @@ from pipeline.spec.errors import InputError
 from pipeline.spec.kernels import Kernels
 from pipeline.spec.limits import MAX_DEVICES, check_limit
 from pipeline.spec.model import Model, distinct_blocks
-from pipeline.spec.profile import Block, BlockSample, Profile, ProfileInfo, Setting
+from pipeline.spec.profile import Block, BlockSample, Profile, ProfileInfo, Sharding
 from pipeline.spec.units import DTYPE_BYTES
 from pipeline.spec.vision import Images
 
@@ -52,7 +52,7 @@ def estimate_profile(
     dtype: str | None = None,
     attention: str | None = None,
     kernels: Kernels | None = None,
-    settings: Iterable[Setting] | None = None,
+    shardings: Iterable[Sharding] | None = None,
     micro_batches: Iterable[int] = MICRO_BATCHES,
     devices_per_node: int | None = None,
     images: Images | None = None,
@@ -70,14 +70,14 @@ def estimate_profile(
     dtype = choose_dtype(device, dtype)
     kernels = choose_kernels(device, dtype, attention, kernels)
     chosen = (
-        default_settings(model, seq_len, per_node, kernels=kernels) if settings is None else list(settings)
+        default_shardings(model, seq_len, per_node, kernels=kernels) if shardings is None else list(shardings)
     )
-    for setting in chosen:
-        check_setting(model, setting, seq_len, kernels)
+    for sharding in chosen:
+        check_sharding(model, sharding, seq_len, kernels)
     images = images if images and images.count and model.vision else None
     efficiency = efficiency or Efficiency()
     blocks = model.blocks(images)
-    work = Work(1, seq_len, Setting(), DTYPE_BYTES[dtype], kernels, images)
+    work = Work(1, seq_len, Sharding(), DTYPE_BYTES[dtype], kernels, images)
     samples = _samples(model, blocks, chosen, batches, work, Roofline(device, dtype, efficiency, per_node))
     info = ProfileInfo(
         name=f"{model.name}-{device.name}-s{seq_len}",
@@ -99,19 +99,19 @@ def estimate_profile(
 def _samples(
     model: Model,
     blocks: Iterable[Block],
-    settings: list[Setting],
+    shardings: list[Sharding],
     batches: list[int],
     work: Work,
     roofline: Roofline,
 ) -> tuple[BlockSample, ...]:
-    dense = [setting._replace(ep=1, etp=setting.tp) for setting in settings]
+    dense = [sharding.dense for sharding in shardings]
     samples = []
     for block in distinct_blocks(blocks):
-        for setting in dict.fromkeys(settings if model.has_experts(block) else dense):
+        for sharding in dict.fromkeys(shardings if model.has_experts(block) else dense):
             for batch in batches:
-                table = block_table(model, block, work._replace(batch=batch, setting=setting))
+                table = block_table(model, block, work._replace(batch=batch, sharding=sharding))
                 cost = roofline.block_cost(table, block.frozen)
-                samples.append(BlockSample(block.name, setting, batch, work.tokens, cost))
+                samples.append(BlockSample(block.name, sharding, batch, work.tokens, cost))
     return tuple(samples)
 
 

@@ -20,7 +20,7 @@ from pipeline.analytic.inference_passes import (
     served_blocks,
     terms,
 )
-from pipeline.analytic.settings import check_setting
+from pipeline.analytic.shardings import check_sharding
 from pipeline.spec.device import Device
 from pipeline.spec.errors import InputError
 from pipeline.spec.inference import (
@@ -33,7 +33,7 @@ from pipeline.spec.inference import (
     Phase,
 )
 from pipeline.spec.limits import MAX_DEVICES, check_limit
-from pipeline.spec.profile import Setting
+from pipeline.spec.profile import Sharding
 from pipeline.spec.units import DTYPE_ALIASES, DTYPE_BYTES
 
 _WEIGHT_BYTES = {**DTYPE_BYTES, "fp8": 1, "int8": 1}
@@ -54,7 +54,7 @@ def check_deployment(deployment: Deployment) -> None:
     """Refuse what no engine could run, however much memory there were."""
     model, tp = deployment.model, deployment.tp
     check_limit("tp x pp x dp", deployment.devices, MAX_DEVICES, "devices")
-    check_setting(model, Setting(tp=tp, etp=tp), deployment.seq_len)
+    check_sharding(model, Sharding(tp=tp, etp=tp), deployment.seq_len)
     if deployment.pp > model.layers:
         raise InputError(
             f"pp {deployment.pp} leaves a stage without a layer, since {model.name} has {model.layers}. "

@@ -20,7 +20,7 @@ from pipeline.spec.device import Device
 from pipeline.spec.efficiency import Efficiency
 from pipeline.spec.inference import SHARES, Deployment, EngineConstants
 from pipeline.spec.model import Model, distinct_blocks
-from pipeline.spec.profile import LAYER_ROLES, Block, LinkOp, Setting
+from pipeline.spec.profile import LAYER_ROLES, Block, LinkOp, Sharding
 from pipeline.spec.units import DTYPE_BYTES
 
 _PARTS = {
@@ -131,9 +131,9 @@ def served_blocks(model: Model) -> tuple[Block, ...]:
 def forward_table(deployment: Deployment, block: Block, batch: int, step: Pass) -> Table:
     """A block's table with sizes at the deployment's widths. Only a sequence's last token needs logits."""
     tokens = 1 if block.role in ("final_norm", "head") else step.tokens
-    setting = Setting(tp=deployment.tp, sp=deployment.sp, etp=deployment.tp)
+    sharding = Sharding(tp=deployment.tp, sp=deployment.sp, etp=deployment.tp)
     width = DTYPE_BYTES.get(deployment.dtype, 2)
-    work = Work(batch, tokens, setting, width, UNPADDED, cached_tokens=step.cached_tokens)
+    work = Work(batch, tokens, sharding, width, UNPADDED, cached_tokens=step.cached_tokens)
     table = block_table(deployment.model, block, work)
     table.operations = [
         op._replace(moved_bytes=op.moved_bytes * deployment.norm_bytes / width) if op.part == "norm" else op

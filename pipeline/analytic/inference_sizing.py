@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from pipeline.analytic.inference import estimate_inference
 from pipeline.analytic.inference_memory import Footprint
 from pipeline.analytic.parameters import count_parameters
-from pipeline.analytic.settings import tp_sizes
+from pipeline.analytic.shardings import tp_sizes
 from pipeline.spec.inference import Deployment, EngineConstants, InferenceEstimate, Targets
 
 _PP_SIZES = (*range(1, 9), 12, 16, 24, 32, 48, 64)

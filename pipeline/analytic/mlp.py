@@ -7,7 +7,7 @@ from pipeline.spec.model import Experts, Model
 def add_mlp(
     table: Table, name: str, part: Part, hidden: int, ffn_hidden: int, gated: bool, bias: bool
 ) -> None:
-    width = share(ffn_hidden, table.work.setting.tp)
+    width = share(ffn_hidden, table.work.sharding.tp)
     table.enter(f"{name}_up", hidden)
     table.linear(f"{name}_up", part, hidden, (1 + gated) * width, "column", bias)
     add_activation(table, name, part, table.rows * width, gated)
@@ -28,7 +28,7 @@ def experts_hit(experts: Experts, tokens: int) -> float:
 
 def add_experts(table: Table, model: Model, experts: Experts) -> None:
     """Routing is taken to be even; the cost model applies any imbalance."""
-    tp, sp, _, ep, etp = table.work.setting
+    tp, sp, _, ep, etp = table.work.sharding
     hidden, size = model.hidden, table.work.element_bytes
     table.linear("router", "router", hidden, experts.count, "replicated", experts.router_bias)
     choices = table.local_rows * experts.count * FP32_BYTES / size

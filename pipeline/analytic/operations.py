@@ -17,7 +17,7 @@ def block_table(model: Model, block: Block, work: Work) -> Table:
     if block.role in ("vision_layer", "projector"):
         assert model.vision and work.images, "vision blocks exist only with a tower and images"
         return vision_table(model.vision, model.hidden, block, work, work.images)
-    table = Table(work, work.batch * share(work.tokens, work.setting.cp))
+    table = Table(work, work.batch * share(work.tokens, work.sharding.cp))
     table.output_bytes = table.local_rows * model.hidden * work.element_bytes
     if block.role == "embedding":
         _add_embedding(table, model)
@@ -35,7 +35,7 @@ def block_table(model: Model, block: Block, work: Work) -> Table:
 
 def _vocab_share(model: Model, work: Work) -> int:
     multiple = work.kernels.vocab_multiple
-    return share(model.vocab, work.setting.tp * multiple) * multiple
+    return share(model.vocab, work.sharding.tp * multiple) * multiple
 
 
 def _add_lookup(table: Table, model: Model, owns_table: bool = True) -> None:
@@ -104,7 +104,7 @@ def _add_head(table: Table, model: Model, owns_table: bool = True) -> None:
         wide = logits * FP32_BYTES / work.element_bytes
         table.elementwise("loss", "head", logits + 9 * wide, logits + 3 * wide, wide)
         table.amend(workspace_bytes=logits * (work.element_bytes + FP32_BYTES * work.kernels.compiled_loss))
-    table.transfer(Transfer("loss", "tp", "all_reduce", work.setting.tp, 1, table.rows * FP32_BYTES, 3, 0))
+    table.transfer(Transfer("loss", "tp", "all_reduce", work.sharding.tp, 1, table.rows * FP32_BYTES, 3, 0))
 
 
 def _add_mtp(table: Table, model: Model) -> None:
@@ -115,10 +115,10 @@ def _add_mtp(table: Table, model: Model) -> None:
     table.norm("hidden_norm", model.norm, hidden)
     table.enter("mtp_projection", 2 * hidden)
     table.linear(
-        "mtp_projection", "mtp_projection", 2 * hidden, share(hidden, table.work.setting.tp), "column"
+        "mtp_projection", "mtp_projection", 2 * hidden, share(hidden, table.work.sharding.tp), "column"
     )
     size = table.rows * hidden * table.work.element_bytes
-    table.transfer(Transfer("mtp_projection", "tp", "all_gather", table.work.setting.tp, 1, size, 1, 1))
+    table.transfer(Transfer("mtp_projection", "tp", "all_gather", table.work.sharding.tp, 1, size, 1, 1))
     _add_layer(table, model, model.layer_kind("mtp"))
     table.norm("final_norm", model.norm, hidden)
     _add_head(table, model, owns_table=False)

@@ -22,7 +22,7 @@ class Roofline:
         self.weight_bytes = DTYPE_BYTES[dtype]
         self.flops_per_us = device.peak_flops_per_s(dtype) / 1e6
         self.bytes_per_us = device.memory_bytes_per_s * efficiency.memory / 1e6
-        # Most operations recur from one setting to the next.
+        # Most operations recur from one sharding to the next.
         self._operation_us: dict[Op, tuple[float, float]] = {}
         self._transfer_us: dict[Transfer, float] = {}
 
@@ -110,7 +110,7 @@ class Roofline:
                 core_us += transfer.forward * each
             elif transfer.axis != "tp":
                 expert_us += runs * each
-            if transfer.axis == "tp" and table.work.setting.sp:
+            if transfer.axis == "tp" and table.work.sharding.sp:
                 hideable_forward += transfer.forward * each
                 hideable_backward += transfer.backward * each
         hidden = self.efficiency.overlap_hidden * min(
@@ -123,7 +123,12 @@ class Roofline:
         weight_bytes = parameters * self.weight_bytes
         workspace = max((op.workspace_bytes for op in table.operations), default=0.0)
         if frozen:
-            return BlockCost(forward, 0.0, table.output_bytes, weight_bytes, 0.0, workspace, *[0.0] * 7)
+            return BlockCost(**dict.fromkeys(BlockCost._fields, 0.0))._replace(
+                forward_us=forward,
+                output_bytes=table.output_bytes,
+                weight_bytes=weight_bytes,
+                workspace_bytes=workspace,
+            )
         return BlockCost(
             forward_us=forward,
             backward_us=backward,

@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from pipeline.spec.kernels import Kernels
-from pipeline.spec.profile import LinkOp, Setting
+from pipeline.spec.profile import LinkOp, Sharding
 from pipeline.spec.vision import Images
 
 Part = Literal[
@@ -24,7 +24,7 @@ class Work(NamedTuple):
     batch: int
     tokens: int
     """New tokens in each sequence, before context parallelism cuts it."""
-    setting: Setting = Setting()
+    sharding: Sharding = Sharding()
     element_bytes: float = 2
     """The width of an activation."""
     kernels: Kernels = Kernels()
@@ -96,7 +96,7 @@ class Table:
         self.work = work
         self.rows = rows
         """The tokens that pass through this device's tp group."""
-        self.local_rows = share(rows, work.setting.tp) if work.setting.sp else rows
+        self.local_rows = share(rows, work.sharding.tp) if work.sharding.sp else rows
         """Those on this device between tp regions: fewer with sequence parallelism."""
         self.operations: list[Op] = []
         self.transfers: list[Transfer] = []
@@ -155,8 +155,8 @@ class Table:
 
     def enter(self, name: str, width: int) -> None:
         """The traffic in front of a column-parallel matrix."""
-        tp, size = self.work.setting.tp, self.rows * width * self.work.element_bytes
-        if self.work.setting.sp:
+        tp, size = self.work.sharding.tp, self.rows * width * self.work.element_bytes
+        if self.work.sharding.sp:
             self.transfer(Transfer(name, "tp", "all_gather", tp, 1, size, 1, 0))
             self.transfer(Transfer(name, "tp", "all_gather", tp, 1, size, 0, 1, True))
             self.transfer(Transfer(name, "tp", "reduce_scatter", tp, 1, size, 0, 1, True))
@@ -165,8 +165,8 @@ class Table:
 
     def leave(self, name: str, width: int) -> None:
         """The traffic behind a row-parallel matrix."""
-        tp, size = self.work.setting.tp, self.rows * width * self.work.element_bytes
-        if self.work.setting.sp:
+        tp, size = self.work.sharding.tp, self.rows * width * self.work.element_bytes
+        if self.work.sharding.sp:
             self.transfer(Transfer(name, "tp", "reduce_scatter", tp, 1, size, 1, 0))
             self.transfer(Transfer(name, "tp", "all_gather", tp, 1, size, 0, 1))
         else:

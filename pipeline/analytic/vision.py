@@ -54,7 +54,7 @@ def _squared_runs(length: int, window: int) -> int:
 
 def _add_layer(table: Table, vision: Vision, images: int, grid: PatchGrid, window_patches: int) -> None:
     hidden, head_dim = vision.hidden, vision.hidden // vision.heads
-    heads = share(vision.heads, table.work.setting.tp)
+    heads = share(vision.heads, table.work.sharding.tp)
     queries = keys = grid.patches + vision.class_token
     pairs = queries * keys
     if window_patches:
@@ -84,7 +84,7 @@ def _add_projector(table: Table, vision: Vision, text_hidden: int, patches: int,
         # The first merger norms each patch; DeepStack's further ones norm the merged patches.
         width = merged if table.operations else vision.hidden
         table.norm("projector_norm", vision.norm, width, table.local_rows * merged // width, "projector")
-    inner = share(merged if vision.projector == "merger" else text_hidden, table.work.setting.tp)
+    inner = share(merged if vision.projector == "merger" else text_hidden, table.work.sharding.tp)
     table.enter("projector_up", merged)
     table.linear("projector_up", "projector", merged, inner, "column", True)
     if vision.projector == "mlp" and not tower_trained:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 from pipeline.spec.curves import BlockPoint
-from pipeline.spec.profile import IMAGE_ROLES, Block, BlockCost, Label, Setting, weakest
+from pipeline.spec.profile import IMAGE_ROLES, Block, BlockCost, Label, Sharding, weakest
+from pipeline.spec.result import Rejection
 
 _FIXED = ("weight_bytes", "optimizer_us", "expert_weight_bytes")
 """These do not depend on the tokens."""
@@ -18,14 +19,6 @@ class Reading(NamedTuple):
     label: Label
     forward_spread_us: float = 0.0
     backward_spread_us: float = 0.0
-
-
-class Gap(NamedTuple):
-    """Why a curve has no value at a point."""
-
-    reason: str
-    """unmeasured or profile_oom"""
-    detail: str
 
 
 Knots = Sequence[tuple[int, Reading]]
@@ -60,14 +53,14 @@ class BlockCurves:
         own_lengths: Mapping[str, int] | None = None,
     ) -> None:
         self.own_lengths = own_lengths or {}
-        self._points: dict[tuple[str, Setting], list[BlockPoint]] = defaultdict(list)
+        self._points: dict[tuple[str, Sharding], list[BlockPoint]] = defaultdict(list)
         self.expert_blocks = set(expert_blocks)
         for point in points:
-            self._points[point.block, point.setting].append(point)
-        self._any_ep: dict[tuple[str, int, bool, int], list[BlockPoint]] = {}
-        weights: dict[tuple[str, int, bool, int], float] = {}
-        for (block, setting), curve in sorted(self._points.items()):
-            key = (block, setting.tp, setting.sp, setting.cp)
+            self._points[point.block, point.sharding].append(point)
+        self._any_ep: dict[tuple[str, Sharding], list[BlockPoint]] = {}
+        weights: dict[tuple[str, Sharding], float] = {}
+        for (block, sharding), curve in sorted(self._points.items()):
+            key = (block, sharding.dense)
             self._any_ep.setdefault(key, curve)
             cost = next((point.cost for point in curve if point.cost), None)
             if cost and (
@@ -76,37 +69,41 @@ class BlockCurves:
             ):
                 self.expert_blocks.add(block)
 
-    def settings(self, blocks: Collection[str]) -> list[Setting]:
-        return sorted({setting for block, setting in self._points if block in blocks})
+    def shardings(self, blocks: Collection[str]) -> list[Sharding]:
+        return sorted({sharding for block, sharding in self._points if block in blocks})
 
     def at(
-        self, block: str, setting: Setting, micro_batch: int, seq_len: int, extrapolate: bool = False
-    ) -> Reading | Gap:
-        curve, seq_len = self._points.get((block, setting)), self.own_lengths.get(block, seq_len)
+        self, block: str, sharding: Sharding, micro_batch: int, seq_len: int, extrapolate: bool = False
+    ) -> Reading | Rejection:
+        curve, seq_len = self._points.get((block, sharding)), self.own_lengths.get(block, seq_len)
         if curve is None and block not in self.expert_blocks:
-            curve = self._any_ep.get((block, setting.tp, setting.sp, setting.cp))
+            curve = self._any_ep.get((block, sharding.dense))
         if curve is None:
-            return Gap("unmeasured", f"the profile has no sample of {block} at {describe_setting(setting)}")
+            return Rejection(
+                "unmeasured", f"the profile has no sample of {block} at {describe_sharding(sharding)}"
+            )
         for point in curve:
             if point.cost and point.micro_batch == micro_batch and point.seq_len == seq_len:
                 return _reading(point)
-        where = f"{block} at {describe_setting(setting)}, micro-batch {micro_batch}, sequence {seq_len}"
+        where = f"{block} at {describe_sharding(sharding)}, micro-batch {micro_batch}, sequence {seq_len}"
         if _out_of_memory(curve, micro_batch, seq_len):
-            return Gap("profile_oom", f"{where} failed when profiled, or a smaller point did")
+            return Rejection("profile_oom", f"{where} failed when profiled, or a smaller point did")
         reading = _between(curve, micro_batch, seq_len, False)
         if reading is None and extrapolate:
             reading = _between(curve, micro_batch, seq_len, True)
-        return reading or Gap("unmeasured", f"{where} is outside the measured range (see --extrapolate)")
+        return reading or Rejection(
+            "unmeasured", f"{where} is outside the measured range (see --extrapolate)"
+        )
 
 
-def describe_setting(setting: Setting) -> str:
+def describe_sharding(sharding: Sharding) -> str:
     extras = [
-        " with sp" * setting.sp,
-        f", cp {setting.cp}" * (setting.cp > 1),
-        f", ep {setting.ep}" * (setting.ep > 1),
-        f", etp {setting.etp}" * (setting.etp != setting.tp),
+        " with sp" * sharding.sp,
+        f", cp {sharding.cp}" * (sharding.cp > 1),
+        f", ep {sharding.ep}" * (sharding.ep > 1),
+        f", etp {sharding.etp}" * (sharding.etp != sharding.tp),
     ]
-    return f"tp {setting.tp}" + "".join(extras)
+    return f"tp {sharding.tp}" + "".join(extras)
 
 
 def _reading(point: BlockPoint) -> Reading:
@@ -189,7 +186,7 @@ def _quadratic(xs: Sequence[int], ys: Sequence[float], x: int) -> float:
 
 
 def _from_one_length(knot: tuple[int, Reading], name: str, x: int) -> float:
-    """One length cannot show the bend, but what selective recompute reruns is the attention core."""
+    """One length cannot show the bend, but what selective recompute recomputes is the attention core."""
     cost, ratio = knot[1].cost, x / knot[0]
     is_time = name.endswith("_us") and cost.forward_us > 0
     share = (cost.selective_us or 0.0) / cost.forward_us if is_time else 0.0

@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 
 from pipeline.spec.curves import BlockPoint, Curves, LinkPoint
-from pipeline.spec.profile import BlockCost, BlockSample, Label, LinkSample, Profile, Setting
+from pipeline.spec.profile import BlockCost, BlockSample, Label, LinkSample, Profile, Sharding
 
 _BLOCK_KEY = {
     "block": pl.String,
@@ -34,7 +34,7 @@ def _spread(column: str) -> pl.Expr:
 
 def _derive_blocks(samples: Sequence[BlockSample], label: Label) -> tuple[BlockPoint, ...]:
     failed = (None,) * len(BlockCost._fields)
-    rows = [(s.block, *s.setting, s.micro_batch, s.seq_len, *(s.cost or failed)) for s in samples]
+    rows = [(s.block, *s.sharding, s.micro_batch, s.seq_len, *(s.cost or failed)) for s in samples]
     schema = {**_BLOCK_KEY, **dict.fromkeys(BlockCost._fields, pl.Float64)}
     points = (
         pl.DataFrame(rows, schema=schema, orient="row")
@@ -53,9 +53,9 @@ def _derive_blocks(samples: Sequence[BlockSample], label: Label) -> tuple[BlockP
 
 
 def _block_point(row: tuple[Any, ...], label: Label) -> BlockPoint:
-    block, tp, sp, cp, ep, etp, micro_batch, seq_len, repeats, forward, backward, *figures = row
-    setting, cost = Setting(tp, sp, cp, ep, etp), BlockCost(*figures) if repeats else None
-    return BlockPoint(block, setting, micro_batch, seq_len, cost, repeats, forward, backward, label)
+    block, tp, sp, cp, ep, etp, micro_batch, seq_len, repeats, forward, backward, *values = row
+    sharding, cost = Sharding(tp, sp, cp, ep, etp), BlockCost(*values) if repeats else None
+    return BlockPoint(block, sharding, micro_batch, seq_len, cost, repeats, forward, backward, label)
 
 
 def derive_links(samples: Sequence[LinkSample]) -> tuple[LinkPoint, ...]:

@@ -159,7 +159,9 @@ class _Mix:
         costs = {}
         for kind, cost in zip(model.chain.kinds, model.point_of(layout).costs, strict=True):
             # Where the cost model filled in the experts' time from both passes, it must do so for each mix.
-            raw = model.curves.at(kind.name, layout.setting, layout.micro_batch, job.seq_len, job.extrapolate)
+            raw = model.curves.at(
+                kind.name, layout.sharding, layout.micro_batch, job.seq_len, job.extrapolate
+            )
             assert isinstance(raw, Reading)
             costs[kind.name] = cost._replace(
                 expert_us=raw.cost.expert_us,
@@ -210,7 +212,7 @@ class _Mix:
         for each in swapped:
             for name in each.blocks:
                 costs[name] = costs[name]._replace(**{f: getattr(self._new[name], f) for f in each.fields})
-        where = (layout.setting, layout.micro_batch, before.job.seq_len)
+        where = (layout.sharding, layout.micro_batch, before.job.seq_len)
         blocks = tuple(
             BlockPoint(name, *where, cost, 1, 0.0, 0.0, "measured") for name, cost in costs.items()
         )

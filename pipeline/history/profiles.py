@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from pipeline.curves.blocks import BlockCurves, Reading, describe_setting
+from pipeline.curves.blocks import BlockCurves, Reading, describe_sharding
 from pipeline.curves.links import Group, LinkCurves, scope
 from pipeline.history.blocks import renamed_like
 from pipeline.history.series import Kind, Point, Series, compare_points
 from pipeline.spec.curves import Curves, LinkPoint
-from pipeline.spec.profile import ProfileInfo, Setting
+from pipeline.spec.profile import ProfileInfo, Sharding
 from pipeline.spec.units import MIB, describe_size
 
 NEGLIGIBLE_WEIGHT = 0.001
@@ -23,8 +23,8 @@ _QUANTITIES: tuple[tuple[str, str, Kind], ...] = (
     ("weights", "weight_bytes", "memory"),
     ("workspace", "workspace_bytes", "memory"),
 )
-_Place = tuple[Setting, int, int]
-"""A setting, a micro-batch size and a sequence length."""
+_Place = tuple[Sharding, int, int]
+"""A sharding, a micro-batch size and a sequence length."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def _places(curves: Curves) -> dict[str, set[_Place]]:
     places = defaultdict(set)
     for point in curves.blocks:
         if point.cost:
-            places[point.block].add((point.setting, point.micro_batch, point.seq_len))
+            places[point.block].add((point.sharding, point.micro_batch, point.seq_len))
     return places
 
 
@@ -106,7 +106,7 @@ def _block_series(
                 yield series
     if unmatched:
         notes.append(
-            f"{unmatched:,} block points are left out: the other side has no sample at their setting, "
+            f"{unmatched:,} block points are left out: the other side has no sample at their sharding, "
             "ran out of memory there, or needs --extrapolate to reach them."
         )
 
@@ -123,9 +123,9 @@ def _block_point(field: str, place: _Place, before: Reading, after: Reading, on_
         is_time = field.endswith("_us") and backward_us > 0
         return value(reading) * reading.backward_spread_us / backward_us if is_time else 0.0
 
-    setting = describe_setting(place[0])
-    where = f"{setting}, micro-batch {place[1]}, sequence {place[2]}"
-    return Point(where, (setting,), value(before), value(after), spread(before), spread(after), on_curve)
+    sharding = describe_sharding(place[0])
+    where = f"{sharding}, micro-batch {place[1]}, sequence {place[2]}"
+    return Point(where, (sharding,), value(before), value(after), spread(before), spread(after), on_curve)
 
 
 def _weighed(series: Sequence[Series], info: ProfileInfo) -> list[Series]:

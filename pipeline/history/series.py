@@ -23,7 +23,7 @@ _SIGMAS_PER_MEDIAN_DEVIATION = 1.4826
 class Point(NamedTuple):
     where: str
     parts: tuple[str, ...]
-    """The sets of points with which it may well change: a setting, a range of sizes, a group of ranks."""
+    """The sets of points with which it may well change: a sharding, a range of sizes, a group of ranks."""
     before: float
     after: float
     before_spread: float = 0.0

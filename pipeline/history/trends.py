@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pipeline.curves.blocks import BlockCurves, Reading
 from pipeline.spec.curves import BlockPoint
-from pipeline.spec.profile import Label, ProfileInfo, Setting, weakest
+from pipeline.spec.profile import Label, ProfileInfo, Sharding, weakest
 
 
 class DatedProfile(NamedTuple):
@@ -59,7 +59,7 @@ class ThroughputRow(NamedTuple):
 @dataclass(frozen=True)
 class Trends:
     model: str
-    setting: Setting
+    sharding: Sharding
     micro_batch: int
     seq_len: int
     costs: tuple[CostRow, ...]
@@ -67,26 +67,26 @@ class Trends:
     notes: tuple[str, ...]
 
 
-def commonest_setting(profiles: Iterable[DatedProfile]) -> Setting:
-    """Of settings that differ only in the experts' grid. Those of blocks with experts come first."""
-    counts: Counter[tuple[bool, Setting]] = Counter()
+def commonest_sharding(profiles: Iterable[DatedProfile]) -> Sharding:
+    """Of shardings that differ only in the experts' grid. Those of blocks with experts come first."""
+    counts: Counter[tuple[bool, Sharding]] = Counter()
     for profile in profiles:
         with_experts = {block.name for block in profile.info.blocks if block.role == "moe_layer"}
         counts.update(
-            {(point.block in with_experts, point.setting) for point in profile.points if point.cost}
+            {(point.block in with_experts, point.sharding) for point in profile.points if point.cost}
         )
     return min(counts, key=lambda key: (not key[0], -counts[key], key[1]))[1]
 
 
 def cost_rows(
-    profiles: Iterable[DatedProfile], setting: Setting, micro_batch: int, seq_len: int
+    profiles: Iterable[DatedProfile], sharding: Sharding, micro_batch: int, seq_len: int
 ) -> tuple[CostRow, ...]:
     """Oldest first."""
     rows = []
     previous_us: float | None = None
     for profile in sorted(profiles, key=lambda profile: profile.dated_at):
         curves, blocks = BlockCurves(profile.points), profile.info.blocks
-        found = {block.name: curves.at(block.name, setting, micro_batch, seq_len) for block in blocks}
+        found = {block.name: curves.at(block.name, sharding, micro_batch, seq_len) for block in blocks}
         readings = {name: reading for name, reading in found.items() if isinstance(reading, Reading)}
         model_us = None
         if len(readings) == len(found):

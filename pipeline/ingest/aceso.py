@@ -12,7 +12,7 @@ from pipeline.ingest.reader import Hints, Reader, files_in
 from pipeline.ingest.table import Row, keyword, read_table
 from pipeline.spec.errors import InputError
 from pipeline.spec.model import Model
-from pipeline.spec.profile import BlockCost, BlockSample, LinkOp, LinkSample, Profile, ProfileInfo, Setting
+from pipeline.spec.profile import BlockCost, BlockSample, LinkOp, LinkSample, Profile, ProfileInfo, Sharding
 from pipeline.spec.units import DTYPE_BYTES
 
 _OPERATORS = re.compile(
@@ -60,7 +60,7 @@ def _read_model(prefix: Path, hints: Hints) -> Profile:
     if seq_len is None:
         raise InputError(f"{prefix}_*: the files do not show the sequence length. Give it with --seq-len.")
     samples = tuple(
-        BlockSample(block, Setting(tp=tp, etp=tp), micro_batch, seq_len, cost)
+        BlockSample(block, Sharding(tp=tp, etp=tp), micro_batch, seq_len, cost)
         for (tp, micro_batch), blocks in sorted(costs.items())
         for block, cost in blocks.items()
     )

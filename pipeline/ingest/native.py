@@ -21,7 +21,7 @@ from pipeline.spec.profile import (
     LinkOp,
     LinkSample,
     Profile,
-    Setting,
+    Sharding,
 )
 
 INFO, BLOCKS, LINKS = "profile.json", "blocks.csv", "links.csv"
@@ -61,13 +61,13 @@ def check_replaceable(folder: Path) -> None:
 def write_folder(profile: Profile, folder: Path) -> None:
     """Write a folder that `read_folder` reads back as this profile."""
     blocks = (
-        (sample.block, *sample.setting, sample.micro_batch, sample.seq_len, "ok" if sample.cost else "oom")
+        (sample.block, *sample.sharding, sample.micro_batch, sample.seq_len, "ok" if sample.cost else "oom")
         + (sample.cost or (None,) * len(BlockCost._fields))
         for sample in profile.samples
     )
     texts = {
         BLOCKS: _csv(
-            ("block", *Setting._fields, "micro_batch", "seq_len", "status", *BlockCost._fields), blocks
+            ("block", *Sharding._fields, "micro_batch", "seq_len", "status", *BlockCost._fields), blocks
         ),
         LINKS: _csv(LinkSample._fields, profile.links),
         INFO: json.dumps(info_to_json(profile.info), indent=2, ensure_ascii=False) + "\n",
@@ -121,7 +121,7 @@ def _block(row: Row, named: dict[str, Block]) -> Block:
 
 def _sample(row: Row, block: Block) -> BlockSample:
     tp = row.integer("tp")
-    setting = Setting(
+    sharding = Sharding(
         tp,
         row.optional_flag("sp") or False,
         row.optional_integer("cp") or 1,
@@ -132,7 +132,7 @@ def _sample(row: Row, block: Block) -> BlockSample:
     cost = _cost(row) if succeeded else None
     if cost and block.role in LAYER_ROLES and not cost.forward_us:
         raise row.error("forward_us", "a layer cannot take no time. For a failed point, set status to oom.")
-    return BlockSample(block.name, setting, row.integer("micro_batch"), row.integer("seq_len"), cost)
+    return BlockSample(block.name, sharding, row.integer("micro_batch"), row.integer("seq_len"), cost)
 
 
 def _cost(row: Row) -> BlockCost:

@@ -16,7 +16,7 @@ from pipeline.ingest.table import Row, find_header, read_table
 from pipeline.ingest.text import read_head, read_json
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_BLOCKS, check_limit
-from pipeline.spec.profile import BlockSample, Profile, ProfileInfo, Setting
+from pipeline.spec.profile import BlockSample, Profile, ProfileInfo, Sharding
 
 _DATA = "profiled_data.csv"
 _MODEL_INFO = re.compile(r"model_info.*\.json")
@@ -68,7 +68,7 @@ def read_tinker(folder: Path, hints: Hints) -> Profile:
     data = files.get(_DATA) or _only([file for file in files.values() if _recognises(file)], folder)
     stated = _read_model_info(folder, files, hints.seq_len)
     model, samples = _read_samples(data, stated.seq_length)
-    has_experts = any(sample.setting.ep > 1 for sample in samples) or bool(
+    has_experts = any(sample.sharding.ep > 1 for sample in samples) or bool(
         hints.shape and hints.shape.experts
     )
     blocks = dense_blocks(_layers(folder, stated, hints), "moe_layer" if has_experts else "layer")
@@ -155,10 +155,10 @@ def _read_samples(path: Path, seq_len: int) -> tuple[str, list[BlockSample]]:
                 "config", f"rows of {config['model']} follow rows of {model}. Keep one model a folder."
             )
         tp, ep = int(config["tp"]), int(config["ep"]) if config["ep"].isdigit() else 1
-        setting = Setting(tp=tp, sp=config["sp"] == "1", ep=max(ep, 1), etp=tp)
+        sharding = Sharding(tp=tp, sp=config["sp"] == "1", ep=max(ep, 1), etp=tp)
         block = _BLOCKS[row.choice("block_name", _BLOCKS)]
         cost = block_cost([row], _FAILURE_MARK)
-        samples.append(BlockSample(block, setting, int(config["micro_batch"]), seq_len, cost))
+        samples.append(BlockSample(block, sharding, int(config["micro_batch"]), seq_len, cost))
     return model, samples
 
 
@@ -172,7 +172,7 @@ def _config(row: Row) -> re.Match[str]:
 def _expert_bytes(samples: Sequence[BlockSample]) -> float | None:
     """A layer's expert weights over all devices, from weights = (dense + experts / ep) / tp."""
     unsharded = {
-        (sample.setting.tp, sample.setting.ep): sample.cost.weight_bytes * sample.setting.tp
+        (sample.sharding.tp, sample.sharding.ep): sample.cost.weight_bytes * sample.sharding.tp
         for sample in samples
         if sample.block == "layer" and sample.cost
     }
@@ -192,7 +192,7 @@ def _as_moe(sample: BlockSample, expert_bytes: float | None) -> BlockSample:
         return sample
     cost = sample.cost
     if cost and expert_bytes is not None:
-        share = round(expert_bytes / (sample.setting.etp * sample.setting.ep))
+        share = round(expert_bytes / (sample.sharding.etp * sample.sharding.ep))
         cost = cost._replace(expert_weight_bytes=min(share, cost.weight_bytes))
     return sample._replace(block="moe_layer", cost=cost)
 

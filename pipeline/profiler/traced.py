@@ -9,7 +9,7 @@ from pipeline.profiler.worker.plan import Plan, Point
 from pipeline.spec.device import Device
 from pipeline.spec.efficiency import Efficiency
 from pipeline.spec.model import Model
-from pipeline.spec.profile import BlockCost, BlockSample, Profile, Setting
+from pipeline.spec.profile import BlockCost, BlockSample, Profile, Sharding
 from pipeline.spec.vision import Images
 
 
@@ -37,16 +37,16 @@ def traced_profile(
             seq_len,
             dtype=plan.dtype,
             attention=document["attention"],
-            settings=dict.fromkeys(Setting(*point.setting) for point in results),
+            shardings=dict.fromkeys(Sharding(*point.setting) for point in results),
             micro_batches=plan.micro_batches,
             images=images,
             efficiency=efficiency,
         )
-        for block, setting, micro_batch, _, cost in estimate.samples:
-            result = results.get(Point(block, *setting, micro_batch, seq_len))
+        for block, sharding, micro_batch, _, cost in estimate.samples:
+            result = results.get(Point(block, *sharding, micro_batch, seq_len))
             if cost and result and result["status"] == "ok":
                 samples.append(
-                    BlockSample(block, setting, micro_batch, seq_len, _with_sizes(cost, result["sizes"]))
+                    BlockSample(block, sharding, micro_batch, seq_len, _with_sizes(cost, result["sizes"]))
                 )
     note = (
         f"Memory was traced from {plan.framework} layers with fake tensors. Every time and link is an "

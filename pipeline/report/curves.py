@@ -13,11 +13,13 @@ MOST_ROWS = 200
 
 def block_row(point: BlockPoint) -> dict[str, Any]:
     """The keys are columns of the view `cost_curves`."""
-    own = {name: value for name, value in point._asdict().items() if name not in ("block", "setting", "cost")}
+    own = {
+        name: value for name, value in point._asdict().items() if name not in ("block", "sharding", "cost")
+    }
     cost = point.cost._asdict() if point.cost else dict.fromkeys(BlockCost._fields)
     return {
         "block": point.block,
-        **point.setting._asdict(),
+        **point.sharding._asdict(),
         **own,
         "status": "ok" if point.cost else "oom",
         **cost,
@@ -58,7 +60,7 @@ def _print_blocks(info: ProfileInfo, points: tuple[BlockPoint, ...]) -> None:
     say("\nPer device and micro-batch (mb): the median of n repeats, with their spread.")
     headers = (
         "block",
-        "setting",
+        "sharding",
         "mb",
         "seq",
         "forward ms",
@@ -74,7 +76,7 @@ def _print_blocks(info: ProfileInfo, points: tuple[BlockPoint, ...]) -> None:
 
 
 def _block_cells(point: BlockPoint) -> tuple[object, ...]:
-    place = (point.block, point.setting.describe(), point.micro_batch, point.seq_len)
+    place = (point.block, point.sharding.describe(), point.micro_batch, point.seq_len)
     if point.cost is None:
         return (*place, None, None, None, None, 0, "failed")
     return (

@@ -11,7 +11,7 @@ from pipeline.spec.units import MIB
 
 def _axes(profile: Profile) -> dict[str, list[int]]:
     points = [
-        {"seq_len": sample.seq_len, "micro_batch": sample.micro_batch, **sample.setting._asdict()}
+        {"seq_len": sample.seq_len, "micro_batch": sample.micro_batch, **sample.sharding._asdict()}
         for sample in profile.samples
     ]
     return {axis: sorted({point[axis] for point in points}) for axis in points[0]}
@@ -39,8 +39,8 @@ def print_estimate(profile_id: str, outcome: str, profile: Profile) -> None:
     for sample in profile.samples:
         first.setdefault(sample.block, sample)
     # Blocks without experts are sampled only at ep 1.
-    shown = max(first.values(), key=lambda sample: sample.setting.ep)
-    tp, sp, cp, ep, _ = shown.setting
+    shown = max(first.values(), key=lambda sample: sample.sharding.ep)
+    tp, sp, cp, ep = shown.sharding.tp, shown.sharding.sp, shown.sharding.cp, shown.sharding.ep
     say()
     say(
         f"Each block on one device, at tp {tp}{' with sp' * sp}, cp {cp}, ep {ep}, "

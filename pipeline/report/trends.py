@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pipeline.curves.blocks import describe_setting
+from pipeline.curves.blocks import describe_sharding
 from pipeline.history.trends import CostRow, Trends, both_passes_us
 from pipeline.report.comparison_text import Table
 from pipeline.report.html.page import bullets, card, chart, page, table
@@ -14,7 +14,9 @@ _JOB = "The job is devices / global batch / sequence length; a change is since t
 
 
 def _point(trends: Trends) -> str:
-    return f"{describe_setting(trends.setting)}, micro-batch {trends.micro_batch}, sequence {trends.seq_len}"
+    return (
+        f"{describe_sharding(trends.sharding)}, micro-batch {trends.micro_batch}, sequence {trends.seq_len}"
+    )
 
 
 def _where(*names: str | None) -> str:
@@ -119,7 +121,7 @@ def trends_json(trends: Trends) -> dict[str, Any]:
 
     return {
         "model": trends.model,
-        "point": trends.setting._asdict() | {"micro_batch": trends.micro_batch, "seq_len": trends.seq_len},
+        "point": trends.sharding._asdict() | {"micro_batch": trends.micro_batch, "seq_len": trends.seq_len},
         "profiles": [costs(row) for row in trends.costs],
         "throughput": [row._asdict() for row in trends.throughputs],
         "notes": list(trends.notes),

@@ -19,7 +19,7 @@ from pipeline.search.sensitivity import sensitivities
 from pipeline.search.split.solver import MOST_MIXED_LAYERS
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem, Space
-from pipeline.spec.result import Candidate, Rejection
+from pipeline.spec.result import Candidate, RejectedLayout
 from pipeline.spec.strategy import Layout
 from pipeline.spec.units import GIB, MIB
 
@@ -31,12 +31,12 @@ _USUAL_DEVICES_PER_NODE = 8
 _GAPS = ("unmeasured", "profile_oom")
 
 
-def counts_by_reason(rejections: Sequence[Rejection]) -> str:
+def counts_by_reason(rejections: Sequence[RejectedLayout]) -> str:
     counts = Counter(rejection.reason for rejection in rejections)
     return ", ".join(f"{reason} {count:,}" for reason, count in counts.most_common())
 
 
-def nothing_legal(model: CostModel, rejections: Sequence[Rejection]) -> InputError:
+def nothing_legal(model: CostModel, rejections: Sequence[RejectedLayout]) -> InputError:
     job = model.problem.job
     lines = [f"No layout is possible ({job.devices} devices, global batch {job.global_batch}, {job.target})."]
     if not rejections:
@@ -45,11 +45,11 @@ def nothing_legal(model: CostModel, rejections: Sequence[Rejection]) -> InputErr
         )
     lines.append(f"Rejected: {counts_by_reason(rejections)}. For example:")
     # The layout with the fewest replicas asks the least of the batch, so it comes nearest to working.
-    examples: dict[str, Rejection] = {}
-    priced = {rejection.layout.setting for rejection in rejections if rejection.reason not in _GAPS}
+    examples: dict[str, RejectedLayout] = {}
+    priced = {rejection.layout.sharding for rejection in rejections if rejection.reason not in _GAPS}
     for rejection in sorted(rejections, key=lambda found: found.layout.dp * found.layout.micro_batch):
         # A missing point is not the cause where another micro-batch size got further.
-        if rejection.reason not in _GAPS or rejection.layout.setting not in priced:
+        if rejection.reason not in _GAPS or rejection.layout.sharding not in priced:
             examples.setdefault(rejection.reason, rejection)
     lines += [f"- {example.detail}" for example in examples.values()]
     if "unmeasured" in examples:
@@ -128,7 +128,7 @@ def on_the_best(
     plain = next((c for c in candidates if c.strategy.layout.zero < 2), None)
     if first.strategy.layout.zero > 1 and not space.zero:
         notes.append(_without_fsdp(first, plain))
-    if not space.overlap and not any(legality.sharding_refusals(problem.job.target, 1, 0, True)):
+    if not space.overlap and not any(legality.zero_rejections(problem.job.target, 1, 0, True)):
         notes += _overlap_gain(model, [first, plain] if plain and plain is not first else [first])
     return notes
 
@@ -177,7 +177,7 @@ def _per_stage_gain(problem: Problem, pool: Pool, best: Sequence[Found], first: 
 
 
 def nothing_fits(
-    model: CostModel, space: Space, pool: Pool, least_bytes: Floats, rejections: Sequence[Rejection]
+    model: CostModel, space: Space, pool: Pool, least_bytes: Floats, rejections: Sequence[RejectedLayout]
 ) -> list[str]:
     job = model.problem.job
     nearest = _leanest(pool, least_bytes, job.memory_limit_bytes)
@@ -219,15 +219,15 @@ def _leanest(pool: Pool, least_bytes: Floats, limit_bytes: int) -> Found:
     return best
 
 
-def left_out(model: CostModel, space: Space, rejections: Sequence[Rejection]) -> list[str]:
+def left_out(model: CostModel, space: Space, rejections: Sequence[RejectedLayout]) -> list[str]:
     """The axes that the profile or the target closes, and how to open them."""
     problem, notes = model.problem, []
     job, points = problem.job, [point for point in problem.curves.blocks if point.cost]
     if problem.profile.source != "estimated" and points:
-        most_tp, most_ep = (max(getattr(point.setting, axis) for point in points) for axis in ("tp", "ep"))
+        most_tp, most_ep = (max(getattr(point.sharding, axis) for point in points) for axis in ("tp", "ep"))
         lacks = {
             f"tp above {most_tp} (--tp {2 * most_tp})": 2 * most_tp <= job.devices_per_node and not space.tp,
-            "cp (--cp 2)": all(point.setting.cp == 1 for point in points)
+            "cp (--cp 2)": all(point.sharding.cp == 1 for point in points)
             and job.devices > 1
             and not space.cp,
             f"ep above {most_ep} (--ep {2 * most_ep})": model.has_experts
@@ -238,8 +238,8 @@ def left_out(model: CostModel, space: Space, rejections: Sequence[Rejection]) ->
         }
         if missing := [what for what, lacking in lacks.items() if lacking]:
             notes.append(f"Left out, until `stagewise profile` measures them: {', '.join(missing)}.")
-    settings = model.layer_settings() if model.has_experts else []
-    if without_sp := {s.tp for s in settings if s.tp > 1} - {s.tp for s in settings if s.sp}:
+    shardings = model.layer_shardings() if model.has_experts else []
+    if without_sp := {s.tp for s in shardings if s.tp > 1} - {s.tp for s in shardings if s.sp}:
         notes.append(
             f"Left out: tp {','.join(map(str, sorted(without_sp)))}, since experts with tp need sequence "
             "parallelism, and the profile's samples have sp 0."

@@ -1,14 +1,15 @@
 """The one function that prices a strategy. The search prices its candidates with the same code."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from pipeline.search.chain import Floats, Ints, starts_of
 from pipeline.search.cost_model import CostModel
-from pipeline.search.figures import Figure, LayoutCosts
-from pipeline.search.load import PER_STAGE, Load, fitted_load, over_laps, pipeline_s, rank_load
+from pipeline.search.layout_costs import CostTerm, LayoutCosts
+from pipeline.search.load import PER_STAGE, Load, fitted_load, per_rank, pipeline_s, rank_load
 from pipeline.spec.problem import Problem
 from pipeline.spec.profile import weakest
 from pipeline.spec.result import Candidate, Stage
@@ -22,7 +23,7 @@ def price(problem: Problem, strategy: Strategy) -> Candidate:
 
 
 def with_least_recompute(problem: Problem, strategy: Strategy) -> Strategy:
-    """Each stage reruns only what it must to fit, or everything if it cannot."""
+    """Each stage recomputes only what it must to fit, or everything if it cannot."""
     costs, split = CostModel(problem).costs([strategy.layout]), np.array([strategy.layers_per_chunk])
     limit_bytes = np.array([float(problem.job.memory_limit_bytes)])
     _, counts = fitted_load(costs, starts_of(split), split, np.array([PER_STAGE]), limit_bytes)
@@ -39,7 +40,7 @@ def price_all(model: CostModel, costs: LayoutCosts, strategies: Sequence[Strateg
     rows = zip(
         strategies,
         stages,
-        load.after_s.argmax(axis=1).tolist(),
+        load.update_s.argmax(axis=1).tolist(),
         pipeline.tolist(),
         np.maximum(pipeline - costs.micro_batches * load.time_s.max(axis=1), 0).tolist(),
         load.memory_bytes.max(axis=1).tolist(),
@@ -60,24 +61,31 @@ def _stages(
     costs: LayoutCosts, splits: Ints, counts: Ints, load: Load, overhead_s: float
 ) -> list[tuple[Stage, ...]]:
     held = blocks_held(costs, splits, splits) + costs.chain.pinned(costs.chunks)
-    sums = over_laps(costs, held @ costs.figures).transpose(2, 0, 1)
-    layers = [
-        over_laps(costs, counted.astype(np.float64)) for counted in (splits, np.minimum(counts, splits))
-    ]
-    times = [
-        sums[Figure.FORWARD_S],
-        sums[Figure.BACKWARD_S],
-        sums[Figure.SELECTIVE_S] + load.rerun_s,
-        over_laps(costs, costs.send_s),
-        sums[Figure.SYNC_S],
-        sums[Figure.OPTIMIZER_S] + overhead_s,
-    ]
-    sizes = [*sums[Figure.WEIGHT_BYTES : Figure.ACTIVATION_BYTES], load.activation_bytes]
-    sizes += [load.working_bytes, load.workspace_bytes]
+    sums = per_rank(costs, held @ costs.terms).transpose(2, 0, 1)
     # Python's own integers: an absurd plan can pass 2**63 bytes.
-    whole = [[map(int, row) for row in column.tolist()] for column in (*layers, *sizes)]
-    columns = [*whole[:2], *(column.tolist() for column in times), *whole[2:]]
-    return [tuple(map(Stage, range(costs.pp), *row)) for row in zip(*columns, strict=True)]
+    whole = {
+        "layers": per_rank(costs, splits.astype(np.float64)),
+        "recompute_layers": per_rank(costs, np.minimum(counts, splits).astype(np.float64)),
+        "weight_bytes": sums[CostTerm.WEIGHT_BYTES],
+        "gradient_bytes": sums[CostTerm.GRADIENT_BYTES],
+        "optimizer_bytes": sums[CostTerm.OPTIMIZER_BYTES],
+        "activation_bytes": load.activation_bytes,
+        "recompute_bytes": load.working_bytes,
+        "workspace_bytes": load.workspace_bytes,
+    }
+    times = {
+        "forward_s": sums[CostTerm.FORWARD_S],
+        "backward_s": sums[CostTerm.BACKWARD_S],
+        "recompute_s": sums[CostTerm.SELECTIVE_S] + load.recompute_s,
+        "send_s": per_rank(costs, costs.send_s),
+        "gradient_sync_s": sums[CostTerm.SYNC_S],
+        "optimizer_s": sums[CostTerm.OPTIMIZER_S] + overhead_s,
+    }
+    fields: dict[str, Sequence[Iterable[Any]]] = {"stage": [range(costs.pp)] * len(costs)}
+    fields |= {name: [map(int, row) for row in values.tolist()] for name, values in whole.items()}
+    fields |= {name: values.tolist() for name, values in times.items()}
+    columns = [fields[name] for name in Stage._fields]
+    return [tuple(map(Stage, *row)) for row in zip(*columns, strict=True)]
 
 
 def _candidate(

@@ -1,20 +1,21 @@
-"""Reads a problem's curves, and turns layouts into the figures that the cost function and the search use."""
+"""Reads a problem's curves, and turns layouts into the cost terms that pricing and the search use."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.curves.blocks import BlockCurves, Gap, Reading, image_lengths, text_lengths
+from pipeline.curves.blocks import BlockCurves, Reading, image_lengths, text_lengths
 from pipeline.search import terms
 from pipeline.search.chain import Chain, Floats
-from pipeline.search.figures import LayoutCosts
+from pipeline.search.layout_costs import LayoutCosts
 from pipeline.search.traffic import Group, Traffic
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem
-from pipeline.spec.profile import Block, BlockCost, Label, Setting, weakest
+from pipeline.spec.profile import Block, BlockCost, Label, Sharding, weakest
+from pipeline.spec.result import Rejection
 from pipeline.spec.strategy import Layout
 
 VERSION = 1
@@ -22,7 +23,7 @@ VERSION = 1
 
 
 class Point(NamedTuple):
-    """Every kind of block at one setting and micro-batch size."""
+    """Every kind of block at one sharding and micro-batch size."""
 
     costs: tuple[BlockCost, ...]
     values: Floats
@@ -31,6 +32,10 @@ class Point(NamedTuple):
     dense_gradient_bytes: float
     expert_gradient_bytes: float
     has_selective: bool
+
+
+_Grid = tuple[int, ...]
+_grid_of: Callable[[Layout], _Grid] = attrgetter(*Sharding._fields, "pp", "dp", "micro_batch")
 
 
 class Evidence(NamedTuple):
@@ -52,13 +57,13 @@ class CostModel:
         self.traffic = Traffic(problem)
         self.point = cache(self._point)
         self.evidence = cache(self._evidence)
-        self._shared: dict[tuple[int, ...], tuple[Point, Floats]] = {}
+        self._shared: dict[_Grid, tuple[Point, Floats]] = {}
 
-    def reading(self, block: Block, setting: Setting, micro_batch: int) -> Reading | Gap:
+    def reading(self, block: Block, sharding: Sharding, micro_batch: int) -> Reading | Rejection:
         """One block as the cost model sees it."""
         job = self.problem.job
-        found = self.curves.at(block.name, setting, micro_batch, job.seq_len, job.extrapolate)
-        if isinstance(found, Gap) or block.name not in self.curves.expert_blocks:
+        found = self.curves.at(block.name, sharding, micro_batch, job.seq_len, job.extrapolate)
+        if isinstance(found, Rejection) or block.name not in self.curves.expert_blocks:
             return found
         # Where the profile does not single out the experts, the safe side is that they are the whole block.
         cost = found.cost
@@ -70,11 +75,11 @@ class CostModel:
         missing = {name: value for name, value in whole.items() if getattr(cost, name) is None}
         return found._replace(cost=cost._replace(**missing)) if missing else found
 
-    def _point(self, setting: Setting, micro_batch: int) -> Point | Gap:
+    def _point(self, sharding: Sharding, micro_batch: int) -> Point | Rejection:
         readings = []
         for kind in self.chain.kinds:
-            found = self.reading(kind, setting, micro_batch)
-            if isinstance(found, Gap):
+            found = self.reading(kind, sharding, micro_batch)
+            if isinstance(found, Rejection):
                 return found
             readings.append(found)
         costs = tuple(reading.cost for reading in readings)
@@ -96,18 +101,18 @@ class CostModel:
         )
 
     def point_of(self, layout: Layout) -> Point:
-        found = self.point(layout.setting, layout.micro_batch)
-        if isinstance(found, Gap):
+        found = self.point(layout.sharding, layout.micro_batch)
+        if isinstance(found, Rejection):
             raise InputError(f"Cannot price {layout.describe()}: {found.detail}. {self.coverage()}")
         return found
 
-    def layer_settings(self) -> list[Setting]:
-        """The settings that the layers have samples at. Where there are experts, those layers decide."""
+    def layer_shardings(self) -> list[Sharding]:
+        """The shardings that the layers have samples at. Where there are experts, those layers decide."""
         names = [kind.name for kind in self.chain.kinds[: self.chain.layer_kinds]]
-        known = self.curves.settings([name for name in names if name in self.curves.expert_blocks] or names)
+        known = self.curves.shardings([name for name in names if name in self.curves.expert_blocks] or names)
         if self.has_experts:
             return known
-        return sorted({setting._replace(ep=1, etp=setting.tp) for setting in known})
+        return sorted({sharding.dense for sharding in known})
 
     def layer_micro_batches(self) -> list[int]:
         names = {kind.name for kind in self.chain.kinds[: self.chain.layer_kinds]}
@@ -115,8 +120,8 @@ class CostModel:
 
     def coverage(self) -> str:
         """What the profile does have, for a message about what it lacks."""
-        settings, problem = self.layer_settings(), self.problem
-        axes = {axis: sorted({getattr(s, axis) for s in settings}) for axis in ("tp", "cp", "ep")}
+        shardings, problem = self.layer_shardings(), self.problem
+        axes = {axis: sorted({getattr(s, axis) for s in shardings}) for axis in ("tp", "cp", "ep")}
         axes = {axis: sizes for axis, sizes in axes.items() if axis == "tp" or sizes != [1]}
         axes["micro-batch"] = self.layer_micro_batches()
         axes["sequence"] = text_lengths(problem.profile.blocks, problem.curves.blocks)
@@ -133,7 +138,7 @@ class CostModel:
 
     def _point_and_rates(self, layout: Layout) -> tuple[Point, Floats]:
         """Layouts that differ only in vpp, ZeRO stage, recompute and overlap share their curves and links."""
-        key = (*layout.setting, layout.pp, layout.dp, layout.micro_batch)
+        key = _grid_of(layout)
         if key not in self._shared:
             point = self.point_of(layout)
             rates = np.array([self.traffic.rates(group) for group in self.groups(layout, point)])
@@ -149,22 +154,24 @@ class CostModel:
     def costs(self, layouts: Sequence[Layout]) -> LayoutCosts:
         """The layouts must share pp and vpp."""
         pp, vpp = layouts[0].pp, layouts[0].vpp
-        distinct: dict[tuple[int, ...], int] = {}
-        which = np.array([distinct.setdefault(layout[:9], len(distinct)) for layout in layouts])
+        distinct: dict[_Grid, int] = {}
+        which = np.array([distinct.setdefault(grid, len(distinct)) for grid in map(_grid_of, layouts)])
         firsts = np.unique(which, return_index=True)[1].tolist()
         points, shared_rates = zip(*(self._point_and_rates(layouts[row]) for row in firsts), strict=True)
         rates = np.array(shared_rates)[which]
         dense, expert = (terms.Replicas(*rates[:, grid].T[:, :, None]) for grid in (0, 1))
         grids = terms.Grids(dense, expert, np.array(self.traffic.tied_s_per_byte(pp)))
-        blocks = terms.Blocks(*np.array([point.values for point in points])[which].transpose(2, 0, 1))
+        values = np.array([point.values for point in points])[which]
+        blocks = terms.Blocks(*(values[..., BlockCost._fields.index(name)] for name in terms.Blocks._fields))
+        axes = dict(zip(Layout._fields, zip(*layouts, strict=True), strict=True))
         columns = terms.Layouts(
-            *np.fromiter(chain.from_iterable(layouts), np.float64).reshape(len(layouts), -1).T[:, :, None]
+            *(np.array(axes[name], np.float64)[:, None] for name in terms.Layouts._fields)
         )
         micro_batches = self.problem.job.global_batch // (columns.dp * columns.micro_batch)
-        figures = terms.block_figures(self.problem, self.chain, blocks, columns, grids, micro_batches)
+        block_terms = terms.block_terms(self.problem, self.chain, blocks, columns, grids, micro_batches)
         sent = terms.sent_bytes(self.problem.runtime, self.chain, blocks, columns)
         hop_s = self.traffic.hop_s(pp, vpp, sent, columns.overlap)
         send_s = np.zeros((len(layouts), pp * vpp))
         send_s[:, :-1] += hop_s
         send_s[:, 1:] += hop_s
-        return LayoutCosts(self.chain, pp, vpp, micro_batches[:, 0].astype(np.int64), figures, send_s)
+        return LayoutCosts(self.chain, pp, vpp, micro_batches[:, 0].astype(np.int64), block_terms, send_s)

@@ -8,7 +8,7 @@ from pipeline.curves.links import scope
 from pipeline.search.chain import Floats, starts_of
 from pipeline.search.cost import blocks_held
 from pipeline.search.cost_model import CostModel
-from pipeline.search.figures import Figure, LayoutCosts
+from pipeline.search.layout_costs import CostTerm, LayoutCosts
 from pipeline.search.load import Load, rank_load, stalled_s
 from pipeline.spec.problem import Problem
 from pipeline.spec.result import Contribution, Term
@@ -23,15 +23,15 @@ def contributions(problem: Problem, strategy: Strategy) -> list[Contribution]:
     load = rank_load(costs, starts_of(split), split, counts)
     held = blocks_held(costs, split, split)[0] + costs.chain.pinned(costs.chunks)
     passes = _passes_on_critical_path(costs, load)
-    run, rerun = passes @ held, passes @ blocks_held(costs, split, np.minimum(split, counts))[0]
-    heaviest = held[int(load.after_s[0].argmax()) :: layout.pp].sum(axis=0)
-    figure = costs.figures[0].T
+    run, recomputed = passes @ held, passes @ blocks_held(costs, split, np.minimum(split, counts))[0]
+    heaviest = held[int(load.update_s[0].argmax()) :: layout.pp].sum(axis=0)
+    terms = costs.terms[0].T
 
     by_block: dict[Term, Floats] = {
-        "forward": run * figure[Figure.FORWARD_S],
-        "backward": run * figure[Figure.BACKWARD_S],
-        "recompute": run * figure[Figure.SELECTIVE_S] + rerun * figure[Figure.FORWARD_S],
-        "optimizer": heaviest * figure[Figure.OPTIMIZER_S],
+        "forward": run * terms[CostTerm.FORWARD_S],
+        "backward": run * terms[CostTerm.BACKWARD_S],
+        "recompute": run * terms[CostTerm.SELECTIVE_S] + recomputed * terms[CostTerm.FORWARD_S],
+        "optimizer": heaviest * terms[CostTerm.OPTIMIZER_S],
     }
     shares: dict[tuple[str, Term], float] = defaultdict(float)
     for term, times_s in by_block.items():
@@ -47,7 +47,7 @@ def contributions(problem: Problem, strategy: Strategy) -> list[Contribution]:
         shares[f"send_recv {scope(1 + crosses)}", "send"] += hop_s * float(passes[chunk : chunk + 2].sum())
     op = "reduce_scatter + all_gather" if layout.zero else "all_reduce"
     nodes = max(group.nodes for group in model.groups(layout, point))
-    shares[f"{op} {scope(nodes)}", "gradient_sync"] = float(heaviest @ figure[Figure.SYNC_S])
+    shares[f"{op} {scope(nodes)}", "gradient_sync"] = float(heaviest @ terms[CostTerm.SYNC_S])
     found = [Contribution(block, term, time_s) for (block, term), time_s in shares.items() if time_s]
     return sorted(found, key=lambda share: -share.time_s)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.search.chain import Floats, Ints
-from pipeline.search.figures import Figure, LayoutCosts, Total
+from pipeline.search.layout_costs import CostTerm, LayoutCosts, Total
 
 PER_STAGE = -1
 """In place of a recompute count: every rank takes the least count with which it fits."""
@@ -21,8 +21,8 @@ class Load(NamedTuple):
     chunk_s: Floats
     """Per chunk and micro-batch; all other fields are per rank."""
     time_s: Floats
-    rerun_s: Floats
-    after_s: Floats
+    recompute_s: Floats
+    update_s: Floats
     activation_bytes: Floats
     working_bytes: Floats
     workspace_bytes: Floats
@@ -30,35 +30,37 @@ class Load(NamedTuple):
 
 
 def rank_load(costs: LayoutCosts, start: Ints, layers: Ints, count: Ints) -> Load:
-    """Each chunk holds `layers` layers from `start` on, and reruns the first `count` of them."""
+    """Each chunk holds `layers` layers from `start` on, and recomputes the first `count` of them."""
     tail = (None,) * (layers.ndim - 2)
-    rerun = np.minimum(count, layers)
-    time_s = after_s = state = saved = rerun_s = working = workspace = np.zeros(())
+    recomputed = np.minimum(count, layers)
+    time_s = update_s = state = saved = recompute_s = working = workspace = np.zeros(())
     for kind in range(costs.chain.layer_kinds):
-        figure = costs.figures[:, kind].T[(..., None, *tail)]
+        term = costs.terms[:, kind].T[(..., None, *tail)]
         total = costs.totals[:, kind].T[(..., None, *tail)]
-        held, redone = costs.chain.among(kind, start, layers), costs.chain.among(kind, start, rerun)
+        held, dropped = costs.chain.among(kind, start, layers), costs.chain.among(kind, start, recomputed)
         time_s = time_s + held * total[Total.TIME_S]
-        after_s = after_s + held * total[Total.AFTER_S]
+        update_s = update_s + held * total[Total.UPDATE_S]
         state = state + held * total[Total.STATE_BYTES]
-        saved = saved + held * total[Total.ACTIVATION_BYTES] - redone * figure[Figure.DROPPED_BYTES]
-        rerun_s = rerun_s + redone * figure[Figure.FORWARD_S]
-        rebuilt = (held > 0) * figure[Figure.WORKING_BYTES] + (redone > 0) * figure[Figure.DROPPED_BYTES]
+        saved = saved + held * total[Total.ACTIVATION_BYTES] - dropped * term[CostTerm.DROPPED_BYTES]
+        recompute_s = recompute_s + dropped * term[CostTerm.FORWARD_S]
+        rebuilt = (held > 0) * term[CostTerm.WORKING_BYTES] + (dropped > 0) * term[CostTerm.DROPPED_BYTES]
         working = np.maximum(working, rebuilt)
-        workspace = np.maximum(workspace, (held > 0) * figure[Figure.WORKSPACE_BYTES])
+        workspace = np.maximum(workspace, (held > 0) * term[CostTerm.WORKSPACE_BYTES])
     pinned = costs.pinned_totals.transpose(2, 0, 1)[(..., *tail)]
-    peaks = costs.pinned_peaks.transpose(2, 0, 1)[(..., *tail)]
-    chunk_s = time_s + rerun_s + pinned[Total.TIME_S]
+    peaks = costs.pinned_peaks
+    chunk_s = time_s + recompute_s + pinned[Total.TIME_S]
     activations = _activations_held(costs, saved + pinned[Total.ACTIVATION_BYTES])
-    working = over_laps(costs, np.maximum(working, peaks[0]), np.maximum)
-    workspace = over_laps(costs, np.maximum(workspace, peaks[1]), np.maximum)
-    memory = over_laps(costs, state + pinned[Total.STATE_BYTES]) + activations + working + workspace
-    after_s = over_laps(costs, after_s + pinned[Total.AFTER_S])
-    rerun_s = over_laps(costs, np.broadcast_to(rerun_s, chunk_s.shape))
-    return Load(chunk_s, over_laps(costs, chunk_s), rerun_s, after_s, activations, working, workspace, memory)
+    working = per_rank(costs, np.maximum(working, peaks.working_bytes[(..., *tail)]), np.maximum)
+    workspace = per_rank(costs, np.maximum(workspace, peaks.workspace_bytes[(..., *tail)]), np.maximum)
+    memory = per_rank(costs, state + pinned[Total.STATE_BYTES]) + activations + working + workspace
+    update_s = per_rank(costs, update_s + pinned[Total.UPDATE_S])
+    recompute_s = per_rank(costs, np.broadcast_to(recompute_s, chunk_s.shape))
+    return Load(
+        chunk_s, per_rank(costs, chunk_s), recompute_s, update_s, activations, working, workspace, memory
+    )
 
 
-def over_laps(costs: LayoutCosts, values: Floats, combine: np.ufunc = np.add) -> Floats:
+def per_rank(costs: LayoutCosts, values: Floats, combine: np.ufunc = np.add) -> Floats:
     """From [layout, chunk, ...] to [layout, stage, ...]."""
     if costs.vpp == 1:
         return values
@@ -70,8 +72,10 @@ def over_laps(costs: LayoutCosts, values: Floats, combine: np.ufunc = np.add) ->
 def _activations_held(costs: LayoutCosts, saved: Floats) -> Floats:
     if costs.vpp == 1:
         return np.asarray(saved * costs.in_flight.reshape(len(costs), costs.pp, *(1,) * (saved.ndim - 2)))
-    by_lap = saved.reshape(len(costs), costs.vpp, costs.pp, -1).transpose(0, 2, 1, 3)
-    return np.asarray((costs.in_flight @ by_lap).max(axis=2).reshape(len(costs), costs.pp, *saved.shape[2:]))
+    by_chunk = saved.reshape(len(costs), costs.vpp, costs.pp, -1).transpose(0, 2, 1, 3)
+    return np.asarray(
+        (costs.in_flight @ by_chunk).max(axis=2).reshape(len(costs), costs.pp, *saved.shape[2:])
+    )
 
 
 def fitted_load(
@@ -83,9 +87,9 @@ def fitted_load(
     if (count != PER_STAGE).all():
         return rank_load(costs, start, layers, counts), counts
 
-    def load_at(per_rank: Ints) -> Load:
-        laps = (1, costs.vpp if per_rank.shape[1] > 1 else 1, *(1,) * (layers.ndim - 2))
-        return rank_load(costs, start, layers, np.tile(per_rank, laps))
+    def load_at(rank_counts: Ints) -> Load:
+        repeats = (1, costs.vpp if rank_counts.shape[1] > 1 else 1, *(1,) * (layers.ndim - 2))
+        return rank_load(costs, start, layers, np.tile(rank_counts, repeats))
 
     # Memory never rises with the count, so bisect; a rank that cannot fit ends at the most.
     low, high = np.maximum(counts, 0), np.where(counts == PER_STAGE, layers.max(), counts)
@@ -116,4 +120,4 @@ def step_s_if_fits(costs: LayoutCosts, load: Load, limit_bytes: Floats) -> Float
     """The step time less its fixed overhead; infinite where a rank is over the limit."""
     peak = load.memory_bytes.max(axis=1)
     fits = peak <= limit_bytes.reshape(-1, *(1,) * (peak.ndim - 1))
-    return np.where(fits, pipeline_s(costs, load) + load.after_s.max(axis=1), np.inf)
+    return np.where(fits, pipeline_s(costs, load) + load.update_s.max(axis=1), np.inf)

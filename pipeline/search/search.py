@@ -14,7 +14,7 @@ from pipeline.search.layouts import Layouts
 from pipeline.search.pool import Found, Pool
 from pipeline.search.ranking import ranked, with_leaner_splits
 from pipeline.spec.problem import NO_LIMIT_BYTES, Problem, Space
-from pipeline.spec.result import Rejection, SearchResult
+from pipeline.spec.result import RejectedLayout, SearchResult
 from pipeline.spec.units import GIB
 
 _ALL_UP_TO, _OF_MANY = 500, 100
@@ -90,7 +90,7 @@ def _polished(pool: Pool, best: list[Found], least_s: Floats, limit_bytes: int) 
 
 def _losers(
     pool: Pool, best: list[Found], slower_than_s: Floats, least_bytes: Floats, limit_bytes: int
-) -> list[Rejection]:
+) -> list[RejectedLayout]:
     """Alike layouts have alike bounds, so each text is written once."""
     winners, limit = {found.position for found in best}, f"the limit of {limit_bytes / GIB:.1f} GiB"
     outranked = cache(lambda step_s: f"no split that fits is under {step_s:.3g} s a step")
@@ -108,9 +108,9 @@ def _losers(
         pool.layouts, (np.floor(slower_than_s / unit_s) * unit_s).tolist(), needed.tolist(), strict=True
     )
     return [
-        Rejection(layout, "outranked", outranked(step_s))
+        RejectedLayout(layout, "outranked", outranked(step_s))
         if step_s < inf
-        else Rejection(layout, "memory", too_large(10 * size // GIB), size)
+        else RejectedLayout(layout, "memory", too_large(10 * size // GIB), size)
         for position, (layout, step_s, size) in enumerate(rows)
         if position not in winners
     ]

@@ -28,7 +28,8 @@ def sensitivities(problem: Problem, best: Candidate) -> Iterator[str]:
     if not (towers or even_routing):
         return
     # An estimate has thousands of points, and this plan reads few of them.
-    points = tuple(point for point in problem.curves.blocks if point.setting[:3] == layout.setting[:3])
+    dense = layout.sharding.dense
+    points = tuple(point for point in problem.curves.blocks if point.sharding.dense == dense)
     problem = replace(problem, curves=replace(problem.curves, blocks=points))
     if even_routing:
         uneven = replace(problem, job=replace(job, imbalance=_HEAVIER))

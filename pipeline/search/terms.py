@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.search.chain import Chain, Floats
-from pipeline.search.figures import Figure
+from pipeline.search.layout_costs import BYTE_TERMS, CostTerm
 from pipeline.spec.problem import Problem
 from pipeline.spec.profile import LEADING_ROLES
 from pipeline.spec.runtime import Runtime
@@ -93,29 +93,29 @@ def sent_bytes(runtime: Runtime, chain: Chain, blocks: Blocks, layouts: Layouts)
     return np.asarray(boundary_bytes(chain, blocks) / split_over)
 
 
-def block_figures(
+def block_terms(
     problem: Problem, chain: Chain, blocks: Blocks, layouts: Layouts, grids: Grids, micro_batches: Floats
 ) -> Floats:
-    """[layout, kind, Figure]"""
-    figures = np.zeros((*blocks.forward_us.shape, len(Figure)))
+    """[layout, kind, CostTerm]"""
+    terms = np.zeros((*blocks.forward_us.shape, len(CostTerm)))
     trained = np.array([not kind.frozen for kind in chain.kinds])
-    _add_compute(figures, problem, blocks, layouts, trained)
-    _add_activations(figures, problem, chain, blocks, layouts, trained)
+    _add_compute(terms, problem, blocks, layouts, trained)
+    _add_activations(terms, problem, chain, blocks, layouts, trained)
     weight_bytes = _weights_held(problem, chain, blocks, layouts)
     parameters = weight_bytes / DTYPE_BYTES[problem.profile.dtype]
     expert = _given(blocks.expert_weight_bytes) / DTYPE_BYTES[problem.profile.dtype]
     expert = np.minimum(expert, parameters)
     for share, replicas in ((parameters - expert, grids.dense), (expert, grids.expert)):
-        _add_state(figures, problem, blocks, layouts, share, replicas, trained)
-        figures[..., Figure.SYNC_S] += _sync_s(problem, layouts, share * trained, replicas, micro_batches)
-    _hide_sync(figures, problem.runtime, layouts, micro_batches)
-    _add_replica_wait(figures, problem, layouts, micro_batches)
-    _add_shared_table(figures, problem, chain, parameters * trained, grids)
-    _add_gathered(figures, problem, layouts, parameters, trained)
+        _add_state(terms, problem, blocks, layouts, share, replicas, trained)
+        terms[..., CostTerm.SYNC_S] += _sync_s(problem, layouts, share * trained, replicas, micro_batches)
+    _hide_sync(terms, problem.runtime, layouts, micro_batches)
+    _add_replica_wait(terms, problem, layouts, micro_batches)
+    _add_shared_table(terms, problem, chain, parameters * trained, grids)
+    _add_gathered(terms, problem, layouts, parameters, trained)
     if problem.runtime.placeholder_gradients and problem.profile.source == "estimated":
-        _add_placeholders(figures, chain, blocks)
-    figures[..., Figure.WEIGHT_BYTES :] = np.rint(figures[..., Figure.WEIGHT_BYTES :])
-    return figures
+        _add_placeholders(terms, chain, blocks)
+    terms[..., BYTE_TERMS] = np.rint(terms[..., BYTE_TERMS])
+    return terms
 
 
 def _given(values: Floats) -> Floats:
@@ -127,9 +127,7 @@ def _extra_routed(problem: Problem, layouts: Layouts) -> Floats:
     return np.asarray(np.minimum(problem.job.imbalance, layouts.ep) - 1.0)
 
 
-def _add_compute(
-    figures: Floats, problem: Problem, blocks: Blocks, layouts: Layouts, trained: Floats
-) -> None:
+def _add_compute(terms: Floats, problem: Problem, blocks: Blocks, layouts: Layouts, trained: Floats) -> None:
     both_us = blocks.forward_us + blocks.backward_us
     change_us = _extra_routed(problem, layouts) * _given(blocks.expert_us)
     change_us -= layouts.overlap * _given(blocks.overlap_us)
@@ -139,24 +137,24 @@ def _add_compute(
     scale = 1e-6 * runtime.compute_scale * (1 + runtime.straggling * log2(problem.job.nodes))
     stretch = scale + (scale * change_us + runtime.block_overhead_s) / np.maximum(both_us, 1e-12)
     stretch = np.maximum(stretch, scale * _LEAST_STRETCH)
-    figures[..., Figure.FORWARD_S] = blocks.forward_us * stretch
-    figures[..., Figure.BACKWARD_S] = blocks.backward_us * stretch * trained
-    figures[..., Figure.SELECTIVE_S] = (
+    terms[..., CostTerm.FORWARD_S] = blocks.forward_us * stretch
+    terms[..., CostTerm.BACKWARD_S] = blocks.backward_us * stretch * trained
+    terms[..., CostTerm.SELECTIVE_S] = (
         attention_us * runtime.attention_scale * scale * layouts.selective * trained
     )
 
 
 def _add_activations(
-    figures: Floats, problem: Problem, chain: Chain, blocks: Blocks, layouts: Layouts, trained: Floats
+    terms: Floats, problem: Problem, chain: Chain, blocks: Blocks, layouts: Layouts, trained: Floats
 ) -> None:
     scale = problem.runtime.activation_scale
     saved = blocks.activation_bytes + _extra_routed(problem, layouts) * _given(blocks.expert_activation_bytes)
     saved = saved * scale * trained
     rebuilt = np.minimum(_given(blocks.selective_bytes) * scale * layouts.selective, saved)
-    figures[..., Figure.ACTIVATION_BYTES] = saved - rebuilt
-    figures[..., Figure.DROPPED_BYTES] = np.maximum(saved - rebuilt - boundary_bytes(chain, blocks), 0)
-    figures[..., Figure.WORKING_BYTES] = rebuilt
-    figures[..., Figure.WORKSPACE_BYTES] = blocks.workspace_bytes * scale
+    terms[..., CostTerm.ACTIVATION_BYTES] = saved - rebuilt
+    terms[..., CostTerm.DROPPED_BYTES] = np.maximum(saved - rebuilt - boundary_bytes(chain, blocks), 0)
+    terms[..., CostTerm.WORKING_BYTES] = rebuilt
+    terms[..., CostTerm.WORKSPACE_BYTES] = blocks.workspace_bytes * scale
 
 
 def _weights_held(problem: Problem, chain: Chain, blocks: Blocks, layouts: Layouts) -> Floats:
@@ -175,7 +173,7 @@ def _weights_held(problem: Problem, chain: Chain, blocks: Blocks, layouts: Layou
 
 
 def _add_state(
-    figures: Floats,
+    terms: Floats,
     problem: Problem,
     blocks: Blocks,
     layouts: Layouts,
@@ -188,14 +186,14 @@ def _add_state(
     def held(sharded_from: int) -> Floats:
         return np.asarray(parameters / np.where(layouts.zero >= sharded_from, replicas.size, 1))
 
-    figures[..., Figure.WEIGHT_BYTES] += held(3) * weight
+    terms[..., CostTerm.WEIGHT_BYTES] += held(3) * weight
     runtime = problem.runtime
     buffers = np.where(layouts.zero == 0, runtime.replica_buffer_bytes, runtime.shard_buffer_bytes)
-    figures[..., Figure.GRADIENT_BYTES] += held(2) * (gradient + buffers * (replicas.size > 1)) * trained
-    figures[..., Figure.OPTIMIZER_BYTES] += held(1) * optimizer * trained
+    terms[..., CostTerm.GRADIENT_BYTES] += held(2) * (gradient + buffers * (replicas.size > 1)) * trained
+    terms[..., CostTerm.OPTIMIZER_BYTES] += held(1) * optimizer * trained
     timed = blocks.optimizer_us * 1e-6 * weight / np.maximum(blocks.weight_bytes, 1)
     per_parameter = np.where(np.isnan(timed), problem.runtime.optimizer_s_per_parameter, timed)
-    figures[..., Figure.OPTIMIZER_S] += held(1) * per_parameter * trained * runtime.compute_scale
+    terms[..., CostTerm.OPTIMIZER_S] += held(1) * per_parameter * trained * runtime.compute_scale
 
 
 def _sync_s(
@@ -211,29 +209,29 @@ def _sync_s(
     return np.asarray(parameters * per_parameter * problem.runtime.sync_scale)
 
 
-def _hide_sync(figures: Floats, runtime: Runtime, layouts: Layouts, micro_batches: Floats) -> None:
+def _hide_sync(terms: Floats, runtime: Runtime, layouts: Layouts, micro_batches: Floats) -> None:
     """A block's traffic hides behind as much compute as the block has in the passes that it runs beside."""
     # Interleaving finishes a chunk's gradients while a whole group of micro-batches is still to come.
     once = np.where(layouts.vpp > 1, layouts.pp * (1 - 1 / layouts.vpp), 1)
-    cover_s = figures[..., Figure.BACKWARD_S] * np.where(layouts.zero >= 2, micro_batches, once)
-    cover_s += figures[..., Figure.FORWARD_S] * np.where(
+    cover_s = terms[..., CostTerm.BACKWARD_S] * np.where(layouts.zero >= 2, micro_batches, once)
+    cover_s += terms[..., CostTerm.FORWARD_S] * np.where(
         layouts.zero == 3, micro_batches, once * (layouts.zero > 0)
     )
     # FSDP always prefetches; otherwise overlap is a choice.
     overlapped = np.maximum(layouts.overlap, layouts.zero >= 2)
-    sync_s = figures[..., Figure.SYNC_S]
+    sync_s = terms[..., CostTerm.SYNC_S]
     sync_s -= overlapped * runtime.hidden_share * np.minimum(sync_s, cover_s)
 
 
-def _add_replica_wait(figures: Floats, problem: Problem, layouts: Layouts, micro_batches: Floats) -> None:
+def _add_replica_wait(terms: Floats, problem: Problem, layouts: Layouts, micro_batches: Floats) -> None:
     turns = micro_batches + (layouts.pp - 1) / layouts.vpp
-    busy_s = turns * (figures[..., Figure.FORWARD_S] + figures[..., Figure.BACKWARD_S])
+    busy_s = turns * (terms[..., CostTerm.FORWARD_S] + terms[..., CostTerm.BACKWARD_S])
     share = problem.runtime.replica_wait * log2(problem.job.nodes)
-    figures[..., Figure.SYNC_S] += share * busy_s * (layouts.dp > 1)
+    terms[..., CostTerm.SYNC_S] += share * busy_s * (layouts.dp > 1)
 
 
 def _add_shared_table(
-    figures: Floats, problem: Problem, chain: Chain, parameters: Floats, grids: Grids
+    terms: Floats, problem: Problem, chain: Chain, parameters: Floats, grids: Grids
 ) -> None:
     embedding, head = chain.first("embedding"), chain.first("head")
     if embedding is None or head is None:
@@ -241,20 +239,20 @@ def _add_shared_table(
     ends = np.array([embedding, head])
     table_bytes = parameters[:, ends].min(axis=1, keepdims=True)
     table_bytes *= state_bytes(problem.profile.dtype, problem.runtime)[1]
-    figures[:, ends, Figure.SYNC_S] += table_bytes * grids.tied_s_per_byte * problem.runtime.sync_scale
+    terms[:, ends, CostTerm.SYNC_S] += table_bytes * grids.tied_s_per_byte * problem.runtime.sync_scale
 
 
-def _add_placeholders(figures: Floats, chain: Chain, blocks: Blocks) -> None:
+def _add_placeholders(terms: Floats, chain: Chain, blocks: Blocks) -> None:
     """All layers share one set. The embedding's own peak comes when little else is left in memory."""
     dense_bytes = (blocks.weight_bytes - _given(blocks.expert_weight_bytes))[:, : chain.layer_kinds]
     after_embedding = np.array([kind.role not in LEADING_ROLES for kind in chain.kinds])
-    figures[..., Figure.WORKSPACE_BYTES] += dense_bytes.max(axis=1, keepdims=True) * after_embedding
+    terms[..., CostTerm.WORKSPACE_BYTES] += dense_bytes.max(axis=1, keepdims=True) * after_embedding
 
 
 def _add_gathered(
-    figures: Floats, problem: Problem, layouts: Layouts, parameters: Floats, trained: Floats
+    terms: Floats, problem: Problem, layouts: Layouts, parameters: Floats, trained: Floats
 ) -> None:
     """A sharded block's gradients are whole while it runs; at ZeRO 3 so are its weights and the next's."""
     weight, gradient, _ = state_bytes(problem.profile.dtype, problem.runtime)
     whole = gradient * trained * (layouts.zero >= 2) + 2 * weight * (layouts.zero == 3)
-    figures[..., Figure.WORKSPACE_BYTES] += parameters * whole * (layouts.dp * layouts.cp > 1)
+    terms[..., CostTerm.WORKSPACE_BYTES] += parameters * whole * (layouts.dp * layouts.cp > 1)

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pipeline.spec.profile import BlockCost, Label, LinkOp, Setting
+from pipeline.spec.profile import BlockCost, Label, LinkOp, Sharding
 
 
 class BlockPoint(NamedTuple):
     """The median of one point's repeats."""
 
     block: str
-    setting: Setting
+    sharding: Sharding
     micro_batch: int
     seq_len: int
     cost: BlockCost | None

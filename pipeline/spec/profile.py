@@ -36,7 +36,7 @@ class Block:
     """A frozen block has no backward pass, gradients, optimizer state or saved activations."""
 
 
-class Setting(NamedTuple):
+class Sharding(NamedTuple):
     """How one block is sharded. Blocks without experts need samples at ep 1 and etp = tp only."""
 
     tp: int = 1
@@ -44,6 +44,11 @@ class Setting(NamedTuple):
     cp: int = 1
     ep: int = 1
     etp: int = 1
+
+    @property
+    def dense(self) -> Sharding:
+        """The same for a block without experts, which ep and etp do not touch."""
+        return Sharding(self.tp, self.sp, self.cp, ep=1, etp=self.tp)
 
     def describe(self) -> str:
         """A short name, without the axes that are off: 'tp4 sp ep8'."""
@@ -89,7 +94,7 @@ class BlockSample(NamedTuple):
     """One measurement. Samples that agree on all but `cost` are repeats."""
 
     block: str
-    setting: Setting
+    sharding: Sharding
     micro_batch: int
     seq_len: int
     """The whole sequence, before context parallelism cuts it."""

@@ -73,9 +73,16 @@ class Candidate:
 
 
 class Rejection(NamedTuple):
+    """Why a point has no cost, or why a plan cannot run."""
+
+    reason: str
+    """A short code to group by, such as unmeasured, memory or batch."""
+    detail: str
+
+
+class RejectedLayout(NamedTuple):
     layout: Layout
     reason: str
-    """A short code to group by, such as memory or batch."""
     detail: str
     needed_bytes: int | None = None
     """For reason memory: no split of this layout needs less."""
@@ -93,7 +100,7 @@ class Contribution(NamedTuple):
 class SearchResult:
     candidates: tuple[Candidate, ...]
     """Best first."""
-    rejections: tuple[Rejection, ...]
+    rejections: tuple[RejectedLayout, ...]
     notes: tuple[str, ...]
     """What was assumed or left out, and what would help."""
     search_seconds: float

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pipeline.spec.profile import Setting
+from pipeline.spec.profile import Sharding
 
 
 class Layout(NamedTuple):
@@ -26,8 +26,8 @@ class Layout(NamedTuple):
     """Gradient, parameter and in-block traffic run beside the compute."""
 
     @property
-    def setting(self) -> Setting:
-        return Setting(self.tp, self.sp, self.cp, self.ep, self.etp)
+    def sharding(self) -> Sharding:
+        return Sharding(self.tp, self.sp, self.cp, self.ep, self.etp)
 
     @property
     def devices(self) -> int:
@@ -40,7 +40,7 @@ class Layout(NamedTuple):
     def describe(self) -> str:
         """A short name, without the axes that are off: 'tp4 sp pp2 dp8 mb1 zero1'."""
         parts = [
-            (self.setting.describe(), True),
+            (self.sharding.describe(), True),
             (f"pp{self.pp}", True),
             (f"vpp{self.vpp}", self.vpp > 1),
             (f"dp{self.dp}", True),
@@ -60,7 +60,7 @@ class Strategy:
     layers_per_chunk: tuple[int, ...]
     """Decoder layers in model order. Chunk i runs on pipeline rank i mod pp."""
     recompute_counts: tuple[int, ...]
-    """Per pipeline rank, Megatron's `block` count: each of its chunks reruns at most this many layers."""
+    """Per pipeline rank, Megatron's `block` count: each of its chunks recomputes at most this many layers."""
 
     def chunks_of(self, stage: int) -> tuple[int, ...]:
         return self.layers_per_chunk[stage :: self.layout.pp]
@@ -71,7 +71,7 @@ class Strategy:
 
     @property
     def recompute_layers(self) -> tuple[int, ...]:
-        """Layers rerun on each rank, over all its chunks."""
+        """Layers recomputed on each rank, over all its chunks."""
         return tuple(
             sum(min(count, layers) for layers in self.chunks_of(stage))
             for stage, count in enumerate(self.recompute_counts)
@@ -89,7 +89,7 @@ class Strategy:
 
     @property
     def recompute(self) -> str:
-        """As `--recompute` spells it: none, selective, full, a count, or the layers rerun on each rank."""
+        """As `--recompute` spells it: none, selective, full, a count, or each rank's recomputed layers."""
         if self.layout.selective:
             return "selective"
         shared = self.shared_recompute_count

@@ -7,28 +7,28 @@ from typing import Any
 from pipeline.spec.curves import BlockPoint
 from pipeline.spec.model import model_from_dict, model_to_dict
 from pipeline.spec.problem import Job, Space
-from pipeline.spec.profile import Block, BlockCost, BlockSample, ProfileInfo, Setting
+from pipeline.spec.profile import Block, BlockCost, BlockSample, ProfileInfo, Sharding
 from pipeline.spec.target import Target
 
-SAMPLE_COLUMNS = ("block", *Setting._fields, "micro_batch", "seq_len", *BlockCost._fields)
+SAMPLE_COLUMNS = ("block", *Sharding._fields, "micro_batch", "seq_len", *BlockCost._fields)
 POINT_COLUMNS = (*SAMPLE_COLUMNS, *BlockPoint._fields[len(BlockSample._fields) :])
 INFO_COLUMNS = tuple(field.name for field in fields(ProfileInfo))
 
-_SETTING_END = 1 + len(Setting._fields)
-_COST = slice(_SETTING_END + 2, len(SAMPLE_COLUMNS))
+_SHARDING_END = 1 + len(Sharding._fields)
+_COST = slice(_SHARDING_END + 2, len(SAMPLE_COLUMNS))
 _NO_COST = (None,) * len(BlockCost._fields)
 
 
 def flatten_sample(sample: BlockSample | BlockPoint) -> tuple[Any, ...]:
-    block, setting, micro_batch, seq_len, cost, *rest = sample
-    return (block, *setting, micro_batch, seq_len, *(cost or _NO_COST), *rest)
+    block, sharding, micro_batch, seq_len, cost, *rest = sample
+    return (block, *sharding, micro_batch, seq_len, *(cost or _NO_COST), *rest)
 
 
 def nest_sample(row: Sequence[Any]) -> tuple[Any, ...]:
     """The fields of a BlockSample or a BlockPoint."""
     cost = None if row[_COST.start] is None else BlockCost._make(row[_COST])
-    setting = Setting._make(row[1:_SETTING_END])
-    return (row[0], setting, *row[_SETTING_END : _COST.start], cost, *row[_COST.stop :])
+    sharding = Sharding._make(row[1:_SHARDING_END])
+    return (row[0], sharding, *row[_SHARDING_END : _COST.start], cost, *row[_COST.stop :])
 
 
 def canonical(row: Sequence[Any]) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from duckdb import DuckDBPyConnection
 
-from pipeline.spec.result import Candidate, Rejection, SearchResult, Stage
+from pipeline.spec.result import Candidate, RejectedLayout, SearchResult, Stage
 from pipeline.spec.strategy import Layout, Strategy
 from pipeline.store.rows import insert_list, select_list
 
@@ -18,7 +18,7 @@ _SPELLED_OUT = ("recompute", "layers_per_stage", "recompute_layers")
 _FIGURES = tuple(field.name for field in fields(Candidate) if field.name not in ("strategy", "stages"))
 _CANDIDATE_COLUMNS = (*Layout._fields, *_SPLIT, *_FIGURES)
 _STAGE_COLUMNS = ("rank", *Stage._fields)
-_REJECTION_COLUMNS = (*Layout._fields, *Rejection._fields[1:])
+_REJECTION_COLUMNS = (*Layout._fields, *RejectedLayout._fields[1:])
 
 
 def insert_result(connection: DuckDBPyConnection, search_id: str, result: SearchResult) -> None:
@@ -53,6 +53,6 @@ def _candidate(row: Sequence[Any], stages: dict[int, list[Stage]]) -> Candidate:
     return Candidate(strategy=strategy, stages=tuple(stages[figures["rank"]]), **figures)
 
 
-def select_rejections(connection: DuckDBPyConnection, search_id: str) -> tuple[Rejection, ...]:
+def select_rejections(connection: DuckDBPyConnection, search_id: str) -> tuple[RejectedLayout, ...]:
     rows = select_list(connection, "raw.rejections", _REJECTION_COLUMNS, search_id=search_id)
-    return tuple(Rejection(Layout._make(row[:_LAYOUT_END]), *row[_LAYOUT_END:]) for row in rows)
+    return tuple(RejectedLayout(Layout._make(row[:_LAYOUT_END]), *row[_LAYOUT_END:]) for row in rows)

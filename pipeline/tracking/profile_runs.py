@@ -42,13 +42,13 @@ def _layer_curves(info: ProfileInfo, curves: Curves) -> dict[str, dict[int, floa
     """The step is the micro-batch."""
     layers = {block.name for block in info.blocks if block.role in LAYER_ROLES}
     series: dict[str, dict[int, float]] = defaultdict(dict)
-    # The plainest settings first, since only the first curves become metrics.
+    # The plainest shardings first, since only the first curves become metrics.
     for point in sorted(
-        curves.blocks, key=lambda point: (point.setting.cp, point.setting.ep, point.setting.tp)
+        curves.blocks, key=lambda point: (point.sharding.cp, point.sharding.ep, point.sharding.tp)
     ):
         if point.cost and point.block in layers:
             for name in ("forward_us", "backward_us", "activation_bytes"):
-                key = f"{point.block}/{point.setting.describe()} seq{point.seq_len}/{name}"
+                key = f"{point.block}/{point.sharding.describe()} seq{point.seq_len}/{name}"
                 series[key][point.micro_batch] = getattr(point.cost, name)
     return series
 

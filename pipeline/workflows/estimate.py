@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline.accuracy.defaults import default_efficiency, default_kernels
 from pipeline.analytic.estimate import MICRO_BATCHES, choose_dtype, choose_kernels, estimate_profile
-from pipeline.analytic.settings import default_settings
+from pipeline.analytic.shardings import default_shardings
 from pipeline.curves.derive import derive_curves
 from pipeline.spec.checks import parse_sizes
 from pipeline.spec.device import Device
@@ -107,7 +107,7 @@ def _estimate_length(model: Model, device: Device, request: EstimateRequest, seq
         seq_len,
         dtype=dtype,
         kernels=kernels,
-        settings=default_settings(model, seq_len, per_node, kernels=kernels, **axes),
+        shardings=default_shardings(model, seq_len, per_node, kernels=kernels, **axes),
         micro_batches=request.micro_batches or MICRO_BATCHES,
         devices_per_node=per_node,
         images=request.images,

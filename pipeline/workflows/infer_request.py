@@ -6,7 +6,7 @@ from typing import Any
 
 from pipeline.accuracy.defaults import default_runtime
 from pipeline.analytic.inference import choose_widths
-from pipeline.analytic.settings import tp_sizes
+from pipeline.analytic.shardings import tp_sizes
 from pipeline.report.command_line import command_line, option_name
 from pipeline.spec.checks import check_size
 from pipeline.spec.device import Device

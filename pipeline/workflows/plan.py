@@ -5,7 +5,7 @@ from math import isclose
 
 from pipeline.search import cost_model
 from pipeline.search.cost import price
-from pipeline.search.legality import sharding_refusals
+from pipeline.search.legality import zero_rejections
 from pipeline.search.search import search
 from pipeline.spec.errors import InputError
 from pipeline.spec.result import Candidate, Search
@@ -36,7 +36,7 @@ def plan(store: Store, request: PlanRequest) -> Planned:
     space, resolved = request.space(), resolve(store, request)
     problem, script, notes = resolved.problem, resolved.script, list(resolved.notes)
     if request.overlap is None and script and script.strategy and script.strategy.layout.overlap:
-        space = replace(space, overlap=not any(sharding_refusals(problem.job.target, 1, 0, True)))
+        space = replace(space, overlap=not any(zero_rejections(problem.job.target, 1, 0, True)))
     today = _today(resolved, notes)
     result = search(problem, space)
     found = Search(

@@ -199,9 +199,9 @@ def _store(
         profile = traced_profile(plan, document, results, subject.model, subject.images, device, efficiency)
         write_folder(profile, sweep.folder)
         document["notes"] = profile.info.notes
-        for block, setting, micro_batch, seq_len, cost in profile.samples:
+        for block, sharding, micro_batch, seq_len, cost in profile.samples:
             assert cost is not None
-            figures = points[Point(block, *setting, micro_batch, seq_len)].figures
+            figures = points[Point(block, *sharding, micro_batch, seq_len)].figures
             figures.update(forward_us=cost.forward_us, backward_us=cost.backward_us)
     labels = IngestOptions(
         name=request.name, device=request.device, cluster=request.cluster, tags=request.tags

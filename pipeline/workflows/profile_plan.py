@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pipeline.analytic.images import image_notes
-from pipeline.analytic.settings import default_settings
+from pipeline.analytic.shardings import default_shardings
 from pipeline.profiler.arguments import megatron_options, mindspeed_arguments
 from pipeline.profiler.shapes import block_shapes, left_out_note
 from pipeline.profiler.worker.mindspeed_versions import entry_points_of
@@ -16,7 +16,7 @@ from pipeline.profiler.worker.plan import Plan, SweepError
 from pipeline.spec.checks import check_size
 from pipeline.spec.errors import InputError
 from pipeline.spec.model import Model, model_to_dict
-from pipeline.spec.profile import Setting
+from pipeline.spec.profile import Sharding
 from pipeline.spec.units import DTYPE_BYTES, parse_size_bytes
 from pipeline.spec.vision import Images
 from pipeline.workflows.catalog import find_model, images_from_options
@@ -149,16 +149,16 @@ def find_subject(request: ProfileRequest) -> Subject:
     return Subject(model, images, seq_lens, framework or "torch", dtype, attention, words, notes)
 
 
-def _settings(request: ProfileRequest, subject: Subject, devices_per_node: int) -> list[Setting]:
+def _shardings(request: ProfileRequest, subject: Subject, devices_per_node: int) -> list[Sharding]:
     """Those that suit every sequence length."""
     axes = {axis: getattr(request, axis) for axis in ("tp", "sp", "cp", "ep", "etp")}
     if request.sp == (True,) and (not request.tp or set(request.tp) != {1}):
         axes["sp"] = ()  # Sequence parallelism wherever it exists; tp 1 has none.
     lists = [
-        default_settings(subject.model, seq_len, devices_per_node, **axes) for seq_len in subject.seq_lens
+        default_shardings(subject.model, seq_len, devices_per_node, **axes) for seq_len in subject.seq_lens
     ]
-    settings = [setting for setting in lists[0] if all(setting in others for others in lists)]
-    return [setting for setting in settings if setting.sp or setting.tp == 1 or request.sp != (True,)]
+    shardings = [sharding for sharding in lists[0] if all(sharding in others for others in lists)]
+    return [sharding for sharding in shardings if sharding.sp or sharding.tp == 1 or request.sp != (True,)]
 
 
 def _mindspeed_options(request: ProfileRequest, subject: Subject, notes: list[str]) -> dict[str, Any]:
@@ -196,8 +196,8 @@ def make_plan(request: ProfileRequest, subject: Subject, devices_per_node: int =
         options = megatron_options(subject.script_words)
     if framework != "mindspeed" or subject.script_words is None:
         notes += left_out_note(model, images, framework)
-    settings = _settings(request, subject, devices_per_node)
-    dense = list(dict.fromkeys(setting._replace(ep=1, etp=setting.tp) for setting in settings))
+    shardings = _shardings(request, subject, devices_per_node)
+    dense = list(dict.fromkeys(sharding.dense for sharding in shardings))
     blocks = model.blocks(images)
     labels = {
         "device": request.device,
@@ -220,7 +220,7 @@ def make_plan(request: ProfileRequest, subject: Subject, devices_per_node: int =
         settings={
             block.name: [
                 (one.tp, one.sp, one.cp, one.ep, one.etp)
-                for one in (settings if model.has_experts(block) else dense)
+                for one in (shardings if model.has_experts(block) else dense)
             ]
             for block in blocks
         },

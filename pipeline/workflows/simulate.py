@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from pipeline.curves.blocks import Gap
 from pipeline.search import legality
 from pipeline.search.advice import assumptions
 from pipeline.search.chain import level_split
@@ -12,8 +11,8 @@ from pipeline.search.cost_model import CostModel
 from pipeline.spec.efficiency import Efficiency
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem
-from pipeline.spec.profile import Setting
-from pipeline.spec.result import Candidate
+from pipeline.spec.profile import Sharding
+from pipeline.spec.result import Candidate, Rejection
 from pipeline.spec.strategy import Layout, Strategy
 from pipeline.store.store import Store
 from pipeline.workflows.request import PlanRequest
@@ -56,7 +55,7 @@ def run_simulate(
 
 def checked(model: CostModel, strategy: Strategy, strict: bool) -> tuple[str, ...]:
     """Raises for a strategy that cannot be priced; returns what only the target holds against it."""
-    refusals = legality.refusals(model.problem, strategy, model.has_experts)
+    refusals = legality.rejections(model.problem, strategy, model.has_experts)
     for refusal in refusals:
         if strict or refusal.reason != legality.TARGET:
             raise InputError(
@@ -84,19 +83,19 @@ def spelled_strategy(
     split = request.sizes("layers_per_stage")
     least = min(model.layer_micro_batches(), default=1)
     micro_batch = request.size("micro_batch") or (old.micro_batch if base else least)
-    setting = _setting(model, request, base.layout if base else None, micro_batch)
+    sharding = _sharding(model, request, base.layout if base else None, micro_batch)
     stages = request.size("pp") or old.pp
     keeps_chunks = stages > 1 and len(split) in (0, stages * old.vpp)
     vpp = request.size("vpp") or (old.vpp if keeps_chunks else 1)
     pp = request.size("pp") or (max(len(split) // vpp, 1) if split else old.pp)
-    dp = max(devices // (setting.tp * setting.cp * pp), 1)
+    dp = max(devices // (sharding.tp * sharding.cp * pp), 1)
     if request.size("dp") not in (None, dp):
         raise InputError(
             f"--dp {request.dp} does not add up: {devices} devices over tp x cp x pp give dp {dp}."
         )
     zero = request.size("zero")
     layout = Layout(
-        *setting,
+        *sharding,
         pp=pp,
         vpp=vpp,
         dp=dp,
@@ -113,23 +112,23 @@ def spelled_strategy(
     return Strategy(layout, split, _counts(request, Strategy(layout, split, ()), base))
 
 
-def _setting(model: CostModel, request: PlanRequest, old: Layout | None, micro_batch: int) -> Setting:
+def _sharding(model: CostModel, request: PlanRequest, old: Layout | None, micro_batch: int) -> Sharding:
     """sp and etp follow Megatron's defaults, unless only the other is possible."""
     given = {axis: size for axis in ("tp", "cp", "ep") if (size := request.size(axis))}
-    sampled = (s for s in model.layer_settings() if given.items() <= s._asdict().items())
-    start = old or next(sampled, Setting())
+    sampled = (s for s in model.layer_shardings() if given.items() <= s._asdict().items())
+    start = old or next(sampled, Sharding())
     tp, cp, ep = (given.get(axis) or getattr(start, axis) for axis in ("tp", "cp", "ep"))
     wanted = request.sp if request.sp is not None else (old.sp if old and old.tp > 1 else None)
     sp_choices = [False] if tp == 1 else [wanted] if wanted is not None else [False, True]
     etp = (request.size("etp") or (old.etp if old and old.tp == tp else None)) if model.has_experts else tp
-    choices = [Setting(tp, sp, cp, ep, size) for size in ([etp] if etp else [tp, 1]) for sp in sp_choices]
+    choices = [Sharding(tp, sp, cp, ep, size) for size in ([etp] if etp else [tp, 1]) for sp in sp_choices]
     possible = (
-        setting
-        for setting in choices
-        if not isinstance(model.point(setting, micro_batch), Gap)
+        sharding
+        for sharding in choices
+        if not isinstance(model.point(sharding, micro_batch), Rejection)
         and all(
             r.reason == legality.TARGET
-            for r in legality.setting_refusals(model.problem, setting, model.has_experts)
+            for r in legality.sharding_rejections(model.problem, sharding, model.has_experts)
         )
     )
     return next(possible, choices[len(sp_choices) - 1 if model.has_experts else 0])

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from pipeline.accuracy.defaults import default_kernels
 from pipeline.analytic.estimate import choose_dtype, choose_kernels, estimate_profile
-from pipeline.analytic.settings import default_settings, setting_fault
+from pipeline.analytic.shardings import default_shardings, sharding_fault
 from pipeline.spec.checks import divisors
 from pipeline.spec.device import Device
 from pipeline.spec.efficiency import Efficiency
@@ -42,7 +42,7 @@ def estimate_for(
     pins = {axis: request.sizes(axis) for axis in ("tp", "cp", "ep", "etp")}
     # Sequence parallelism does nothing at tp 1, so asking for it does not rule tp 1 out.
     sp = () if request.sp is None else (False, True) if request.sp else (False,)
-    settings = default_settings(
+    shardings = default_shardings(
         model, job.seq_len, job.devices_per_node, kernels=kernels, devices=job.devices, sp=sp, **pins
     )
     most = min(max(_MOST_MICRO_BATCH_TOKENS // job.seq_len, 2), _MOST_MICRO_BATCH)
@@ -51,8 +51,10 @@ def estimate_for(
     )
     if script and script.strategy:
         today = script.strategy.layout
-        if today.setting not in settings and not setting_fault(model, today.setting, job.seq_len, kernels):
-            settings.append(today.setting)
+        if today.sharding not in shardings and not sharding_fault(
+            model, today.sharding, job.seq_len, kernels
+        ):
+            shardings.append(today.sharding)
         sizes.append(today.micro_batch)
     return estimate_profile(
         model,
@@ -60,7 +62,7 @@ def estimate_for(
         job.seq_len,
         dtype=dtype,
         kernels=kernels,
-        settings=settings,
+        shardings=shardings,
         micro_batches=sorted(sizes),
         devices_per_node=job.devices_per_node,
         images=images,

@@ -7,7 +7,7 @@ from pipeline.history.trends import (
     ThroughputRow,
     Trends,
     best_throughputs,
-    commonest_setting,
+    commonest_sharding,
     cost_rows,
 )
 from pipeline.spec.checks import check_size
@@ -45,9 +45,9 @@ def trends(
         DatedProfile(each.profile_id, _dated_at(each), each.info, points.get(each.profile_id, ()))
         for each in reversed(profiles)
     ]
-    setting = commonest_setting(dated)
+    sharding = commonest_sharding(dated)
     micro_batch, seq_len = micro_batch or workload.micro_batch, seq_len or workload.seq_len
-    costs = cost_rows(dated, setting, micro_batch, seq_len)
+    costs = cost_rows(dated, sharding, micro_batch, seq_len)
     throughputs = best_throughputs(map(_throughput, searches), {d.profile_id: d.dated_at for d in dated})
     notes = []
     if missing := sum(row.model_us is None for row in costs):
@@ -57,7 +57,7 @@ def trends(
         )
     if not throughputs:
         notes.append("Throughput comes from stored searches, and none matches. Run stagewise search.")
-    return Trends(model, setting, micro_batch, seq_len, costs, throughputs, tuple(notes))
+    return Trends(model, sharding, micro_batch, seq_len, costs, throughputs, tuple(notes))
 
 
 def _profiles(store: Store, filters: Filters, searches: Sequence[SearchSummary]) -> list[StoredProfile]:

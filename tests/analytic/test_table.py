@@ -13,7 +13,7 @@ from pipeline.analytic.parameters import UNPADDED
 from pipeline.analytic.table import Work
 from pipeline.spec.kernels import Kernels
 from pipeline.spec.model import Experts, Window
-from pipeline.spec.profile import Block, Setting
+from pipeline.spec.profile import Block, Sharding
 from pipeline.spec.vision import Images
 from pipeline.workflows.catalog import find_device, find_model, list_models
 
@@ -26,8 +26,8 @@ def total(model, block, work, field, part=None):
     return sum(getattr(op, field) for op in operations if part in (None, op.part))
 
 
-def cost_of(model, block, setting, seq_len=4096, device=H100, **options):
-    profile = estimate_profile(model, device, seq_len, settings=[setting], micro_batches=[1], **options)
+def cost_of(model, block, sharding, seq_len=4096, device=H100, **options):
+    profile = estimate_profile(model, device, seq_len, shardings=[sharding], micro_batches=[1], **options)
     return next(sample.cost for sample in profile.samples if sample.block == block)
 
 
@@ -35,7 +35,7 @@ def cost_of(model, block, setting, seq_len=4096, device=H100, **options):
 def test_a_gpt_layer_saves_what_korthikanti_et_al_derive(tp, sp):
     # "Reducing Activation Recomputation in Large Transformer Models", table 2, for GPT-3's shape.
     model = replace(find_model("opt-175b"), attention_dropout=True)
-    cost = cost_of(model, "layer", Setting(tp, sp, 1, 1, tp), 2048, attention="unfused")
+    cost = cost_of(model, "layer", Sharding(tp, sp, 1, 1, tp), 2048, attention="unfused")
     selective = 2048 * 12288 * (34 / tp if sp else 10 + 24 / tp)
     assert cost.activation_bytes == pytest.approx(selective + 5 * 96 * 2048**2 / tp, rel=0.01)
     assert cost.activation_bytes - cost.selective_bytes == pytest.approx(selective, rel=0.01)
@@ -46,15 +46,15 @@ def test_the_ranks_of_a_group_do_the_unsharded_flops_between_them(name):
     model = find_model(name)
     for block in model.blocks():
         whole = total(model, block, Work(2, 8192, kernels=UNPADDED), "flops")
-        for setting in (Setting(4, True, 1, 1, 4), Setting(2, True, 4, 8, 1), Setting(1, False, 2, 4, 2)):
+        for sharding in (Sharding(4, True, 1, 1, 4), Sharding(2, True, 4, 8, 1), Sharding(1, False, 2, 4, 2)):
             for cp_type in ("ring", "all_to_all"):
-                work = Work(2, 8192, setting, kernels=UNPADDED._replace(cp_type=cp_type))
-                assert total(model, block, work, "flops") * setting.tp * setting.cp == whole
+                work = Work(2, 8192, sharding, kernels=UNPADDED._replace(cp_type=cp_type))
+                assert total(model, block, work, "flops") * sharding.tp * sharding.cp == whole
 
 
 def test_tp_shards_matrices_but_not_norms_routers_or_a_last_kv_head():
     model = find_model("qwen3-30b-a3b")
-    work = Work(1, 4096, Setting(8, True, 1, 16, 2))
+    work = Work(1, 4096, Sharding(8, True, 1, 16, 2))
     held = {op.name: op.parameters for op in block_table(model, MOE_LAYER, work).operations}
     assert held["qkv"] == 2048 * (32 // 8 + 2) * 128
     assert (held["attention_norm"], held["router"]) == (2048, 2048 * 128)
@@ -62,13 +62,13 @@ def test_tp_shards_matrices_but_not_norms_routers_or_a_last_kv_head():
 
 
 def test_the_vocabulary_is_padded_as_megatron_pads_it():
-    work = Work(1, 8, Setting(8, False, 1, 1, 8))
+    work = Work(1, 8, Sharding(8, False, 1, 1, 8))
     assert 8 * total(find_model("llama3-8b"), HEAD, work, "parameters") == 129_024 * 4096
 
 
 def test_ep_divides_the_experts_weights_but_not_their_activations():
     model = find_model("deepseek-v3")
-    few, many = (cost_of(model, "moe_layer", Setting(ep=ep)) for ep in (8, 64))
+    few, many = (cost_of(model, "moe_layer", Sharding(ep=ep)) for ep in (8, 64))
     assert few.expert_weight_bytes == 8 * many.expert_weight_bytes == 32 * 3 * 7168 * 2048 * 2
     assert few.expert_activation_bytes == many.expert_activation_bytes > 0
 
@@ -76,8 +76,8 @@ def test_ep_divides_the_experts_weights_but_not_their_activations():
 @pytest.mark.parametrize(
     ("name", "block", "inside", "across"),
     [
-        ("llama3-70b", "layer", Setting(8, True, 1, 1, 8), Setting(16, True, 1, 1, 16)),
-        ("deepseek-v3", "moe_layer", Setting(2, True, 1, 8, 1), Setting(2, True, 1, 8, 2)),
+        ("llama3-70b", "layer", Sharding(8, True, 1, 1, 8), Sharding(16, True, 1, 1, 16)),
+        ("deepseek-v3", "moe_layer", Sharding(2, True, 1, 8, 1), Sharding(2, True, 1, 8, 2)),
     ],
 )
 def test_only_a_group_that_leaves_the_node_feels_the_network(name, block, inside, across):
@@ -102,7 +102,7 @@ def test_attention_flops_follow_the_cells_that_the_mask_allows(tokens, cached, w
 
 
 def test_the_cache_holds_kv_heads_or_the_latent():
-    work = Work(2, 1, Setting(4, False, 1, 1, 4), cached_tokens=339)
+    work = Work(2, 1, Sharding(4, False, 1, 1, 4), cached_tokens=339)
     assert total(find_model("llama2-70b"), LAYER, work, "cache_elements") == 2 * 340 * 2 * (8 // 4) * 128
     assert total(find_model("deepseek-v3"), LAYER, work, "cache_elements") == 2 * 340 * (512 + 64)
 
@@ -115,24 +115,24 @@ def test_the_experts_that_a_few_tokens_hit_match_a_simulation():
 
 def test_the_kernels_and_the_dtype_change_the_cost():
     model = find_model("llama3-8b")
-    flash, unfused = (cost_of(model, "layer", Setting(), attention=kind) for kind in ("flash", "unfused"))
+    flash, unfused = (cost_of(model, "layer", Sharding(), attention=kind) for kind in ("flash", "unfused"))
     assert unfused.activation_bytes - flash.activation_bytes == pytest.approx(2 * 32 * 4096**2, rel=0.01)
     assert unfused.forward_us > flash.forward_us
-    wide = cost_of(model, "layer", Setting(), dtype="fp32")
+    wide = cost_of(model, "layer", Sharding(), dtype="fp32")
     assert wide.weight_bytes == 2 * flash.weight_bytes and wide.forward_us > 4 * flash.forward_us
-    plain, fused = (cost_of(model, "head", Setting(), kernels=Kernels("flash", on)) for on in (False, True))
+    plain, fused = (cost_of(model, "head", Sharding(), kernels=Kernels("flash", on)) for on in (False, True))
     assert plain.activation_bytes - fused.activation_bytes == 2 * 4096 * 128_256
 
 
 def test_a_frozen_tower_has_no_backward_pass_and_its_cost_follows_the_images():
     model = find_model("kimi-k2.5")
     frozen, trained, longer = (
-        cost_of(model, "vision_layer", Setting(), length, images=Images(4, trained=on))
+        cost_of(model, "vision_layer", Sharding(), length, images=Images(4, trained=on))
         for length, on in ((4096, False), (4096, True), (8192, True))
     )
     assert (frozen.backward_us, frozen.activation_bytes, frozen.forward_us) == (0, 0, trained.forward_us)
     assert trained == longer and trained.backward_us > 0 and trained.activation_bytes > 0
-    assert cost_of(model, "projector", Setting(), images=Images(4)).backward_us > 0
+    assert cost_of(model, "projector", Sharding(), images=Images(4)).backward_us > 0
 
 
 def test_every_preset_has_a_whole_estimate_that_never_beats_the_peak():
@@ -140,9 +140,9 @@ def test_every_preset_has_a_whole_estimate_that_never_beats_the_peak():
         profile = estimate_profile(model, H100, 2048, micro_batches=[1], images=Images(), links=False)
         blocks = {block.name: block for block in profile.info.blocks}
         assert {sample.block for sample in profile.samples} == set(blocks)
-        for name, setting, batch, length, cost in profile.samples[::7]:
+        for name, sharding, batch, length, cost in profile.samples[::7]:
             assert all(figure is not None and figure >= 0 for figure in cost)
-            flops = total(model, blocks[name], Work(batch, length, setting, images=Images()), "flops")
+            flops = total(model, blocks[name], Work(batch, length, sharding, images=Images()), "flops")
             assert cost.forward_us > flops / 989e6
             assert cost.expert_weight_bytes <= cost.weight_bytes
             assert cost.selective_bytes <= cost.activation_bytes

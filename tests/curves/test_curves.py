@@ -5,20 +5,21 @@ import statistics
 
 import pytest
 
-from pipeline.curves.blocks import BlockCurves, Gap
+from pipeline.curves.blocks import BlockCurves
 from pipeline.curves.derive import derive_curves, derive_links
 from pipeline.curves.links import LinkCurves
-from pipeline.spec.profile import Block, BlockCost, BlockSample, LinkSample, Profile, ProfileInfo, Setting
+from pipeline.spec.profile import Block, BlockCost, BlockSample, LinkSample, Profile, ProfileInfo, Sharding
+from pipeline.spec.result import Rejection
 
 INFO = ProfileInfo("p", "m", (Block("layer", "layer", 2),), "bf16", "measured")
-ONE = Setting()
+ONE = Sharding()
 
 
-def sample(micro_batch, seq_len, forward_us, setting=ONE, weight_bytes=1000):
+def sample(micro_batch, seq_len, forward_us, sharding=ONE, weight_bytes=1000):
     cost = forward_us and BlockCost(
         forward_us, 2 * forward_us, micro_batch * seq_len, weight_bytes, forward_us
     )
-    return BlockSample("layer", setting, micro_batch, seq_len, cost)
+    return BlockSample("layer", sharding, micro_batch, seq_len, cost)
 
 
 def curves(*samples):
@@ -63,10 +64,10 @@ def test_a_point_that_ran_out_of_memory_rules_out_larger_ones():
 
 
 def test_only_a_block_without_experts_may_borrow_another_ep():
-    sharded = Setting(ep=2)
+    sharded = Sharding(ep=2)
     assert curves(sample(1, 8, 100)).at("layer", sharded, 1, 8).cost.forward_us == 100
     experts = curves(sample(1, 8, 100), sample(1, 8, 120, sharded, weight_bytes=600))
-    assert isinstance(experts.at("layer", Setting(ep=4), 1, 8), Gap)
+    assert isinstance(experts.at("layer", Sharding(ep=4), 1, 8), Rejection)
 
 
 def links(*samples):

@@ -100,7 +100,7 @@ def test_a_stored_candidate_gives_the_job_and_the_plan(cli, store):
 
 def test_a_plan_that_one_profile_cannot_price_is_passed_over_and_that_is_said(cli, store):
     best = cli("compare", "old", "new", *JOB_OPTIONS, "--json").json["before"]["plan"]
-    samples = tuple(sample for sample in OLD.samples if sample.setting.tp != best["tp"])
+    samples = tuple(sample for sample in OLD.samples if sample.sharding.tp != best["tp"])
     store_profile(store, replace(OLD, samples=samples), name="partial")
     document = cli("compare", "old", "partial", *JOB_OPTIONS, "--json").json
     assert document["before"]["plan"]["tp"] != best["tp"]
@@ -220,8 +220,8 @@ def test_bad_input_is_explained(cli, store):
         assert message in cli("compare", *arguments, code=2).err
 
 
-def test_a_small_change_at_one_setting_is_named_with_its_size(cli, store):
-    slowed = slow_block(OLD, "layer", "forward_us", 1.004, lambda sample: sample.setting.tp == 2)
+def test_a_small_change_at_one_sharding_is_named_with_its_size(cli, store):
+    slowed = slow_block(OLD, "layer", "forward_us", 1.004, lambda sample: sample.sharding.tp == 2)
     store_profile(store, noisy(OLD, 1e-5, 3, 0), name="steady")
     store_profile(store, noisy(slowed, 1e-5, 3, 0), name="slowed")
     assert "+0.4% at tp 2" in " ".join(cli("compare", "steady", "slowed").out.split())

@@ -61,9 +61,9 @@ def test_a_shift_above_the_threshold_but_within_the_spread_passes(with_plan):
     assert failures(narrow, shifted(narrow), with_plan)
 
 
-def test_a_slowdown_at_one_setting_is_not_averaged_away():
+def test_a_slowdown_at_one_sharding_is_not_averaged_away():
     old = noisy(OLD, 0.005, 3, 0)
-    new = slow_block(old, "layer", "forward_us", 1.09, lambda sample: sample.setting.tp == 2)
+    new = slow_block(old, "layer", "forward_us", 1.09, lambda sample: sample.sharding.tp == 2)
     assert failures(old, new) == ["layer forward rose by 9.0% (tp 2)"]
 
 

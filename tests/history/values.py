@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pipeline.curves.derive import derive_curves
 from pipeline.spec.problem import Job, Problem
-from pipeline.spec.profile import Block, BlockCost, BlockSample, LinkSample, Profile, ProfileInfo, Setting
+from pipeline.spec.profile import Block, BlockCost, BlockSample, LinkSample, Profile, ProfileInfo, Sharding
 from pipeline.spec.strategy import Layout, Strategy
 from pipeline.spec.units import GIB, MIB
 from pipeline.store.profiles import save_profile
@@ -21,7 +21,7 @@ def make_profile(name="old", layers=12, micro_batches=(1, 2, 4), **info):
     samples = [
         BlockSample(
             block,
-            Setting(tp=tp, etp=tp),
+            Sharding(tp=tp, etp=tp),
             size,
             2048,
             BlockCost(

@@ -35,11 +35,11 @@ def native_folder(folder, **changes):
     return folder
 
 
-def tinker_folder(folder, layers=1, settings=((2, 1), (2, 4), (4, 1))):
+def tinker_folder(folder, layers=1, shardings=((2, 1), (2, 4), (4, 1))):
     """A MoE whose layer has 64 MiB of dense weights and 1024 MiB of experts."""
     folder.mkdir(parents=True)
     lines = [f"config,block_name,{COST_HEADER}"]
-    for tp, ep in settings:
+    for tp, ep in shardings:
         for block in ("embedding", "transformer_block", "final_norm", "post_process"):
             weights = (64 + 1024 / ep) / tp if block == "transformer_block" else 8
             lines.append(f"a_tp9_7b_tp{tp}_sp1_ep{ep}_mbs1_algo0,{block},100.5,200.25,4,4,{weights},16,3,5")

@@ -2,7 +2,7 @@ import csv
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, shardings
 from hypothesis import strategies as st
 
 from pipeline.ingest.aceso import read_aceso
@@ -10,7 +10,7 @@ from pipeline.ingest.native import read_folder, write_folder
 from pipeline.ingest.reader import Hints
 from pipeline.ingest.tinker import read_tinker
 from pipeline.spec.errors import InputError
-from pipeline.spec.profile import Block, BlockCost, BlockSample, LinkSample, Profile, ProfileInfo, Setting
+from pipeline.spec.profile import Block, BlockCost, BlockSample, LinkSample, Profile, ProfileInfo, Sharding
 from pipeline.spec.units import GIB, MIB
 from pipeline.workflows.catalog import find_model
 from tests.ingest.files import aceso_folder, native_folder, replace_in, tinker_folder
@@ -41,7 +41,7 @@ sizes = st.integers(1, 64)
 parts = st.none() | st.floats(0, 1e3)
 costs = st.builds(BlockCost, *[st.floats(1e3, 1e15)] * 6, *[parts] * 7)
 points = st.tuples(
-    st.builds(Setting, sizes, st.booleans(), sizes, sizes, sizes), sizes, sizes, st.none() | costs
+    st.builds(Sharding, sizes, st.booleans(), sizes, sizes, sizes), sizes, sizes, st.none() | costs
 )
 links = st.builds(
     LinkSample,
@@ -54,10 +54,10 @@ links = st.builds(
 )
 
 
-@settings(derandomize=True, max_examples=40, deadline=None, database=None)
+@shardings(derandomize=True, max_examples=40, deadline=None, database=None)
 @given(costs, st.lists(points, max_size=4), st.lists(links, max_size=3))
 def test_a_written_folder_reads_back_in_every_field(tmp_path_factory, cost, more, link_samples):
-    samples = [BlockSample(block.name, Setting(), 1, 8, cost) for block in FULL_INFO.blocks]
+    samples = [BlockSample(block.name, Sharding(), 1, 8, cost) for block in FULL_INFO.blocks]
     profile = Profile(
         FULL_INFO, (*samples, *(BlockSample("layer", *point) for point in more)), tuple(link_samples)
     )
@@ -69,7 +69,7 @@ def test_native_defaults(tmp_path):
     profile = read_folder(native_folder(tmp_path / "p", dtype="torch.bfloat16", harness={"any": "thing"}))
     assert (profile.info.source, profile.info.dtype) == ("imported", "bf16")
     assert profile.samples[3] == BlockSample(
-        "embedding", Setting(tp=2, etp=2), 1, 2048, BlockCost(612.75, 2451.25, 8388608, 25192448, 4096)
+        "embedding", Sharding(tp=2, etp=2), 1, 2048, BlockCost(612.75, 2451.25, 8388608, 25192448, 4096)
     )
 
 
@@ -104,7 +104,7 @@ def test_a_bad_native_folder_names_the_file_and_the_cause(tmp_path, file, old, n
 
 
 def layer_costs(profile):
-    return {(s.setting.tp, s.setting.ep): s.cost for s in profile.samples if s.block.endswith("layer")}
+    return {(s.sharding.tp, s.sharding.ep): s.cost for s in profile.samples if s.block.endswith("layer")}
 
 
 def test_tinker_separates_expert_weights_also_where_a_tp_has_one_ep(tmp_path):
@@ -138,7 +138,9 @@ def test_the_awkward_tinker_folder(data):
     profile = read_tinker(folder, Hints(layers=32))
     assert sum(sample.cost is None for sample in profile.samples) == 12
     assert max(sample.cost.forward_us for sample in profile.samples if sample.cost) < 1e5
-    rerun = [s.cost.forward_us for s in profile.samples if s[:3] == ("moe_layer", Setting(8, True, etp=8), 1)]
+    rerun = [
+        s.cost.forward_us for s in profile.samples if s[:3] == ("moe_layer", Sharding(8, True, etp=8), 1)
+    ]
     assert rerun == [3382.195, 3449.839]
     assert layer_costs(profile)[1, 8] is None
     assert layer_costs(profile)[2, 4].expert_weight_bytes == 258 * MIB
@@ -156,7 +158,7 @@ def test_the_awkward_tinker_folder(data):
 )
 def test_acesos_published_layers(data, name, micro_batch, tp, expected):
     [profile] = [profile for profile in read_aceso(data / "aceso", Hints()) if profile.info.name == name]
-    [cost] = [s.cost for s in profile.samples if s[:4] == ("layer", Setting(tp, etp=tp), micro_batch, 2048)]
+    [cost] = [s.cost for s in profile.samples if s[:4] == ("layer", Sharding(tp, etp=tp), micro_batch, 2048)]
     read = (cost.forward_us, cost.backward_us, cost.weight_bytes / MIB, cost.activation_bytes / MIB)
     assert read == pytest.approx(expected, abs=1e-5)
     assert 12 * profile.info.shape.hidden**2 * 2 / tp == cost.weight_bytes
@@ -179,7 +181,7 @@ def test_an_unknown_aceso_size_asks_for_its_layers_and_shows_its_length(tmp_path
         read_aceso(folder, Hints())
     [profile] = read_aceso(folder, Hints(layers=32))
     assert profile.samples[1] == BlockSample(
-        "layer", Setting(), 1, 1024, BlockCost(130, 260, 5 * MIB, 150 * MIB, 26 * MIB, 12 * MIB)
+        "layer", Sharding(), 1, 1024, BlockCost(130, 260, 5 * MIB, 150 * MIB, 26 * MIB, 12 * MIB)
     )
     assert profile.links == (LinkSample("all_gather", 4, 1, 80 * MIB, 1500),)
     assert profile.info == replace(profile.info, model="gpt-2.6b", shape=None, device=None)
@@ -195,7 +197,7 @@ def test_an_aceso_operator_that_failed_or_is_missing(tmp_path):
     larger = table.with_name("gpt_2_6B_mbs2_tp1_algo0.csv")
     larger.write_text(table.read_text().replace("enc-op3,10,20", "enc-op3,10000000,10000000"))
     [profile] = read_aceso(table.parent, Hints(layers=2))
-    assert [s[:3] for s in profile.samples if s.cost is None] == [("layer", Setting(), 2)]
+    assert [s[:3] for s in profile.samples if s.cost is None] == [("layer", Sharding(), 2)]
     replace_in(table, "enc-op3,10,20,5,5,0,2,1,3\n", "")
     with pytest.raises(InputError, match="15 operators"):
         read_aceso(table.parent, Hints(layers=2))

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 
 from pipeline.ingest.native import read_folder
-from pipeline.spec.profile import Setting
+from pipeline.spec.profile import Sharding
 from pipeline.store.store import Store
 from pipeline.workflows.profile import ProfileRequest, run_profile
 from tests.profiler.tiny import DENSE, MOE, REPEATS, SEQ_LEN, check_contract, model_folder
 
 CASES = ["torch-dense", "torch-moe", "megatron-dense", "megatron-moe"]
-WHOLE, TP2, TP2_SP, EP2 = Setting(), Setting(2, etp=2), Setting(2, True, etp=2), Setting(ep=2)
+WHOLE, TP2, TP2_SP, EP2 = Sharding(), Sharding(2, etp=2), Sharding(2, True, etp=2), Sharding(ep=2)
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,7 @@ def test_contract(swept, case):
     costs = check_contract(swept / case, case.split("-")[0])
     block = "moe_layer" if "moe" in case else "layer"
     expected = {WHOLE, TP2_SP, EP2} if "moe" in case else {WHOLE, TP2, TP2_SP}
-    assert expected <= {setting for name, setting, _ in costs if name == block}
+    assert expected <= {sharding for name, sharding, _ in costs if name == block}
     assert costs[block, TP2_SP, 2].weight_bytes < 0.52 * costs[block, WHOLE, 2].weight_bytes
     if "moe" in case:
         whole, half = costs[block, WHOLE, 2], costs[block, EP2, 2]
@@ -76,7 +76,7 @@ def test_weights_and_activations_equal_torchs_memory_tracker(swept, torchs_word,
     costs = {sample[:2]: sample.cost for sample in read_folder(swept / case).samples}
     assert len(torchs_word[case][0]) == len(costs)
     for first, second in zip(*torchs_word[case], strict=True):
-        cost = costs[first[0][0], Setting(*first[0][1:6])]
+        cost = costs[first[0][0], Sharding(*first[0][1:6])]
         assert [cost.weight_bytes, cost.activation_bytes] == list(map(max, first[1:3], second[1:3])), first[0]
 
 

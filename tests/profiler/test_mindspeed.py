@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from pipeline.profiler.worker.mindspeed_versions import PRETRAINING, entry_points_of, load_entry_point
-from pipeline.spec.profile import Setting
+from pipeline.spec.profile import Sharding
 from pipeline.spec.target import MINDSPEED_CORES
 from tests.profiler.tiny import MOE, REPEATS, SEQ_LEN, check_contract, model_folder
 
@@ -88,8 +88,8 @@ def test_each_row(cli, tmp_path, monkeypatch, log, version, tune):
         "--micro-batch", 2, "--repeats", REPEATS, "--output", tmp_path / "out")  # fmt: skip
 
     costs = check_contract(tmp_path / "out", "mindspeed")
-    assert costs["layer", Setting(), 2].weight_bytes == 2 * LAYER_PARAMETERS
-    assert costs["head", Setting(), 2].weight_bytes == 2 * 256 * 64
+    assert costs["layer", Sharding(), 2].weight_bytes == 2 * LAYER_PARAMETERS
+    assert costs["head", Sharding(), 2].weight_bytes == 2 * 256 * 64
     events = {"fine-tuning batch" if tune else "pre-training batch"}
     assert set(log.read_text().splitlines()) == events | (
         {"legacy Float16Module"} if version != "2.3.0" else set()
@@ -105,7 +105,7 @@ def test_a_model_without_a_script_on_two_ranks(cli, tmp_path, log):
         "--framework-version", "2.3.0", "--framework-path", checkout, "--tp", 2, "--etp", 2,
         "--micro-batch", 1, "--repeats", REPEATS, "--no-links", "--output", tmp_path / "out")  # fmt: skip
     costs = check_contract(tmp_path / "out", "mindspeed")
-    assert costs["moe_layer", Setting(2, True, etp=2), 1].expert_weight_bytes == 4 * 3 * 64 * 64 * 4
+    assert costs["moe_layer", Sharding(2, True, etp=2), 1].expert_weight_bytes == 4 * 3 * 64 * 64 * 4
 
 
 def test_a_checkout_of_another_version_is_named_as_the_cause(cli, tmp_path, log):

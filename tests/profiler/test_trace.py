@@ -7,7 +7,7 @@ import pytest
 from pipeline.analytic.estimate import estimate_profile
 from pipeline.ingest.native import read_folder
 from pipeline.spec.model import Experts, LatentAttention, Model, Window
-from pipeline.spec.profile import Setting
+from pipeline.spec.profile import Sharding
 from pipeline.spec.vision import Images
 from pipeline.workflows import profile_plan
 from pipeline.workflows.catalog import find_device, find_model
@@ -23,8 +23,8 @@ def test_a_full_size_llama_layer(cli, tmp_path):
     # The fused kernel's backward pass works out the scores again: 7 products of that size in all.
     assert layer["flops"] == 6 * tokens * matrices + 7 * 2 * tokens**2 * 1024
 
-    model, setting = find_model("llama3-70b"), Setting(8, etp=8)
-    estimate = estimate_profile(model, find_device("h100-sxm-80gb"), tokens, settings=[setting])
+    model, sharding = find_model("llama3-70b"), Sharding(8, etp=8)
+    estimate = estimate_profile(model, find_device("h100-sxm-80gb"), tokens, shardings=[sharding])
     estimated = next(sample.cost for sample in estimate.samples if sample.block == "layer")
     # Unfused, each norm also keeps an fp32 copy of its input, and SwiGLU keeps the gate after SiLU.
     assert layer["activation_bytes"] == estimated.activation_bytes + tokens * (2 * 4 * hidden + 2 * width)
@@ -56,8 +56,8 @@ def test_traced_weights_equal_the_counted_ones(cli, monkeypatch, name):
     points = cli("profile", "--trace-only", *options, "--json").json["points"]
 
     images = Images(2, 224, 224) if model.vision else None
-    setting = Setting(2, True, ep=2 if model.experts else 1, etp=2)
-    estimate = estimate_profile(model, find_device("h100-sxm-80gb"), 256, settings=[setting], images=images)
+    sharding = Sharding(2, True, ep=2 if model.experts else 1, etp=2)
+    estimate = estimate_profile(model, find_device("h100-sxm-80gb"), 256, shardings=[sharding], images=images)
     counted = {sample.block: sample.cost.weight_bytes for sample in estimate.samples}
     # Megatron pads the vocabulary, and cuts MTP's projection by tp; plain torch does neither.
     assert {point["block"]: point["weight_bytes"] for point in points} == pytest.approx(counted, rel=0.16)

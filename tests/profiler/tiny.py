@@ -27,7 +27,7 @@ def model_folder(parent, config, name="tiny"):
 
 
 def check_contract(folder, framework):
-    """Returns the costs of the first repeat, by block, setting and micro-batch."""
+    """Returns the costs of the first repeat, by block, sharding and micro-batch."""
     profile = read_folder(folder)
     info = profile.info
     assert (info.source, info.framework, info.device) == ("measured", framework, "cpu")
@@ -37,11 +37,11 @@ def check_contract(folder, framework):
     roles = {block.name: block.role for block in info.blocks}
     assert {sample.block for sample in profile.samples} == set(roles)
     width = 4 if info.dtype == "fp32" else 2
-    for block, setting, micro_batch, seq_len, cost in profile.samples:
+    for block, sharding, micro_batch, seq_len, cost in profile.samples:
         assert min(cost.forward_us, cost.backward_us, cost.optimizer_us, cost.weight_bytes) > 0
         assert cost.workspace_bytes > 0
         if roles[block] != "head":
-            tokens = micro_batch * seq_len // (setting.tp if setting.sp else 1)
+            tokens = micro_batch * seq_len // (sharding.tp if sharding.sp else 1)
             assert cost.output_bytes == tokens * info.shape.hidden * width
         if roles[block] in LAYER_ROLES:
             assert 0 < cost.selective_us < cost.forward_us

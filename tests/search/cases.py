@@ -12,7 +12,7 @@ from pipeline.search.legality import split_rule, split_style
 from pipeline.search.load import rank_load, step_s_if_fits
 from pipeline.spec.curves import BlockPoint, Curves, LinkPoint
 from pipeline.spec.problem import Job, Problem
-from pipeline.spec.profile import Block, BlockCost, ProfileInfo, Setting
+from pipeline.spec.profile import Block, BlockCost, ProfileInfo, Sharding
 from pipeline.spec.strategy import Strategy
 from pipeline.spec.target import parse_target
 from pipeline.spec.units import MIB
@@ -26,8 +26,8 @@ def links(intra_us_per_mib=10.0, inter_us_per_mib=100.0):
     )
 
 
-def point(block, cost, setting=None, micro_batch=1, seq_len=1024):
-    return BlockPoint(block, setting or Setting(), micro_batch, seq_len, cost, 1, 0.0, 0.0, "measured")
+def point(block, cost, sharding=None, micro_batch=1, seq_len=1024):
+    return BlockPoint(block, sharding or Sharding(), micro_batch, seq_len, cost, 1, 0.0, 0.0, "measured")
 
 
 def random_problem(seed, kinds, layers, devices, target="megatron"):

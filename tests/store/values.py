@@ -4,8 +4,8 @@ import random
 
 from pipeline.spec.curves import BlockPoint, Curves, LinkPoint
 from pipeline.spec.problem import Job, Problem, Space
-from pipeline.spec.profile import Block, BlockCost, BlockSample, LinkSample, Profile, ProfileInfo, Setting
-from pipeline.spec.result import Candidate, Rejection, Search, SearchResult, Stage
+from pipeline.spec.profile import Block, BlockCost, BlockSample, LinkSample, Profile, ProfileInfo, Sharding
+from pipeline.spec.result import Candidate, RejectedLayout, Search, SearchResult, Stage
 from pipeline.spec.run import MeasuredRun, Measurement, RunSetup
 from pipeline.spec.runtime import Runtime
 from pipeline.spec.strategy import Layout, Strategy
@@ -21,7 +21,7 @@ def make_profile(name="tiny", scale=1.0, micro_batches=(1, 2), **info):
     samples = [
         BlockSample(
             block.name,
-            Setting(tp, tp > 1, etp=tp),
+            Sharding(tp, tp > 1, etp=tp),
             size,
             2048,
             BlockCost(
@@ -32,7 +32,7 @@ def make_profile(name="tiny", scale=1.0, micro_batches=(1, 2), **info):
         for tp in (1, 2)
         for size in micro_batches
     ]
-    samples.append(BlockSample("layer", Setting(), 4096, 2048, None))
+    samples.append(BlockSample("layer", Sharding(), 4096, 2048, None))
     links = tuple(LinkSample("send_recv", 2, 1, 2**power, 5 + 2**power / 1e5) for power in (10, 20, 30))
     defaults = {"model": "gpt", "blocks": BLOCKS, "dtype": "bf16", "source": "measured"}
     return Profile(ProfileInfo(name=name, **defaults | info), tuple(samples), links)
@@ -79,7 +79,7 @@ def make_search(profile_id, profile, step_time_s=1.0, candidates=3, rejections=5
     result = SearchResult(
         tuple(make_candidate(n + 1, step_time_s * (1 + n / 10), pp, rng) for n in range(candidates)),
         tuple(
-            Rejection(
+            RejectedLayout(
                 Layout(pp=n % 64 + 1), *(("batch", "no") if n % 3 else ("memory", "too big", 2**36 + n))
             )
             for n in range(rejections)

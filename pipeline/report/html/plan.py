@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pipeline.curves.blocks import describe_setting
+from pipeline.curves.blocks import describe_sharding
 from pipeline.curves.links import scope
 from pipeline.report.html.page import Html, card, chart, side_by_side
 from pipeline.report.plots.curves import block_curves_figure, link_curves_figure
@@ -38,7 +38,7 @@ def timeline_card(problem: Problem, plan: Candidate, whose: str) -> Html:
 
 
 def block_curve_cards(problems: Sequence[Problem], layout: Layout) -> Html:
-    where = describe_setting(layout.setting)
+    where = describe_sharding(layout.sharding)
     dotted = " Dotted lines are before." if len(problems) > 1 else ""
     by_size, by_length = (
         block_curves_figure(problems, layout, "micro_batch"),

@@ -12,7 +12,7 @@ from pipeline.report.plots.search import pareto_figure
 from pipeline.report.terminal import duration, gib, percent
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem
-from pipeline.spec.result import Candidate, Rejection, Search
+from pipeline.spec.result import Candidate, RejectedLayout, Search
 
 DETAILED_PLANS = 5
 """How many of the leaders get charts of their own."""
@@ -141,7 +141,7 @@ def _flags(problem: Problem, plan: Candidate) -> Html:
         return card(title, str(error))
 
 
-def _rejections(rejections: Sequence[Rejection]) -> Html | None:
+def _rejections(rejections: Sequence[RejectedLayout]) -> Html | None:
     if not rejections:
         return None
     # Taken from the hungriest to the leanest, so that the example kept for memory is the nearest miss.

@@ -67,14 +67,14 @@ def block_curves_figure(
         point = {"micro_batch": layout.micro_batch, "seq_len": problem.job.seq_len}
         known = defaultdict(set)
         for each in problem.curves.blocks:
-            if each.setting[:3] == layout.setting[:3]:
+            if each.sharding.dense == layout.sharding.dense:
                 known[each.block].add(getattr(each, along))
         for index, name in enumerate(names):
             knots = []
             for size in _filled(sorted(known[name] | {point[along]})):
                 where = point | {along: size}
                 found = curves.at(
-                    name, layout.setting, where["micro_batch"], where["seq_len"], problem.job.extrapolate
+                    name, layout.sharding, where["micro_batch"], where["seq_len"], problem.job.extrapolate
                 )
                 if isinstance(found, Reading):
                     spread_us = found.forward_spread_us + found.backward_spread_us

@@ -1,4 +1,4 @@
-"""Figures that no split of a layout can beat. They decide what is worth solving."""
+"""Times and sizes that no split of a layout can beat. They decide what is worth solving."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.search.chain import Floats, Ints
-from pipeline.search.figures import Figure, LayoutCosts, Total
-from pipeline.search.load import over_laps, stalled_s
+from pipeline.search.layout_costs import CostTerm, LayoutCosts, Total
+from pipeline.search.load import per_rank, stalled_s
 
 _SLACK = 1 - 1e-9
 """Keeps a bound below the exact figure despite rounding."""
@@ -30,28 +30,28 @@ class Relaxed:
         """`level_chunks` promises that a rank's chunks will be about equal, so that each reruns the count."""
         self._level_chunks = level_chunks
         self.costs, chain = costs, costs.chain
-        figures, totals = costs.figures[:, : chain.layer_kinds], costs.totals[:, : chain.layer_kinds]
+        terms, totals = costs.terms[:, : chain.layer_kinds], costs.totals[:, : chain.layer_kinds]
         bulk = totals[0, :, Total.STATE_BYTES]
         order = np.argsort(-bulk)
         kinds = order[: (np.cumsum(chain.counts[order]) * bulk[order]).argmax() + 1]
         self.layers = int(chain.counts[kinds].sum())
         self.layer = totals[:, kinds].min(axis=1)
         self.any_layer = totals.min(axis=1)
-        kept = figures[..., Figure.ACTIVATION_BYTES] - figures[..., Figure.DROPPED_BYTES]
+        kept = terms[..., CostTerm.ACTIVATION_BYTES] - terms[..., CostTerm.DROPPED_BYTES]
         self.kept_bytes = kept[:, kinds].min(axis=1)
-        self.forward_s = figures[..., Figure.FORWARD_S].min(axis=1)
-        self.rebuilt_bytes = figures[..., Figure.DROPPED_BYTES].min(axis=1)
+        self.forward_s = terms[..., CostTerm.FORWARD_S].min(axis=1)
+        self.rebuilt_bytes = terms[..., CostTerm.DROPPED_BYTES].min(axis=1)
         # A peak is at least any one moment, and at least their mean.
         moments = costs.in_flight
         self.held = np.maximum(moments.min(axis=3).max(axis=2), moments.mean(axis=2).min(axis=2))
-        self.pinned = over_laps(costs, costs.pinned_totals)
-        peaks = over_laps(costs, costs.pinned_peaks, np.maximum)
+        self.pinned = per_rank(costs, costs.pinned_totals)
+        workspace = per_rank(costs, costs.pinned_peaks.workspace_bytes, np.maximum)
         self.bare_bytes = (
             self.pinned[..., Total.STATE_BYTES] + self.held * self.pinned[..., Total.ACTIVATION_BYTES]
         )
-        transient = np.maximum(peaks[..., 1], figures[:, kinds, Figure.WORKSPACE_BYTES].min(axis=1)[:, None])
+        transient = np.maximum(workspace, terms[:, kinds, CostTerm.WORKSPACE_BYTES].min(axis=1)[:, None])
         self.occupied_bytes = self.bare_bytes + transient
-        self.bare_bytes = self.bare_bytes + peaks[..., 1]
+        self.bare_bytes = self.bare_bytes + workspace
 
     def bounds(self, limit_bytes: Floats, most_rerun: Ints, least_rerun: Ints) -> Bounds:
         """For recompute counts between `least_rerun` and `most_rerun`, both [layout, column]."""
@@ -76,18 +76,18 @@ class Relaxed:
 
     def _step_s(self, level: Floats, count: Ints) -> Floats:
         costs, total_s = self.costs, self.costs.total_s[:, None]
-        after_s = (costs.totals[..., Total.AFTER_S] @ costs.chain.counts)[:, None]
+        update_s = (costs.totals[..., Total.UPDATE_S] @ costs.chain.counts)[:, None]
         pp, vpp, micro_batches = costs.pp, costs.vpp, costs.micro_batches[:, None]
         low, high = self.pinned.min(axis=1).T[..., None], self.pinned.max(axis=1).T[..., None]
         layer, forward_s = self.layer.T[..., None], self.forward_s[:, None]
         # The fullest rank reruns its count, and so does every chunk between the ends, for at least one layer.
         rerun = count + max(vpp - 2, 0) * (count > 0)
         rerun = np.maximum(rerun, vpp * count - 1) if self._level_chunks else rerun
-        rerun_s = np.minimum(level, rerun) * forward_s
-        total_s = total_s + np.maximum(rerun_s, (count > 0) * max(costs.chunks - 2, 0) * forward_s)
-        slowest = np.maximum(level * layer[Total.TIME_S] + rerun_s + low[Total.TIME_S], total_s / pp)
+        recompute_s = np.minimum(level, rerun) * forward_s
+        total_s = total_s + np.maximum(recompute_s, (count > 0) * max(costs.chunks - 2, 0) * forward_s)
+        slowest = np.maximum(level * layer[Total.TIME_S] + recompute_s + low[Total.TIME_S], total_s / pp)
         slowest = np.maximum(slowest, high[Total.TIME_S])
-        heaviest = np.maximum(level * layer[Total.AFTER_S] + low[Total.AFTER_S], after_s / pp)
+        heaviest = np.maximum(level * layer[Total.UPDATE_S] + low[Total.UPDATE_S], update_s / pp)
         if vpp == 1:
             return np.asarray(total_s + (micro_batches - 1) * slowest + heaviest)
         chunk_s = np.maximum(slowest / vpp, np.ceil(level / vpp) * layer[Total.TIME_S])
@@ -101,7 +101,7 @@ class Relaxed:
         spare_s = step_s - costs.total_s * (costs.vpp == 1)
 
         def most(layer: Floats) -> Floats:
-            each_s = repeats * layer[:, Total.TIME_S] + layer[:, Total.AFTER_S]
+            each_s = repeats * layer[:, Total.TIME_S] + layer[:, Total.UPDATE_S]
             return np.asarray(np.floor(spare_s / np.maximum(each_s, 1e-30) + 1e-6))
 
         return np.asarray(

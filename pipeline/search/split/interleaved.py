@@ -3,8 +3,8 @@
 import numpy as np
 
 from pipeline.search.chain import Floats, Ints, level_split, starts_of
-from pipeline.search.figures import Total
-from pipeline.search.load import fitted_load, over_laps
+from pipeline.search.layout_costs import Total
+from pipeline.search.load import fitted_load, per_rank
 from pipeline.search.split.task import Plans, Task, cheapest_slots, evaluate, no_plans
 
 _NEAR_MISS = 1.25
@@ -60,8 +60,8 @@ def _slot_costs(task: Task, starts: Ints, filled: Ints) -> list[Floats]:
     costs = task.costs
     load, _ = fitted_load(costs, starts, filled, task.recompute, task.limit_bytes)
     share = load.memory_bytes / task.limit_bytes[:, None, None]
-    busy_s = costs.micro_batches[:, None, None] * load.time_s + load.after_s
+    busy_s = costs.micro_batches[:, None, None] * load.time_s + load.update_s
     busy_s = np.where(share <= 1, busy_s * (1 + 1e-9 * share), np.inf)
-    bubble_s = (costs.pp - 1) * over_laps(costs, load.chunk_s, np.maximum)
+    bubble_s = (costs.pp - 1) * per_rank(costs, load.chunk_s, np.maximum)
     views = [busy_s + bubble_s] if costs.vpp > 1 else []
     return [np.maximum.accumulate(view, axis=2) for view in (*views, busy_s)]

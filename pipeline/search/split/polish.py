@@ -62,7 +62,7 @@ def _score(task: Task, states: Ints) -> tuple[Floats, Floats]:
     splits, count = states[:, :-1].T[None], states[None, None, :, -1]
     load, _ = fitted_load(task.costs, starts_of(splits), splits, count, task.limit_bytes)
     overflow = np.maximum(load.memory_bytes.max(axis=1) - task.limit_bytes[0], 0) / task.limit_bytes[0]
-    return (pipeline_s(task.costs, load) + load.after_s.max(axis=1))[0], overflow[0]
+    return (pipeline_s(task.costs, load) + load.update_s.max(axis=1))[0], overflow[0]
 
 
 def _neighbours(task: Task, state: Ints, counts: Ints) -> Ints:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.search.chain import Floats, Ints
-from pipeline.search.figures import LayoutCosts, Total
+from pipeline.search.layout_costs import LayoutCosts, Total
 from pipeline.search.legality import SplitRule
 from pipeline.search.load import PER_STAGE
 from pipeline.search.split import listed

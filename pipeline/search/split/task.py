@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.search.chain import Floats, Ints, starts_of
-from pipeline.search.figures import LayoutCosts
+from pipeline.search.layout_costs import LayoutCosts
 from pipeline.search.load import fitted_load, step_s_if_fits
 
 

@@ -8,7 +8,7 @@ to selection. Few pairs of bounds can pay, and each is solved exactly.
 import numpy as np
 
 from pipeline.search.chain import Floats, Ints
-from pipeline.search.figures import Figure
+from pipeline.search.layout_costs import CostTerm
 from pipeline.search.load import rank_load
 from pipeline.search.split.task import ROUNDING, Task, cheapest_slots, first_least
 
@@ -24,10 +24,10 @@ class _Table:
         load = rank_load(task.costs, sizes, sizes, task.recompute[:, None, None])
         self.memory = load.memory_bytes
         self.time = np.where(self.memory <= task.limit_bytes[:, None, None], load.time_s, np.inf)
-        self.after = load.after_s
+        self.after = load.update_s
         self.forced = sizes <= task.least[:, None]
         self.slots = self.layers + task.costs.pp
-        self.forward_s = task.costs.figures[:, 0, Figure.FORWARD_S]
+        self.forward_s = task.costs.terms[:, 0, CostTerm.FORWARD_S]
 
     def level(self, values: Floats) -> Floats:
         """[row]: the least bound on `values` under which the stages hold every layer."""
@@ -38,7 +38,7 @@ class _Table:
     def least_after(self, rows: Ints, slowest: Floats) -> Floats:
         return self.level(np.where(self.time[rows] <= slowest[:, None, None], self.after[rows], np.inf))
 
-    def rerun_s(self, rows: Ints, caps: Ints) -> Floats:
+    def recompute_s(self, rows: Ints, caps: Ints) -> Floats:
         """The least time that a split within these caps spends on recompute."""
         count = self.task.recompute[rows]
         rerun, partly = np.where(count > 0, self.layers, 0), self._partly(rows, caps)
@@ -90,7 +90,7 @@ def split_uniform(task: Task) -> Ints:
     heaviest = table.least_after(everyone, slowest)
     caps = np.minimum(_caps(table.time, slowest), _caps(table.after, heaviest))
 
-    best_s = table.rerun_s(everyone, caps) + repeats * slowest + heaviest
+    best_s = table.recompute_s(everyone, caps) + repeats * slowest + heaviest
     best_s = np.minimum(best_s, task.cutoff_s - costs.total_s) - costs.total_s * ROUNDING
     least_s = table.forward_s * table.layers * np.minimum(task.recompute / task.width, 1)
     least_s += np.where(possible, table.least_after(everyone, np.full(len(costs), _FINITE)), np.inf)
@@ -109,11 +109,11 @@ def _best_pairs(table: _Table, rows: Ints, slowest: Floats, best_s: Floats) -> t
     Returns the rows for which some pair beats `best_s`, and the caps of that pair.
     """
     caps, steady_s = _caps(table.time[rows], slowest), (table.task.costs.micro_batches[rows] - 1) * slowest
-    most_after = best_s - steady_s - table.rerun_s(rows, caps)
+    most_after = best_s - steady_s - table.recompute_s(rows, caps)
     which, heaviest = _steps(table.after[rows], table.least_after(rows, slowest), most_after)
     rows = rows[which]
     caps = np.minimum(caps[which], _caps(table.after[rows], heaviest))
-    total_s = table.rerun_s(rows, caps) + steady_s[which] + heaviest
+    total_s = table.recompute_s(rows, caps) + steady_s[which] + heaviest
     winners = first_least(rows, total_s)
     winners = winners[total_s[winners] < best_s[which[winners]]]
     return rows[winners], caps[winners]

@@ -7,7 +7,7 @@ from pipeline.spec.checks import check_size, divisors
 from pipeline.spec.errors import InputError
 from pipeline.spec.kernels import Kernels
 from pipeline.spec.model import Model
-from pipeline.spec.profile import Setting
+from pipeline.spec.profile import Sharding
 
 _CP_SIZES = (1, 2, 4, 8, 16, 32, 64)
 _LEAST_CP_TOKENS = 2048
@@ -35,8 +35,8 @@ def tp_sizes(model: Model) -> list[int]:
     return [tp for tp in divisors(model.heads) if not _tp_fault(model, tp)]
 
 
-def _expert_fault(model: Model, setting: Setting) -> str | None:
-    experts, ep, etp = model.experts, setting.ep, setting.etp
+def _expert_fault(model: Model, sharding: Sharding) -> str | None:
+    experts, ep, etp = model.experts, sharding.ep, sharding.etp
     if experts is None:
         return f"ep {ep} needs experts, and {model.name} has none. Use ep 1." if ep > 1 else None
     if experts.count % ep:
@@ -49,8 +49,8 @@ def _expert_fault(model: Model, setting: Setting) -> str | None:
     return None
 
 
-def _sequence_fault(model: Model, setting: Setting, seq_len: int, kernels: Kernels) -> str | None:
-    tp, sp, cp = setting[:3]
+def _sequence_fault(model: Model, sharding: Sharding, seq_len: int, kernels: Kernels) -> str | None:
+    tp, sp, cp = sharding.tp, sharding.sp, sharding.cp
     if cp > 1 and kernels.attention != "flash":
         return f"cp {cp} needs flash attention. Use --attention flash, or cp 1."
     if cp > 1 and seq_len % (2 * cp):
@@ -64,21 +64,23 @@ def _sequence_fault(model: Model, setting: Setting, seq_len: int, kernels: Kerne
     return None
 
 
-def setting_fault(model: Model, setting: Setting, seq_len: int, kernels: Kernels | None = None) -> str | None:
+def sharding_fault(
+    model: Model, sharding: Sharding, seq_len: int, kernels: Kernels | None = None
+) -> str | None:
     """Why the model cannot be sharded this way, and what would do; None if it can."""
     for axis in ("tp", "cp", "ep", "etp"):
-        check_size(axis, getattr(setting, axis))
-    if fault := _tp_fault(model, setting.tp):
+        check_size(axis, getattr(sharding, axis))
+    if fault := _tp_fault(model, sharding.tp):
         return f"{fault} Use one of {_listed(tp_sizes(model))}."
-    return _expert_fault(model, setting) or _sequence_fault(model, setting, seq_len, kernels or Kernels())
+    return _expert_fault(model, sharding) or _sequence_fault(model, sharding, seq_len, kernels or Kernels())
 
 
-def check_setting(model: Model, setting: Setting, seq_len: int, kernels: Kernels | None = None) -> None:
-    if fault := setting_fault(model, setting, seq_len, kernels):
+def check_sharding(model: Model, sharding: Sharding, seq_len: int, kernels: Kernels | None = None) -> None:
+    if fault := sharding_fault(model, sharding, seq_len, kernels):
         raise InputError(fault)
 
 
-def default_settings(
+def default_shardings(
     model: Model,
     seq_len: int,
     devices_per_node: int,
@@ -90,8 +92,8 @@ def default_settings(
     cp: Sequence[int] = (),
     ep: Sequence[int] = (),
     etp: Sequence[int] = (),
-) -> list[Setting]:
-    """The settings worth estimating. An axis that is given replaces its default; a value of it that the
+) -> list[Sharding]:
+    """The shardings worth estimating. An axis that is given replaces its default; a value of it that the
     model cannot take in any combination is an error. `devices` drops defaults that would not divide the job.
     """
 
@@ -106,20 +108,20 @@ def default_settings(
         sizes(cp, [size for size in _CP_SIZES if size == 1 or seq_len // size >= _LEAST_CP_TOKENS]),
         sizes(ep, divisors(experts.count) if experts else [1]),
     )
-    faults: dict[Setting, str | None] = {}
+    faults: dict[Sharding, str | None] = {}
     for tp_size, cp_size, ep_size in product(*axes):
         # Megatron trains experts under tp only with sequence parallelism.
         sp_choices = sp or ([False] if tp_size == 1 else [True] if experts else [False, True])
         etp_sizes = (etp or sorted({1, tp_size})) if experts else [tp_size]
         for sp_choice, etp_size in product(sp_choices, etp_sizes):
-            setting = Setting(tp_size, sp_choice, cp_size, ep_size, etp_size)
-            faults[setting] = setting_fault(model, setting, seq_len, kernels)
-    settings = [setting for setting, fault in faults.items() if not fault]
+            sharding = Sharding(tp_size, sp_choice, cp_size, ep_size, etp_size)
+            faults[sharding] = sharding_fault(model, sharding, seq_len, kernels)
+    shardings = [sharding for sharding, fault in faults.items() if not fault]
     asked = {"tp": tp, "cp": cp, "ep": ep, "etp": etp if experts else ()}
     for axis, values in asked.items():
         for value in values:
-            if all(getattr(setting, axis) != value for setting in settings):
+            if all(getattr(sharding, axis) != value for sharding in shardings):
                 raise InputError(next(fault for key, fault in faults.items() if getattr(key, axis) == value))
-    if not settings:
+    if not shardings:
         raise InputError(next(iter(faults.values())))
-    return settings
+    return shardings

@@ -1,8 +1,9 @@
-"""What each kind of block costs under each of many layouts. Every figure adds up over a stage's blocks."""
+"""What each kind of block costs under each of many layouts. A cost term adds up over a stage's blocks."""
 
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,11 +11,11 @@ from pipeline.search.chain import Chain, Floats, Ints
 from pipeline.search.schedule import in_flight
 
 
-class Figure(IntEnum):
+class CostTerm(IntEnum):
     FORWARD_S = 0
     BACKWARD_S = 1
     SELECTIVE_S = 2
-    """Rerun under selective recompute."""
+    """Recomputed under selective recompute."""
     SYNC_S = 3
     """Gradient and parameter traffic per step that overlap does not hide."""
     OPTIMIZER_S = 4
@@ -31,20 +32,31 @@ class Figure(IntEnum):
 
 
 class Total(IntEnum):
-    """The sums of figures that decide a split."""
+    """The sums of cost terms that decide a split."""
 
     TIME_S = 0
-    AFTER_S = 1
-    """Spent once per step, after the pipeline."""
+    """Per micro-batch."""
+    UPDATE_S = 1
+    """The weight update: gradient sync and optimizer, once per step, after the pipeline."""
     STATE_BYTES = 2
     ACTIVATION_BYTES = 3
 
 
-_TOTALS = np.zeros((len(Figure), len(Total)))
-_TOTALS[Figure.FORWARD_S : Figure.SELECTIVE_S + 1, Total.TIME_S] = 1
-_TOTALS[Figure.SYNC_S : Figure.OPTIMIZER_S + 1, Total.AFTER_S] = 1
-_TOTALS[Figure.WEIGHT_BYTES : Figure.OPTIMIZER_BYTES + 1, Total.STATE_BYTES] = 1
-_TOTALS[Figure.ACTIVATION_BYTES, Total.ACTIVATION_BYTES] = 1
+PARTS = {
+    Total.TIME_S: [CostTerm.FORWARD_S, CostTerm.BACKWARD_S, CostTerm.SELECTIVE_S],
+    Total.UPDATE_S: [CostTerm.SYNC_S, CostTerm.OPTIMIZER_S],
+    Total.STATE_BYTES: [CostTerm.WEIGHT_BYTES, CostTerm.GRADIENT_BYTES, CostTerm.OPTIMIZER_BYTES],
+    Total.ACTIVATION_BYTES: [CostTerm.ACTIVATION_BYTES],
+}
+BYTE_TERMS = [term for term in CostTerm if term.name.endswith("_BYTES")]
+_TOTALS = np.array([[term in PARTS[total] for total in Total] for term in CostTerm], dtype=np.float64)
+
+
+class Peaks(NamedTuple):
+    """[row, chunk]: the cost terms of which a chunk needs the largest among its blocks."""
+
+    working_bytes: Floats
+    workspace_bytes: Floats
 
 
 @dataclass(frozen=True)
@@ -55,8 +67,8 @@ class LayoutCosts:
     pp: int
     vpp: int
     micro_batches: Ints
-    figures: Floats
-    """[row, kind, Figure]"""
+    terms: Floats
+    """[row, kind, CostTerm]"""
     send_s: Floats
     """[row, chunk]: its sends to both neighbours, per micro-batch."""
 
@@ -69,13 +81,13 @@ class LayoutCosts:
 
     def take(self, rows: Ints | slice) -> "LayoutCosts":
         return replace(
-            self, micro_batches=self.micro_batches[rows], figures=self.figures[rows], send_s=self.send_s[rows]
+            self, micro_batches=self.micro_batches[rows], terms=self.terms[rows], send_s=self.send_s[rows]
         )
 
     @cached_property
     def totals(self) -> Floats:
         """[row, kind, Total]"""
-        return self.figures @ _TOTALS
+        return self.terms @ _TOTALS
 
     @cached_property
     def total_s(self) -> Floats:
@@ -90,17 +102,18 @@ class LayoutCosts:
         return totals
 
     @cached_property
-    def pinned_peaks(self) -> Floats:
-        """[row, chunk, 2]: the largest working set and workspace among the pinned blocks."""
-        peaks = np.zeros((len(self), self.chunks, 2))
+    def pinned_peaks(self) -> Peaks:
+        """The largest working set and workspace among each chunk's pinned blocks."""
+        peaks = np.zeros((2, len(self), self.chunks))
         present = self.chain.pinned(self.chunks) > 0
         for chunk in {0, self.chunks - 1}:
-            peaks[:, chunk] = self.figures[:, present[chunk], Figure.WORKING_BYTES :].max(axis=1, initial=0)
-        return peaks
+            for peak, term in zip(peaks, (CostTerm.WORKING_BYTES, CostTerm.WORKSPACE_BYTES), strict=True):
+                peak[:, chunk] = self.terms[:, present[chunk], term].max(axis=1, initial=0)
+        return Peaks(*peaks)
 
     @cached_property
     def in_flight(self) -> Floats:
-        """[row, stage, moment, lap]; see `schedule.in_flight`."""
+        """[row, stage, moment, model chunk]; see `schedule.in_flight`."""
         if self.vpp == 1:
             ahead = in_flight(self.pp, 1, self.pp)
             return np.asarray(np.minimum(ahead, self.micro_batches[:, None, None, None]))

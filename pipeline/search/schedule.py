@@ -11,7 +11,7 @@ class Pass(NamedTuple):
     forward: bool
     micro_batch: int
     chunk: int
-    """In model order: the rank's lap-th chunk is lap * pp + rank."""
+    """In model order: a rank's n-th model chunk is n * pp + rank."""
 
 
 def warm_up_passes(pp: int, vpp: int, micro_batches: int, stage: int) -> int:
@@ -25,8 +25,8 @@ def passes(pp: int, vpp: int, micro_batches: int, stage: int) -> list[Pass]:
 
     def nth(index: int, forward: bool) -> Pass:
         group, within = divmod(index, pp * vpp)
-        lap = within // pp if forward else vpp - 1 - within // pp
-        return Pass(forward, group * pp + within % pp, lap * pp + stage)
+        own = within // pp if forward else vpp - 1 - within // pp
+        return Pass(forward, group * pp + within % pp, own * pp + stage)
 
     total, ahead = micro_batches * vpp, warm_up_passes(pp, vpp, micro_batches, stage)
     order = [nth(index, True) for index in range(ahead)]
@@ -39,7 +39,7 @@ def passes(pp: int, vpp: int, micro_batches: int, stage: int) -> list[Pass]:
 
 @lru_cache(maxsize=256)
 def in_flight(pp: int, vpp: int, micro_batches: int) -> NDArray[np.float64]:
-    """[stage, moment, lap]: micro-batches held by each chunk, at every moment that can be the rank's peak.
+    """[stage, moment, model chunk]: micro-batches held, at every moment that can be the rank's peak.
 
     Once a rank alternates, the counts change linearly until the forward or the backward pass moves on to
     another chunk, and they repeat after pp * vpp passes. So the peak lies at one of those turns.

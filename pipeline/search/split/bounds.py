@@ -1,4 +1,12 @@
-"""Times and sizes that no split of a layout can beat. They decide what is worth solving."""
+"""Lower bounds on a layout's step time and peak memory, over all its splits.
+
+The search skips a layout whose bound is above the plans that it already has, so a bound that is too high
+loses a plan in silence. Each step below therefore only makes the problem easier:
+
+1. Memory gives each rank a cap on its layers (`_caps`).
+2. Filling the ranks evenly under those caps gives the layers that the fullest rank must hold (`bounds`).
+3. That rank, and the mean of all ranks, bound each term of the step time (`_step_s`).
+"""
 
 from typing import NamedTuple
 
@@ -24,10 +32,14 @@ class Bounds(NamedTuple):
 
 
 class Relaxed:
-    """Each layout made easier: only its bulkiest layers count for memory, each as the leanest among them."""
+    """Each layout made easier, with one kind of layer.
+
+    Light kinds (a few dense layers among MoE layers) are left out, since one of them would set every minimum.
+    The kinds that stay are those whose count times their least state is largest, and each costs their least.
+    """
 
     def __init__(self, costs: LayoutCosts, level_chunks: bool) -> None:
-        """`level_chunks` promises that a rank's chunks will be about equal, so that each reruns the count."""
+        """`level_chunks` promises that a rank's chunks are about equal, so each recomputes the count."""
         self._level_chunks = level_chunks
         self.costs, chain = costs, costs.chain
         terms, totals = costs.terms[:, : chain.layer_kinds], costs.totals[:, : chain.layer_kinds]
@@ -41,7 +53,8 @@ class Relaxed:
         self.kept_bytes = kept[:, kinds].min(axis=1)
         self.forward_s = terms[..., CostTerm.FORWARD_S].min(axis=1)
         self.rebuilt_bytes = terms[..., CostTerm.DROPPED_BYTES].min(axis=1)
-        # A peak is at least any one moment, and at least their mean.
+        # Micro-batches in flight for each layer of a rank, whichever chunk holds it. The peak is at least the
+        # memory at any one moment, and at least the mean over the moments.
         moments = costs.in_flight
         self.held = np.maximum(moments.min(axis=3).max(axis=2), moments.mean(axis=2).min(axis=2))
         self.pinned = per_rank(costs, costs.pinned_totals)
@@ -53,37 +66,49 @@ class Relaxed:
         self.occupied_bytes = self.bare_bytes + transient
         self.bare_bytes = self.bare_bytes + workspace
 
-    def bounds(self, limit_bytes: Floats, most_rerun: Ints, least_rerun: Ints) -> Bounds:
-        """For recompute counts between `least_rerun` and `most_rerun`, both [layout, column]."""
-        caps = np.sort(self._caps(limit_bytes, most_rerun, least_rerun > 0), axis=2)
+    def bounds(self, limit_bytes: Floats, most_recomputed: Ints, least_recomputed: Ints) -> Bounds:
+        """For recompute counts between `least_recomputed` and `most_recomputed`, both [layout, column]."""
+        # If the k smallest caps are reached, the other pp - k ranks share the remaining layers, so one of
+        # them holds at least the mean of those. The largest such mean over k is the bound.
+        caps = np.sort(self._caps(limit_bytes, most_recomputed, least_recomputed > 0), axis=2)
         below = np.cumsum(caps, axis=2) - caps
         level = np.ceil((self.layers - below) / np.arange(self.costs.pp, 0, -1)).max(axis=2)
         fits = (caps.sum(axis=2) >= self.layers) & (self.bare_bytes.max(axis=1) <= limit_bytes)[:, None]
-        step_s = np.where(fits, self._step_s(level, least_rerun) * _SLACK, np.inf)
+        step_s = np.where(fits, self._step_s(level, least_recomputed) * _SLACK, np.inf)
         most = caps[..., -1] + (self.costs.chain.layers - self.layers)
         return Bounds(step_s, level.astype(np.int64), most.astype(np.int64))
 
-    def _caps(self, limit_bytes: Floats, count: Ints, reruns: NDArray[np.bool_]) -> Floats:
-        """[layout, column, stage]: the most layers that fit."""
+    def _caps(self, limit_bytes: Floats, count: Ints, recomputes: NDArray[np.bool_]) -> Floats:
+        """[layout, column, stage]: the most layers that fit.
+
+        With n layers, r of them recomputed, a rank needs n * (state + held * saved) less r * held * (saved -
+        kept). As r is at most n, and at most count * vpp, there are two caps on n, and the lower one holds.
+        """
         state, saved = (self.layer[:, total, None] for total in (Total.STATE_BYTES, Total.ACTIVATION_BYTES))
         kept = self.kept_bytes[:, None]
         free = (limit_bytes[:, None] - self.occupied_bytes)[:, None]
-        free = free - (reruns * self.rebuilt_bytes[:, None])[..., None]
+        free = free - (recomputes * self.rebuilt_bytes[:, None])[..., None]
         relief = (count * self.costs.vpp)[..., None] * (self.held * (saved - kept))[:, None]
-        all_rerun = free / np.maximum(state + self.held * kept, 1e-9)[:, None]
-        some_rerun = (free + relief) / np.maximum(state + self.held * saved, 1e-9)[:, None]
-        return np.asarray(np.clip(np.floor(np.minimum(all_rerun, some_rerun) + 1e-6), 0, self.layers))
+        all_recomputed = free / np.maximum(state + self.held * kept, 1e-9)[:, None]
+        some_recomputed = (free + relief) / np.maximum(state + self.held * saved, 1e-9)[:, None]
+        return np.asarray(
+            np.clip(np.floor(np.minimum(all_recomputed, some_recomputed) + 1e-6), 0, self.layers)
+        )
 
     def _step_s(self, level: Floats, count: Ints) -> Floats:
+        """The formula of `load.pipeline_s` plus the weight update, with a lower bound for each maximum in it.
+
+        A maximum over ranks is at least the rank that holds `level` layers, and at least the mean.
+        """
         costs, total_s = self.costs, self.costs.total_s[:, None]
         update_s = (costs.totals[..., Total.UPDATE_S] @ costs.chain.counts)[:, None]
         pp, vpp, micro_batches = costs.pp, costs.vpp, costs.micro_batches[:, None]
         low, high = self.pinned.min(axis=1).T[..., None], self.pinned.max(axis=1).T[..., None]
         layer, forward_s = self.layer.T[..., None], self.forward_s[:, None]
-        # The fullest rank reruns its count, and so does every chunk between the ends, for at least one layer.
-        rerun = count + max(vpp - 2, 0) * (count > 0)
-        rerun = np.maximum(rerun, vpp * count - 1) if self._level_chunks else rerun
-        recompute_s = np.minimum(level, rerun) * forward_s
+        # The fullest rank recomputes its count, and every chunk between the ends at least one layer.
+        recomputed = count + max(vpp - 2, 0) * (count > 0)
+        recomputed = np.maximum(recomputed, vpp * count - 1) if self._level_chunks else recomputed
+        recompute_s = np.minimum(level, recomputed) * forward_s
         total_s = total_s + np.maximum(recompute_s, (count > 0) * max(costs.chunks - 2, 0) * forward_s)
         slowest = np.maximum(level * layer[Total.TIME_S] + recompute_s + low[Total.TIME_S], total_s / pp)
         slowest = np.maximum(slowest, high[Total.TIME_S])
@@ -108,9 +133,13 @@ class Relaxed:
             np.minimum(most(self.any_layer), most(self.layer) + costs.chain.layers - self.layers)
         )
 
-    def least_bytes(self, may_rerun: Floats) -> Floats:
-        """[layout]: no split has a lower peak. It is the level at which layers, as a fluid, just fit."""
-        saved = np.where(may_rerun, self.kept_bytes, self.layer[:, Total.ACTIVATION_BYTES])
+    def least_bytes(self, may_recomputed: Floats) -> Floats:
+        """[layout]: no split has a lower peak.
+
+        Under a peak P, a rank has room for (P - bare) / each layers, if fractions of a layer are allowed.
+        These must add up to all layers, so P is at least (layers + sum(bare / each)) / sum(1 / each).
+        """
+        saved = np.where(may_recomputed, self.kept_bytes, self.layer[:, Total.ACTIVATION_BYTES])
         each = np.maximum(self.layer[:, Total.STATE_BYTES, None] + self.held * saved[:, None], 1e-9)
-        fluid = (self.layers + (self.bare_bytes / each).sum(axis=1)) / (1 / each).sum(axis=1)
-        return np.asarray(np.maximum(fluid, self.bare_bytes.max(axis=1)) * _SLACK)
+        peak = (self.layers + (self.bare_bytes / each).sum(axis=1)) / (1 / each).sum(axis=1)
+        return np.asarray(np.maximum(peak, self.bare_bytes.max(axis=1)) * _SLACK)

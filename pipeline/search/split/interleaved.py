@@ -1,4 +1,12 @@
-"""A near-best split where a rank holds several chunks. That couples ranks, so no small table is exact."""
+"""A near-best split where a rank holds several chunks.
+
+A rank's time and memory then depend on chunks all along the model, so no small table is exact. Instead:
+
+1. For each number of layers that a rank might hold, spread them so that its chunks take equal time.
+2. Price each rank at each of those numbers. The price rises with the number.
+3. Hand out the layers one by one, each to the rank where it costs least. With rising prices, that is the
+   same as taking the cheapest entries of the table, and it minimises the dearest rank.
+"""
 
 import numpy as np
 
@@ -11,7 +19,7 @@ _NEAR_MISS = 1.25
 
 
 def split_by_rank(task: Task) -> Ints:
-    """Each rank keeps its chunks level, and the ranks then share the layers out by what each would cost."""
+    """[row, chunk]"""
     costs = task.costs
     even = np.array([level_split(costs.chain.layers, costs.chunks)])
     best, last = _shared_out(task, even)
@@ -42,16 +50,17 @@ def _shared_out(task: Task, guess: Ints) -> tuple[Plans, Plans]:
 
 def _level_chunks(task: Task, most: int) -> Ints:
     """[row, chunk, extra]: a chunk's layers once its rank has `extra` layers more than the fewest."""
-    costs, laps = task.costs, task.costs.vpp
+    costs, vpp = task.costs, task.costs.vpp
     layer_s = costs.totals[:, : costs.chain.layer_kinds, Total.TIME_S].mean(axis=1, keepdims=True)
     pinned_s = costs.pinned_totals[..., Total.TIME_S] - costs.send_s
-    # A later chunk holds fewer micro-batches, so it wins a tie.
+    # A chunk's height is its time in layers, and each extra layer goes to the lowest. A later chunk holds
+    # fewer micro-batches, so it wins a tie.
     height = pinned_s / np.maximum(layer_s, 1e-30) + task.least - 1e-6 * np.arange(costs.chunks)
-    height = height.reshape(len(costs), laps, costs.pp)
+    height = height.reshape(len(costs), vpp, costs.pp)
     added = np.zeros((most + 1, *height.shape), np.int64)
     for extra in range(most):
         lowest = (height + added[extra]).argmin(axis=1)
-        added[extra + 1] = added[extra] + (lowest[:, None] == np.arange(laps)[:, None])
+        added[extra + 1] = added[extra] + (lowest[:, None] == np.arange(vpp)[:, None])
     return np.asarray(added.reshape(most + 1, len(costs), -1).transpose(1, 2, 0) + task.least[:, None])
 
 

@@ -28,14 +28,14 @@ def every_split(layers: int, least: tuple[int, ...]) -> Ints:
 @lru_cache(maxsize=256)
 def first_last_splits(layers: int, pp: int, vpp: int, width: int) -> Ints:
     """Equal chunks on each rank, and equal ranks between the first and the last."""
-    per_lap, most = (0 if layers % vpp else layers // vpp), width // vpp
-    laps = [
+    per_round, most = (0 if layers % vpp else layers // vpp), width // vpp
+    rounds = [
         (first, *[middle] * (pp - 2), last)
         for middle in range(1, most + 1 if pp > 2 else 2)
         for first in range(1, most + 1)
-        if 1 <= (last := per_lap - first - middle * (pp - 2)) <= most
+        if 1 <= (last := per_round - first - middle * (pp - 2)) <= most
     ]
-    return np.array([lap * vpp for lap in laps], dtype=np.int64).reshape(-1, pp * vpp)
+    return np.array([sizes * vpp for sizes in rounds], dtype=np.int64).reshape(-1, pp * vpp)
 
 
 def even_splits(layers: int, chunks: int) -> Ints:

@@ -1,7 +1,7 @@
 """The exact 1F1B split of any layers, with one recompute count or one per stage.
 
-The step time is the sum of the stage times, plus a multiple of the largest, plus the largest time spent
-after the pipeline. A dynamic program over (stage, first layer) finds the least that each of the three can be
+The step time is the sum of the stage times, plus a multiple of the largest, plus the longest weight
+update. A dynamic program over (stage, first layer) finds the least that each of the three can be
 for the rest of the model. Together they bound every partial split from below, and a best-first walk
 under that bound reaches an optimal split, mostly without turning back.
 """
@@ -15,7 +15,7 @@ from pipeline.search.chain import Floats, Ints
 from pipeline.search.load import fitted_load
 from pipeline.search.split.task import Task
 
-_RERUN, _TIME, _AFTER, _MEMORY = range(4)
+_RECOMPUTE, _TIME, _UPDATE, _MEMORY = range(4)
 
 
 def split_mixed(task: Task) -> Ints:
@@ -35,7 +35,7 @@ def split_mixed(task: Task) -> Ints:
 
 
 def _tabulate(task: Task) -> Floats:
-    """[stage, first layer, layers, figure, row]; infinite where that stage cannot be."""
+    """[stage, first layer, layers, measure, row]; infinite where that stage cannot be."""
     chain = task.costs.chain
     # Identical layers cost the same wherever they start, so one start serves for all.
     starts = np.arange(chain.layers + 1 if chain.layer_kinds > 1 else 1)[None, None, :, None]
@@ -46,13 +46,13 @@ def _tabulate(task: Task) -> Floats:
     )
     barrier = np.where(allowed, 0, np.inf)
     stages = np.empty((*barrier.shape[1:], 4, len(barrier)))
-    for figure, values in enumerate((load.recompute_s, load.time_s, load.update_s, load.memory_bytes)):
-        np.add(values, barrier, out=stages[..., figure, :].transpose(3, 0, 1, 2))
+    for measure, values in enumerate((load.recompute_s, load.time_s, load.update_s, load.memory_bytes)):
+        np.add(values, barrier, out=stages[..., measure, :].transpose(3, 0, 1, 2))
     return stages
 
 
 def _least_remaining(stages: Floats, layers: int) -> Floats:
-    """[stage, first layer, figure, row]: the least sum of reruns; of the others, the least maximum."""
+    """[stage, first layer, measure, row]: the least sum of recompute; of the rest, the least maximum."""
     pp, starts, sizes = stages.shape[:3]
     rest = np.full((pp + 1, layers + sizes, *stages.shape[3:]), np.inf)
     rest[pp, layers] = 0
@@ -61,25 +61,30 @@ def _least_remaining(stages: Floats, layers: int) -> Floats:
         low, high = max(0, layers - (pp - stage) * (sizes - 1)), min(layers, stage * (sizes - 1)) + 1
         here = stages[stage, low:high] if starts > 1 else stages[stage]
         later = rest[stage + 1, np.arange(low, high)[:, None] + np.arange(sizes)]
-        rerun = here[:, :, _RERUN] + later[:, :, _RERUN]
+        recomputed = here[:, :, _RECOMPUTE] + later[:, :, _RECOMPUTE]
         np.maximum(here, later, out=later)
-        later[:, :, _RERUN] = rerun
+        later[:, :, _RECOMPUTE] = recomputed
         rest[stage, low:high] = later.min(axis=1)
     return rest
 
 
 def _walk(stages: Floats, rest: Floats, repeats: int, cutoff_s: float) -> tuple[int, ...] | None:
-    """Best first; among equals, the deepest and then the leanest."""
+    """A* over partial splits; among equal bounds, the deepest and then the leanest goes first.
+
+    A partial split's bound joins what its stages have spent with the least of each term for the rest. At the
+    last stage the bound is the true time, so the first whole split to leave the queue is optimal. Of two
+    partial splits that end at one layer with the same maxima, only the one with less recompute goes on.
+    """
     pp, starts, sizes = stages.shape[:3]
-    least_rerun, slowest, heaviest, peak = rest[0, 0].tolist()
-    first_s = least_rerun + repeats * slowest + heaviest
+    least_recomputed, slowest, heaviest, peak = rest[0, 0].tolist()
+    first_s = least_recomputed + repeats * slowest + heaviest
     # Rounding must not hide that two bounds are equal, or the walk would widen instead of going deep.
     tick_s = max(first_s, 1e-30) * 1e-12
     queue: list[tuple[int, int, float, int, float, float, float, tuple[int, ...]]]
     queue = [(0, 0, peak, 0, 0.0, slowest, heaviest, ())] if first_s < cutoff_s else []
     seen: dict[tuple[int, int, float, float], float] = {}
     while queue:
-        _, depth, peak, start, rerun, slowest, heaviest, split = heappop(queue)
+        _, depth, peak, start, recomputed, slowest, heaviest, split = heappop(queue)
         stage = -depth
         if stage == pp:
             return split
@@ -92,12 +97,12 @@ def _walk(stages: Floats, rest: Floats, repeats: int, cutoff_s: float) -> tuple[
             if here[_TIME] == inf or later[_TIME] == inf:
                 continue
             slow = max(slowest, here[_TIME], later[_TIME]) if repeats else 0.0
-            heavy, redone = max(heaviest, here[_AFTER], later[_AFTER]), rerun + here[_RERUN]
-            bound_s = redone + later[_RERUN] + repeats * slow + heavy
+            heavy, so_far = max(heaviest, here[_UPDATE], later[_UPDATE]), recomputed + here[_RECOMPUTE]
+            bound_s = so_far + later[_RECOMPUTE] + repeats * slow + heavy
             state = (stage, start + size, slow, heavy)
-            if bound_s < cutoff_s and redone < seen.get(state, inf) - tick_s:
-                seen[state] = redone
+            if bound_s < cutoff_s and so_far < seen.get(state, inf) - tick_s:
+                seen[state] = so_far
                 memory = max(peak, here[_MEMORY], later[_MEMORY])
                 ticks = round((bound_s - first_s) / tick_s)
-                heappush(queue, (ticks, depth - 1, memory, start + size, redone, slow, heavy, (*split, size)))
+                heappush(queue, (ticks, depth - 1, memory, start + size, so_far, slow, heavy, (*split, size)))
     return None

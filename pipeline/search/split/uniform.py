@@ -1,8 +1,12 @@
 """The exact 1F1B split of identical layers under one recompute count, for many layouts at once.
 
-With identical layers the table is stages x counts, and every figure rises with the count. A bound on the
-slowest stage and one on the heaviest then just cap each stage, so the dynamic program over stages reduces
-to selection. Few pairs of bounds can pay, and each is solved exactly.
+The step time is a constant, plus the recompute of all stages, plus (micro-batches - 1) times the slowest
+stage, plus the longest weight update. With identical layers, a stage's time, update and memory depend only
+on how many layers it holds, and rise with that number. So a limit on the slowest stage and a limit on the
+longest update together give each stage a cap, and within caps the least recompute is found by sorting.
+
+The lowest pair of limits that holds all layers is optimal unless a higher one saves recompute or update
+time. The most that could be saved bounds how far each limit may rise, and every pair in that range is tried.
 """
 
 import numpy as np
@@ -24,32 +28,36 @@ class _Table:
         load = rank_load(task.costs, sizes, sizes, task.recompute[:, None, None])
         self.memory = load.memory_bytes
         self.time = np.where(self.memory <= task.limit_bytes[:, None, None], load.time_s, np.inf)
-        self.after = load.update_s
+        self.update = load.update_s
         self.forced = sizes <= task.least[:, None]
         self.slots = self.layers + task.costs.pp
         self.forward_s = task.costs.terms[:, 0, CostTerm.FORWARD_S]
 
     def level(self, values: Floats) -> Floats:
-        """[row]: the least bound on `values` under which the stages hold every layer."""
+        """[row]: the least limit on `values` under which the stages hold every layer.
+
+        A stage that holds n layers uses its n + 1 lowest entries, so a split uses layers + pp entries, and
+        the limit is the (layers + pp)-th smallest. Entries that a stage must use count as the smallest.
+        """
         optional = np.where(self.forced, -np.inf, values).reshape(len(values), -1)
         floor = values[:, np.arange(len(self.task.least)), self.task.least].max(axis=1)
         return np.asarray(np.maximum(np.partition(optional, self.slots - 1)[:, self.slots - 1], floor))
 
-    def least_after(self, rows: Ints, slowest: Floats) -> Floats:
-        return self.level(np.where(self.time[rows] <= slowest[:, None, None], self.after[rows], np.inf))
+    def least_update(self, rows: Ints, slowest: Floats) -> Floats:
+        return self.level(np.where(self.time[rows] <= slowest[:, None, None], self.update[rows], np.inf))
 
     def recompute_s(self, rows: Ints, caps: Ints) -> Floats:
         """The least time that a split within these caps spends on recompute."""
         count = self.task.recompute[rows]
-        rerun, partly = np.where(count > 0, self.layers, 0), self._partly(rows, caps)
+        recomputed, partly = np.where(count > 0, self.layers, 0), self._partly(rows, caps)
         if len(partly):
-            rerun[partly] = (
+            recomputed[partly] = (
                 np.minimum(self._drained(caps[partly]), count[partly, None]).sum(axis=2).min(axis=0)
             )
-        return np.asarray(rerun * self.forward_s[rows])
+        return np.asarray(recomputed * self.forward_s[rows])
 
     def split(self, caps: Ints) -> Ints:
-        """For every row, the split within its caps that reruns least. Less memory breaks a tie."""
+        """For every row, the split within its caps that recomputes least. Less memory breaks a tie."""
         allowed = np.arange(self.task.width + 1) <= caps[..., None]
         keys = np.where(self.forced, -np.inf, np.where(allowed, self.memory, np.inf))
         splits, partly = cheapest_slots(keys, self.slots) - 1, self._partly(np.arange(len(caps)), caps)
@@ -60,13 +68,17 @@ class _Table:
         return splits
 
     def _partly(self, rows: Ints, caps: Ints) -> Ints:
-        """Where some layers are rerun and some not. Elsewhere every split reruns as much as any other."""
+        """Where some layers are recomputed and some not. Elsewhere all splits recompute as much."""
         count = self.task.recompute[rows]
         return np.flatnonzero((count > 0) & (count < caps.max(axis=1)))
 
     def _drained(self, caps: Ints) -> Ints:
-        """[option, row, stage]. Only a stage's first layers are rerun, so it pays to fill the large stages
-        and to drain the small ones. An end that may be empty gains one more, so it goes first or last."""
+        """[option, row, stage]: splits within the caps, among which is the one that recomputes least.
+
+        A stage recomputes min(layers, count), which is concave, so the sum is least at an extreme: start
+        from the caps, and take the surplus layers from the smallest stages first. An end stage that may be
+        empty can give one layer more than the others, so each is tried both first and last in that order.
+        """
         least, big = self.task.least, self.layers + 1
         shifts = np.zeros((1 if least.min() == least.max() else 4, 1, len(least)), np.int64)
         if len(shifts) > 1:
@@ -87,13 +99,14 @@ def split_uniform(task: Task) -> Ints:
     possible = np.isfinite(slowest)
     # With one micro-batch the slowest stage does not matter, so its bound is simply left open.
     slowest = np.where(possible, np.where(repeats > 0, slowest, _FINITE), 0)
-    heaviest = table.least_after(everyone, slowest)
-    caps = np.minimum(_caps(table.time, slowest), _caps(table.after, heaviest))
+    heaviest = table.least_update(everyone, slowest)
+    caps = np.minimum(_caps(table.time, slowest), _caps(table.update, heaviest))
 
+    # The time of the lowest pair, less the least that any pair spends, is all that a higher limit can win.
     best_s = table.recompute_s(everyone, caps) + repeats * slowest + heaviest
     best_s = np.minimum(best_s, task.cutoff_s - costs.total_s) - costs.total_s * ROUNDING
     least_s = table.forward_s * table.layers * np.minimum(task.recompute / task.width, 1)
-    least_s += np.where(possible, table.least_after(everyone, np.full(len(costs), _FINITE)), np.inf)
+    least_s += np.where(possible, table.least_update(everyone, np.full(len(costs), _FINITE)), np.inf)
     room_s = np.where(possible, best_s, 0) - least_s - repeats * slowest
     if (rows := np.flatnonzero(room_s > 0)).size:
         raised = slowest[rows] + np.where(repeats[rows] > 0, room_s[rows] / np.maximum(repeats[rows], 1), 0)
@@ -109,10 +122,10 @@ def _best_pairs(table: _Table, rows: Ints, slowest: Floats, best_s: Floats) -> t
     Returns the rows for which some pair beats `best_s`, and the caps of that pair.
     """
     caps, steady_s = _caps(table.time[rows], slowest), (table.task.costs.micro_batches[rows] - 1) * slowest
-    most_after = best_s - steady_s - table.recompute_s(rows, caps)
-    which, heaviest = _steps(table.after[rows], table.least_after(rows, slowest), most_after)
+    most_update = best_s - steady_s - table.recompute_s(rows, caps)
+    which, heaviest = _steps(table.update[rows], table.least_update(rows, slowest), most_update)
     rows = rows[which]
-    caps = np.minimum(caps[which], _caps(table.after[rows], heaviest))
+    caps = np.minimum(caps[which], _caps(table.update[rows], heaviest))
     total_s = table.recompute_s(rows, caps) + steady_s[which] + heaviest
     winners = first_least(rows, total_s)
     winners = winners[total_s[winners] < best_s[which[winners]]]

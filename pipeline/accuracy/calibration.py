@@ -140,22 +140,34 @@ def _fit_activations(observations: Sequence[Observation]) -> float:
 def _most_probable(
     model: Callable[[Floats], tuple[Floats, Floats]], wanted: Floats, deviations: Floats, first: float
 ) -> tuple[Floats, Floats]:
-    """Reweighted Gauss-Newton. `model` gives its values and slopes.
+    """The parameters, and each run's weight. `model` gives its values and slopes.
 
-    The first parameter's prior has heavy tails too, so that runs which agree can take it anywhere.
+    Runs have the Geman-McClure loss, under which an outlier loses its weight. The first parameter has a
+    Cauchy prior, so that runs which agree can take it anywhere; the other priors are normal.
     """
-    z = np.zeros_like(deviations)
-    z[0] = first
-    limits = np.concatenate([[np.inf], _WIDEST * deviations[1:]])
-    for _ in range(_ROUNDS):
-        values, slopes = model(z)
-        misses = wanted - values
+    # SciPy takes half a second to import, which only a fit should pay.
+    from scipy.optimize import minimize
+
+    def noise_and_weights(misses: Floats, noise: float | None = None) -> tuple[float, Floats]:
         # With a few runs their own scatter says little, and an outlier would inflate it.
-        noise = max(_NOISE, 1.5 * float(np.median(np.abs(misses))))
-        weights = 1 / (1 + (misses / noise / _QUARTER_WEIGHT) ** 2) ** 2
-        pulls = 1 / deviations**2
-        pulls[0] /= 1 + (z[0] / deviations[0]) ** 2
-        weighted = slopes.T * weights / noise**2
-        step = np.linalg.solve(weighted @ slopes + np.diag(pulls), weighted @ misses - pulls * z)
-        z = (z + step.clip(-0.5, 0.5)).clip(-limits, limits)
-    return z, weights
+        noise = noise or max(_NOISE, 1.5 * float(np.median(np.abs(misses))))
+        return noise, 1 / (1 + (misses / noise / _QUARTER_WEIGHT) ** 2) ** 2
+
+    def loss(scaled: Floats, noise: float) -> tuple[float, Floats]:
+        values, slopes = model(scaled * deviations)
+        misses = (wanted - values) / noise
+        weights = noise_and_weights(wanted - values, noise)[1]
+        total = misses**2 @ np.sqrt(weights) + np.log1p(scaled[0] ** 2) + scaled[1:] @ scaled[1:]
+        pulls = np.append(scaled[0] / (1 + scaled[0] ** 2), scaled[1:])
+        return total / 2, pulls - (weights * misses / noise) @ slopes * deviations
+
+    scaled = np.append(first / deviations[0], np.zeros(len(deviations) - 1))
+    bounds = [(None, None), *[(-_WIDEST, _WIDEST)] * (len(deviations) - 1)]
+    noise, weights = noise_and_weights(wanted - model(scaled * deviations)[0])
+    # The noise is estimated from the misses, so fit again until it settles.
+    for _ in range(_ROUNDS):
+        scaled = minimize(loss, scaled, args=(noise,), jac=True, method="L-BFGS-B", bounds=bounds).x
+        before, (noise, weights) = noise, noise_and_weights(wanted - model(scaled * deviations)[0])
+        if abs(noise / before - 1) < 0.01:
+            break
+    return scaled * deviations, weights

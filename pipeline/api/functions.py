@@ -64,7 +64,7 @@ def export(candidate: str, **options: Unpack[keywords.ExportOptions]) -> Documen
     given = read_options(options, keywords.ExportOptions)
     store, output, force = _store(given), given.pop("output", None), given.pop("force", False)
     made = export_candidate(store, candidate, **given)
-    return _as_printed(deliver_export(made, output, as_json=True, force=force))
+    return _as_printed(deliver_export(store, made, output, as_json=True, force=force))
 
 
 def estimate(**options: Unpack[keywords.EstimateOptions]) -> Document:

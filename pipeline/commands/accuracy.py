@@ -64,14 +64,14 @@ def validate(
 
         document = validate_inference(store, runs, calibration)
         if plot:
-            write_page(plot, inference_validation_html(document))
+            write_page(plot, inference_validation_html(document), store.home)
         (print_json if as_json else inference_accuracy.print_validation)(document)
         priced = document["summary"]["priced"] > 0
     else:
         validation = validate_runs(store, request, calibration)
         priced = any(one.prediction for one in validation.scored)
         if plot:
-            write_page(plot, validation_html(validation))
+            write_page(plot, validation_html(validation), store.home)
         if as_json:
             print_json(accuracy.validation_json(validation))
             print_notes(validation.notices)

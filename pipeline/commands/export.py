@@ -44,8 +44,9 @@ def export(
     from pipeline.workflows.export import export_candidate
     from pipeline.workflows.export_document import deliver_export
 
-    result = export_candidate(Store(home), reference, script, options.parse_pairs(variables, "--set"), target)
-    document = deliver_export(result, output, as_json, force)
+    store = Store(home)
+    result = export_candidate(store, reference, script, options.parse_pairs(variables, "--set"), target)
+    document = deliver_export(store, result, output, as_json, force)
     candidate, output, diff = result.candidate, document["output"], document["diff"]
     print_heading(f"{short_id(result.search_id)}:{candidate.rank}", result.problem, candidate.strategy)
     if as_json:

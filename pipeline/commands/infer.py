@@ -113,7 +113,7 @@ def infer(
         store, InferRequest(**{field.name: given[field.name] for field in fields(InferRequest)})
     )
     if plot:
-        write_plots(inference, plot)
+        write_plots(inference, plot, store.home)
     inference_id = record_inference(store, inference, labels)
     if as_json:
         print_json({"inference_id": inference_id, **inference.result})

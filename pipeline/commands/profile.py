@@ -139,14 +139,14 @@ def profile(
         tags=options.parse_pairs(tags, "--tag"),
         output=output,
     )
+    store = Store(home)
     if write_worker:
-        workflow.write_worker(request, write_worker)
+        workflow.write_worker(request, write_worker, store.home)
         if as_json:
             print_json({"worker": write_worker})
         else:
             say(f"Wrote {write_worker}. Its first lines say how to run it with torchrun or Slurm.")
         return
-    store = Store(home)
     outcome = workflow.run_profile(store, request, report.progress_printer())
     if as_json:
         print_json(report.outcome_json(outcome))

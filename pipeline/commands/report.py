@@ -64,9 +64,10 @@ def report(
     from pipeline.workflows import report as workflow
     from pipeline.workflows.files import write_page
 
-    made = workflow.report(Store(home), names or (), request, candidate=candidate, kind=kind)
+    store = Store(home)
+    made = workflow.report(store, names or (), request, candidate=candidate, kind=kind)
     path = output or Path(made.file_name)
-    write_page(path, made.html)
+    write_page(path, made.html, store.home)
     print_notes(made.notes)
     if as_json:
         print_json({"path": str(path.absolute())})

@@ -125,8 +125,8 @@ def snapshot(
     Example: stagewise snapshot plans.duckdb
     """
     from pipeline.report.terminal import print_json, say
-    from pipeline.store.snapshot import take_snapshot
     from pipeline.store.store import Store
+    from pipeline.workflows.snapshot import take_snapshot
 
     path = take_snapshot(Store(home), file, force)
     if as_json:

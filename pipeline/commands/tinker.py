@@ -147,7 +147,7 @@ def _search(
             say()
             print_candidate(found.problem, candidate)
         say(f"Stored as search {found.search_id}.")
-    folder = write_folder(given, result, "\n".join([printed.getvalue(), *result.notes, ""]))
+    folder = write_folder(given, result, "\n".join([printed.getvalue(), *result.notes, ""]), store.home)
     if as_json:
         print_json({**search_json(found), "folder": folder})
     else:

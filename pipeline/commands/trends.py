@@ -43,9 +43,10 @@ def trends(
     from pipeline.workflows.files import write_page
 
     chosen = filters.build_filters(model, cluster, device, framework_version, since, until, tags)
-    found = workflow.trends(Store(home), chosen, tp, micro_batch, seq_len)
+    store = Store(home)
+    found = workflow.trends(store, chosen, tp, micro_batch, seq_len)
     if output:
-        write_page(output, trends_html(found))
+        write_page(output, trends_html(found), store.home)
         notice(f"Wrote {output}.")
     if as_json:
         print_json(trends_json(found))

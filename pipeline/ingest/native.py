@@ -12,7 +12,7 @@ from pipeline.ingest.profile_json import info_to_json, read_info
 from pipeline.ingest.reader import ClusterLinks, Hints, Reader, files_in
 from pipeline.ingest.table import Row, keyword, read_table
 from pipeline.ingest.text import read_head
-from pipeline.spec.errors import InputError, StagewiseError, did_you_mean
+from pipeline.spec.errors import InputError, did_you_mean
 from pipeline.spec.profile import (
     LAYER_ROLES,
     Block,
@@ -58,29 +58,20 @@ def check_replaceable(folder: Path) -> None:
         raise InputError(f"{folder} holds a profile that is no estimate. Name another folder with -o.")
 
 
-def write_folder(profile: Profile, folder: Path) -> None:
-    """Write a folder that `read_folder` reads back as this profile."""
+def folder_texts(profile: Profile) -> dict[str, str]:
+    """By name, the files of a folder that `read_folder` reads back as this profile."""
     blocks = (
         (sample.block, *sample.sharding, sample.micro_batch, sample.seq_len, "ok" if sample.cost else "oom")
         + (sample.cost or (None,) * len(BlockCost._fields))
         for sample in profile.samples
     )
-    texts = {
+    return {
         BLOCKS: _csv(
             ("block", *Sharding._fields, "micro_batch", "seq_len", "status", *BlockCost._fields), blocks
         ),
         LINKS: _csv(LinkSample._fields, profile.links),
         INFO: json.dumps(info_to_json(profile.info), indent=2, ensure_ascii=False) + "\n",
     }
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        # All three are whole on disk before any replaces an older one.
-        for name, text in texts.items():
-            (folder / f".{name}.part").write_text(text, encoding="utf-8")
-        for name in texts:
-            (folder / f".{name}.part").replace(folder / name)
-    except OSError as error:
-        raise StagewiseError(f"Cannot write the profile to {folder}: {error.strerror}.") from None
 
 
 def _csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -9,12 +9,11 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from pipeline.spec.errors import InputError
 from pipeline.spec.units import MIB
-from pipeline.store.failures import first_line, writing_to
+from pipeline.store.failures import first_line
 from pipeline.store.migrations import latest_version
 
 BUNDLE_FORMAT = 1
@@ -36,27 +35,21 @@ def _sha256(file: Path) -> str:
 
 
 @contextmanager
-def new_bundle(target: Path, replace: bool) -> Iterator[Path]:
-    """A folder for Parquet files. They appear at `target` whole, with their manifest, or not at all."""
-    _check_target(target, replace)
-    with writing_to(target), TemporaryDirectory(prefix=".bundle-", dir=target.parent) as scratch:
-        draft = Path(scratch) / "new"
-        draft.mkdir()
-        yield draft
-        files = {file.name: _sha256(file) for file in sorted(draft.iterdir())}
-        manifest = {"format": BUNDLE_FORMAT, "store_format": latest_version(), "sha256": files}
-        (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
-        if target.suffix.lower() == ".zip":
-            with zipfile.ZipFile(Path(scratch) / "new.zip", "w") as archive:
-                for name in (MANIFEST, *files):
-                    archive.write(draft / name, name)
-            draft = Path(scratch) / "new.zip"
-        if target.exists():
-            target.rename(Path(scratch) / "old")
-        draft.rename(target)
+def new_bundle(draft: Path, zipped: bool) -> Iterator[Path]:
+    """A folder for Parquet files. Afterwards `draft` is their bundle, with its manifest."""
+    folder = draft.with_name("tables") if zipped else draft
+    folder.mkdir()
+    yield folder
+    files = {file.name: _sha256(file) for file in sorted(folder.iterdir())}
+    manifest = {"format": BUNDLE_FORMAT, "store_format": latest_version(), "sha256": files}
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+    if zipped:
+        with zipfile.ZipFile(draft, "w") as archive:
+            for name in (MANIFEST, *files):
+                archive.write(folder / name, name)
 
 
-def _check_target(target: Path, replace: bool) -> None:
+def check_replaceable(target: Path, replace: bool) -> None:
     if not target.exists():
         return
     try:

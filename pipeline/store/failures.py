@@ -96,17 +96,16 @@ def explain(error: Exception, path: Path) -> StagewiseError | None:
     return StagewiseError(f"Could not use {path}: {first_line(error)}.")
 
 
+def cause_of(error: Exception) -> str:
+    if is_full(error):
+        return "the disk is full, or a quota is used up"
+    return getattr(error, "strerror", None) or first_line(error)
+
+
 @contextmanager
 def writing_to(target: Path) -> Iterator[None]:
     """Report a failure to write one of the user's files against that file, not against the store."""
-    if not target.parent.is_dir():
-        raise InputError(f"The folder {target.parent} does not exist. Create it, or give another path.")
     try:
         yield
     except (OSError, duckdb.IOException) as error:
-        cause = getattr(error, "strerror", None) or first_line(error)
-        if is_full(error):
-            cause = "the disk is full"
-        raise StagewiseError(
-            f"Could not write {target}: {cause}. Free some space, or give another path."
-        ) from None
+        raise StagewiseError(f"Cannot write {target}: {cause_of(error)}. Name another path.") from None

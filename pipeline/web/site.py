@@ -6,8 +6,8 @@ from hashlib import sha256
 from pathlib import Path
 from secrets import token_hex
 
-from pipeline.spec.errors import StagewiseError
 from pipeline.store.store import Store
+from pipeline.workflows.files import write_whole
 
 
 @dataclass(frozen=True)
@@ -26,17 +26,10 @@ class Site:
         # A file named config.json would give the model its folder's name.
         name = "uploaded-model" if stem.lower() in ("", "config") else stem
         kept = self.store.home / "uploads" / sha256(content).hexdigest()[:12] / f"{name}{suffix}"
-        draft = kept.with_name(f".{token_hex(4)}.partial")
-        try:
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(content)
-            draft.replace(kept)
-        except OSError as error:
-            raise StagewiseError(f"Cannot keep the upload in {kept.parent}: {error.strerror}.") from error
+        write_whole(kept, content, home=None)
         return str(kept)
 
     def offer_download(self, name: str, text: str) -> str:
         path = self.scratch / token_hex(16) / name
-        path.parent.mkdir()
-        path.write_text(text, encoding="utf-8")
+        write_whole(path, text.encode(), home=None)
         return str(path)

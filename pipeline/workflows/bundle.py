@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from pipeline.spec.errors import InputError
 from pipeline.store.bundle_export import everything, with_dependencies, write_tables
-from pipeline.store.bundle_files import new_bundle
+from pipeline.store.bundle_files import check_replaceable, new_bundle
 from pipeline.store.filters import Filters
 from pipeline.store.kinds import Selection
 from pipeline.store.links import clusters_with_links
 from pipeline.store.profiles import find_profile, list_profiles
 from pipeline.store.searches import find_search, list_searches
 from pipeline.store.store import Store
+from pipeline.workflows.files import drafted, refuse_own_files, require_folder
 
 
 class Exported(NamedTuple):
@@ -32,7 +33,11 @@ def export_bundle(
 ) -> Exported:
     """Export what is named and what matches the filters; with neither, the whole store."""
     path = path.expanduser().resolve()
-    with new_bundle(path, replace) as folder, store.read():
+    refuse_own_files(path, store.home)
+    check_replaceable(path, replace)
+    require_folder(path)
+    zipped = path.suffix.lower() == ".zip"
+    with drafted(path, store.home) as draft, new_bundle(draft, zipped) as folder, store.read():
         if profiles or searches or filters:
             selection, notices = _choose(store, profiles, searches, filters)
         else:

@@ -88,10 +88,12 @@ def run_estimate(
         saved = save_profile(store, profile, curves, labels)
         profile = replace(profile, info=find_profile(store, saved.profile_id).info)
         if request.output is not None:
-            from pipeline.ingest.native import check_replaceable, write_folder
+            from pipeline.ingest.native import check_replaceable, folder_texts
+            from pipeline.workflows.files import write_files
 
             check_replaceable(request.output)
-            write_folder(replace(profile, info=replace(info, name=profile.info.name)), request.output)
+            texts = folder_texts(replace(profile, info=replace(info, name=profile.info.name)))
+            write_files(request.output, texts, store.home)
     return saved, profile
 
 

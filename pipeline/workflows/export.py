@@ -21,7 +21,7 @@ from pipeline.spec.target import parse_target
 from pipeline.store.searches import load_candidate
 from pipeline.store.store import Store
 from pipeline.workflows.catalog import preset_device
-from pipeline.workflows.files import is_same_file, would_lose, write_whole
+from pipeline.workflows.files import is_same_file, refuse_own_files, would_lose, write_whole
 
 
 @dataclass(frozen=True)
@@ -140,9 +140,10 @@ def default_script_path(export: Export, original: Path) -> Path:
     return path
 
 
-def save_export(export: Export, path: Path, text: str | None = None, force: bool = False) -> None:
+def save_export(export: Export, path: Path, home: Path, text: str | None = None, force: bool = False) -> None:
     """Writes the file whole or not at all. `text` replaces the export's own."""
     data = (export.text if text is None else text).encode(export.encoding, "surrogateescape")
+    refuse_own_files(path, home)
     original = export.original
     if original and is_same_file(path, original):
         raise InputError(f"{path} is the script itself, which is never overwritten. Name a new file with -o.")
@@ -150,4 +151,4 @@ def save_export(export: Export, path: Path, text: str | None = None, force: bool
         hint = "" if original else " To rewrite a launch script for the plan, give it as --script."
         raise InputError(f"{path} exists. Name a new file with -o, or add --force to replace it.{hint}")
     # A script may hold tokens, and be private for that reason.
-    write_whole(path, data, executable=export.is_script and text is None, mode_of=original)
+    write_whole(path, data, home, executable=export.is_script and text is None, mode_of=original)

@@ -5,10 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.report.plan_json import candidate_json, job_json
+from pipeline.store.store import Store
 from pipeline.workflows.export import Export, default_script_path, save_export
 
 
-def deliver_export(export: Export, output: Path | None, as_json: bool, force: bool = False) -> dict[str, Any]:
+def deliver_export(
+    store: Store, export: Export, output: Path | None, as_json: bool, force: bool = False
+) -> dict[str, Any]:
     """A rewritten script is always written; flags only to an `output`, as JSON if asked or so named."""
     script = export.original
     output = output or (default_script_path(export, script) if script else None)
@@ -26,5 +29,5 @@ def deliver_export(export: Export, output: Path | None, as_json: bool, force: bo
     if output:
         saves_json = not script and (as_json or output.suffix == ".json")
         text = json.dumps(document, indent=2, default=str) + "\n" if saves_json else None
-        save_export(export, output, text, force)
+        save_export(export, output, store.home, text, force)
     return document

@@ -71,11 +71,11 @@ def track_inference(store: Store, inference_id: str, mode: str | None, ui: str |
     )
 
 
-def write_plots(inference: Inference, path: Path) -> None:
+def write_plots(inference: Inference, path: Path, home: Path) -> None:
     if not (figures := inference.figures()):
         raise InputError("--plot draws an inference estimate. For a training plan, use stagewise report.")
     cards = (card(name, None, chart(figure, name)) for name, figure in figures.items())
-    write_page(path, page(title(inference.result), evidence(inference.result), *cards))
+    write_page(path, page(title(inference.result), evidence(inference.result), *cards), home)
 
 
 def _serve(store: Store, request: InferRequest, deployment: Deployment) -> Inference:

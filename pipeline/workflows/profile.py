@@ -18,6 +18,7 @@ from pipeline.spec.device import Device
 from pipeline.spec.errors import InputError, StagewiseError, missing_extra
 from pipeline.store.store import Store
 from pipeline.workflows.catalog import find_device
+from pipeline.workflows.files import refuse_own_files, write_files, write_whole
 from pipeline.workflows.profile_plan import ProfileRequest, Subject, find_subject, make_plan
 
 if TYPE_CHECKING:
@@ -50,24 +51,26 @@ class ProfileOutcome(NamedTuple):
     resumed_points: int
 
 
-def write_worker(request: ProfileRequest, path: Path) -> None:
+def write_worker(request: ProfileRequest, path: Path, home: Path) -> None:
     if request.trace_only or request.devices or request.output:
         raise InputError(
             "--write-worker excludes --trace-only, --devices and --output. The file takes the last two."
         )
     source = worker_source(make_plan(request, find_subject(request)))
+    refuse_own_files(path, home)
     try:
         if path.is_file() and b"Stagewise's profiler as one file" not in path.read_bytes()[:200]:
             raise InputError(f"{path} exists and is not a Stagewise worker. Choose another name.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(source, encoding="utf-8")
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    write_whole(path, source.encode(), home)
 
 
 def run_profile(
     store: Store, request: ProfileRequest, on_progress: Callable[[Progress], None] | None = None
 ) -> ProfileOutcome:
+    if request.output:
+        refuse_own_files(request.output, store.home)
     subject = find_subject(request)
     notes, device = list(subject.notes), None
     if request.trace_only:
@@ -136,7 +139,11 @@ def _prepare(
     # The same sweep finds the same folder, and so resumes.
     key = repr((plan.digest, plan.points(), plan.repeats, plan.links, team.ranks))
     folder = request.output or store.home / "sweeps" / hashlib.sha256(key.encode()).hexdigest()[:12]
-    return Sweep(plan, team, folder.absolute() / "stagewise_worker.py", folder, on_progress)
+    sweep = Sweep(plan, team, folder.absolute() / "stagewise_worker.py", folder, on_progress)
+    if request.output:  # The workers write these themselves, since they also run without Stagewise.
+        for path in (sweep.program, sweep.journal.path, folder / ".lock", *folder.glob("logs/*")):
+            refuse_own_files(path, store.home)
+    return sweep
 
 
 def _run(sweep: "Sweep") -> None:
@@ -192,12 +199,12 @@ def _store(
     }
     if device:
         from pipeline.accuracy.defaults import default_efficiency
-        from pipeline.ingest.native import write_folder
+        from pipeline.ingest.native import folder_texts
         from pipeline.profiler.traced import traced_profile
 
         efficiency = default_efficiency(device)
         profile = traced_profile(plan, document, results, subject.model, subject.images, device, efficiency)
-        write_folder(profile, sweep.folder)
+        write_files(sweep.folder, folder_texts(profile), store.home if request.output else None)
         document["notes"] = profile.info.notes
         for block, sharding, micro_batch, seq_len, cost in profile.samples:
             assert cost is not None

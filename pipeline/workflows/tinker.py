@@ -1,6 +1,6 @@
 """Tinker's search and simulate modes, and its output folder, on top of our own workflows."""
 
-import tempfile
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
@@ -10,11 +10,12 @@ from typing import NamedTuple
 from pipeline.ingest.text import read_json
 from pipeline.report.terminal import short_id
 from pipeline.report.tinker import results_csv, script_suffix
-from pipeline.spec.errors import InputError, StagewiseError
+from pipeline.spec.errors import InputError
 from pipeline.spec.result import Search
 from pipeline.store.profiles import find_profile, load_curves
 from pipeline.store.store import Store
 from pipeline.workflows.export import Export, as_launcher, export_plan, into_script, save_export
+from pipeline.workflows.files import drafted, write_files
 from pipeline.workflows.ingest import IngestOptions, ingest_paths
 from pipeline.workflows.plan import run_search
 from pipeline.workflows.script import read_script
@@ -127,7 +128,7 @@ def _profiled_script(
     return None
 
 
-def write_folder(options: TinkerOptions, result: TinkerSearch, log: str) -> Path:
+def write_folder(options: TinkerOptions, result: TinkerSearch, log: str, home: Path) -> Path:
     """The folder appears whole, or not at all."""
     problem = result.search.problem
     profile, job = problem.profile, problem.job
@@ -136,20 +137,14 @@ def write_folder(options: TinkerOptions, result: TinkerSearch, log: str) -> Path
         f"{model}-gbs{job.global_batch}-{options.memory_limit}-{job.nodes}nodes"
         f"{job.devices_per_node}npus-{datetime.now():%Y-%m-%d-%H-%M-%S}"
     )
-    try:
-        options.output_dir.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=options.output_dir, prefix=".stagewise-") as scratch:
-            draft = Path(scratch, name)
-            (draft / "configs").mkdir(parents=True)
-            (draft / f"{name}.log").write_text(log, encoding="utf-8")
-            (draft / "results.csv").write_text(results_csv(result.search.result.candidates), encoding="utf-8")
-            for export in result.scripts:
-                save_export(export, draft / "configs" / f"{model}-{script_suffix(job, export.candidate)}")
-            folder = options.output_dir / name
-            return draft.rename(
-                folder.with_name(f"{name}-{short_id(result.search.search_id)}") if folder.exists() else folder
-            )
-    except OSError as error:
-        raise StagewiseError(
-            f"Cannot write {options.output_dir}: {error.strerror}. Give another --output_dir."
-        ) from None
+    folder = options.output_dir / name
+    if os.path.lexists(folder):
+        folder = folder.with_name(f"{name}-{short_id(result.search.search_id)}")
+    with drafted(folder, home) as draft:
+        (draft / "configs").mkdir(parents=True)
+        write_files(
+            draft, {f"{name}.log": log, "results.csv": results_csv(result.search.result.candidates)}, home
+        )
+        for export in result.scripts:
+            save_export(export, draft / "configs" / f"{model}-{script_suffix(job, export.candidate)}", home)
+    return folder

@@ -6,13 +6,14 @@ from hypothesis import given, shardings
 from hypothesis import strategies as st
 
 from pipeline.ingest.aceso import read_aceso
-from pipeline.ingest.native import read_folder, write_folder
+from pipeline.ingest.native import folder_texts, read_folder
 from pipeline.ingest.reader import Hints
 from pipeline.ingest.tinker import read_tinker
 from pipeline.spec.errors import InputError
 from pipeline.spec.profile import Block, BlockCost, BlockSample, LinkSample, Profile, ProfileInfo, Sharding
 from pipeline.spec.units import GIB, MIB
 from pipeline.workflows.catalog import find_model
+from pipeline.workflows.files import write_files
 from tests.ingest.files import aceso_folder, native_folder, replace_in, tinker_folder
 
 SHAPE = find_model("deepseek-v3")
@@ -61,7 +62,7 @@ def test_a_written_folder_reads_back_in_every_field(tmp_path_factory, cost, more
     profile = Profile(
         FULL_INFO, (*samples, *(BlockSample("layer", *point) for point in more)), tuple(link_samples)
     )
-    write_folder(profile, tmp_path_factory.getbasetemp() / "written")
+    write_files(tmp_path_factory.getbasetemp() / "written", folder_texts(profile), home=None)
     assert read_folder(tmp_path_factory.getbasetemp() / "written") == profile
 
 

@@ -16,8 +16,8 @@ from pipeline.spec.errors import StagewiseError
 from pipeline.store import locking, migrations
 from pipeline.store.profiles import list_profiles, load_profile
 from pipeline.store.searches import list_searches, load_search
-from pipeline.store.snapshot import take_snapshot
 from pipeline.store.store import Store, connect, log_of
+from pipeline.workflows.snapshot import take_snapshot
 from tests.store import crash_driver
 from tests.store.values import add_profile, add_search, contents, make_search
 
@@ -151,7 +151,7 @@ def test_a_full_disk(store, tmp_path):
     with pytest.raises(StagewiseError, match="is full"), room_for(5000):
         add_profile(Store(tmp_path / "new"))
     assert list((tmp_path / "new").iterdir()) == []
-    with pytest.raises(StagewiseError, match=r"Could not write .*copy\.duckdb"), room_for(5000):
+    with pytest.raises(StagewiseError, match=r"Cannot write .*copy\.duckdb"), room_for(5000):
         take_snapshot(store, tmp_path / "copy.duckdb")
     assert not (tmp_path / "copy.duckdb").exists()
 

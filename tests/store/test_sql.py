@@ -197,5 +197,5 @@ def test_a_client_on_a_snapshot_blocks_nobody(store, cli, tmp_path):
     mine.write_text("mine")
     assert "--force" in cli("snapshot", mine, code=2).err
     assert mine.read_text() == "mine"
-    assert "the store itself" in cli("snapshot", store.path, "--force", code=2).err
+    assert "keeps for itself" in cli("snapshot", store.path, "--force", code=2).err
     assert "does not exist" in cli("snapshot", tmp_path / "no" / "copy.duckdb", code=2).err

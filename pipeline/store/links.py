@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pipeline.spec.errors import InputError
 from pipeline.spec.profile import LinkSample
 from pipeline.store.labels import Outcome, relabel
-from pipeline.store.records import canonical
-from pipeline.store.rows import content_id, insert_list, insert_records, select_records
+from pipeline.store.profile_id import id_of_link_run
+from pipeline.store.rows import insert_list, insert_records, select_records
 from pipeline.store.store import Store
 
 
@@ -23,7 +23,7 @@ def save_links(
     """
     if not cluster.strip():
         raise InputError("Measured links belong to a cluster: give its name with --cluster.")
-    link_run_id = content_id(sorted(map(canonical, samples)))
+    link_run_id = id_of_link_run(samples)
     with store.write() as connection:
         query = "SELECT cluster, tags FROM raw.link_runs WHERE link_run_id = ?"
         for before in select_records(connection, query, [link_run_id]):

@@ -31,11 +31,6 @@ def nest_sample(row: Sequence[Any]) -> tuple[Any, ...]:
     return (row[0], sharding, *row[_SHARDING_END : _COST.start], cost, *row[_COST.stop :])
 
 
-def canonical(row: Sequence[Any]) -> list[Any]:
-    """A row to hash: 2, 2.0 and NumPy's 2 become one value, as do 0.0 and -0.0."""
-    return [value if value is None or isinstance(value, str) else float(value) + 0.0 for value in row]
-
-
 def info_to_record(info: ProfileInfo) -> dict[str, Any]:
     return {name: getattr(info, name) for name in INFO_COLUMNS} | {
         "blocks": [asdict(block) for block in info.blocks],

@@ -40,7 +40,7 @@ FULL_INFO = ProfileInfo(
 
 sizes = st.integers(1, 64)
 parts = st.none() | st.floats(0, 1e3)
-costs = st.builds(BlockCost, *[st.floats(1e3, 1e15)] * 6, *[parts] * 7)
+costs = st.builds(BlockCost, *[st.floats(1e3, 1e15)] * 6, *[parts] * (len(BlockCost._fields) - 6))
 points = st.tuples(
     st.builds(Sharding, sizes, st.booleans(), sizes, sizes, sizes), sizes, sizes, st.none() | costs
 )

@@ -1,16 +1,17 @@
 import random
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 
 from pipeline.spec.errors import InputError
-from pipeline.spec.profile import BlockCost, LinkSample
+from pipeline.spec.profile import BlockCost, LinkSample, ProfileInfo
 from pipeline.store.filters import Filters
 from pipeline.store.labels import Labels
 from pipeline.store.links import load_links, save_links
 from pipeline.store.profile_id import profile_id_of
 from pipeline.store.profiles import find_profile, list_profiles, load_curves, load_profile, save_profile
+from pipeline.store.records import SAMPLE_COLUMNS
 from pipeline.store.store import Store
 from pipeline.workflows.catalog import find_model
 from tests.store.values import add_profile, contents, curves_of, make_profile
@@ -44,6 +45,30 @@ def test_a_profile_loads_back_equal_with_every_field_set(store):
 
 def test_recipe_1_is_frozen():
     assert profile_id_of(make_profile(tags={"a": "b"})) == "58cc04ef16a27660"
+
+
+def test_a_field_that_is_added_changes_an_id_only_where_it_is_set(monkeypatch):
+    profile = make_profile()
+    before = profile_id_of(profile)
+    monkeypatch.setattr("pipeline.store.profile_id.SAMPLE_COLUMNS", (*SAMPLE_COLUMNS, "later_us"))
+
+    @dataclass(frozen=True)
+    class LaterInfo(ProfileInfo):
+        later: str = "usual"
+
+    def id_with(later_us=None, **info):
+        width = len(BlockCost._fields)
+        samples = [each._replace(cost=(*(each.cost or [None] * width), later_us)) for each in profile.samples]
+        return profile_id_of(replace(profile, info=LaterInfo(**vars(profile.info), **info), samples=samples))
+
+    assert id_with() == before
+    assert len({before, id_with(0.0), id_with(5.0), id_with(later="other")}) == 4
+
+
+def test_later_costs_default_to_none_as_older_stores_and_folders_give_them():
+    assert {name for name, value in BlockCost._field_defaults.items() if value is not None} == {
+        "workspace_bytes"
+    }
 
 
 def test_the_id_ignores_order_number_types_and_wording():

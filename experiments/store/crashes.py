@@ -16,7 +16,7 @@ from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from pipeline.store.migrations import migrate
+from pipeline.store.migrations import migrate_tables
 from pipeline.store.store import Store, connect
 
 CALLS = ("write", "pwrite64", "fsync", "fdatasync", "ftruncate", "fallocate", "link", "rename", "unlink")
@@ -74,7 +74,7 @@ def main() -> None:
         empty.mkdir()
         old.mkdir()
         with closing(connect(Store(old).path)) as connection:
-            migrate(connection, up_to=1)
+            migrate_tables(connection, up_to=1)
         assert stagewise(ESTIMATE, base) == 0
         print("| killed during | kills | item there entirely | item absent |\n|---|---|---|---|")
         sweep("a search", SEARCH, base)

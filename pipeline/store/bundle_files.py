@@ -17,8 +17,9 @@ from pipeline.store.failures import first_line
 from pipeline.store.migrations import latest_version
 
 BUNDLE_FORMAT = 1
+"""Of the layout: a manifest and Parquet files. Their tables have the format of the store that wrote them."""
 MANIFEST = "bundle.json"
-_TABLE_FILE = re.compile(r"[a-z_]+\.parquet")
+_TABLE_FILE = re.compile(r"[a-z0-9_]+\.parquet")
 # What reading a broken, encrypted or oddly compressed zip file raises.
 _UNREADABLE = (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)
 

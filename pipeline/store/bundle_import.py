@@ -15,7 +15,7 @@ from pipeline.store.deletion import drop_unused_curves
 from pipeline.store.failures import first_line, is_full, writing_to
 from pipeline.store.kinds import CURVE_TABLES, KINDS, Kind, among, curves_in_use
 from pipeline.store.labels import describe_changes
-from pipeline.store.migrations import migrate
+from pipeline.store.migrations import migrate_tables
 from pipeline.store.rows import column_types, content_id, select_ids, select_records, to_json
 from pipeline.store.sql_files import quoted
 from pipeline.store.store import Store, connect
@@ -53,7 +53,7 @@ def _stage(path: Path, folder: Path) -> Path:
     store_format = unpack_bundle(path, folder)
     file = folder / "staged.duckdb"
     with writing_to(file), closing(connect(file)) as connection:
-        migrate(connection, up_to=store_format)
+        migrate_tables(connection, up_to=store_format)
         query = (
             "SELECT table_name FROM duckdb_tables() WHERE schema_name = 'raw' AND table_name <> 'migrations'"
         )
@@ -71,7 +71,7 @@ def _stage(path: Path, folder: Path) -> Path:
                 raise damaged_bundle(
                     path, f"{table}.parquet cannot be loaded ({first_line(error)})"
                 ) from None
-        migrate(connection)
+        migrate_tables(connection)
         for fault, query in _checks():
             if ids := select_ids(connection, query):
                 raise damaged_bundle(path, f"{ids[0]} {fault}")
@@ -110,7 +110,7 @@ def _merge(connection: DuckDBPyConnection, source: str, kind: Kind) -> Merged:
     relabelled = _reconcile(connection, source, kind) if len(new) < len(offered) else {}
     for table in (kind.table, *kind.parts) if new else ():
         connection.execute(
-            f"INSERT INTO raw.{table} FROM {source}.raw.{table} WHERE {among(kind.key, '?')}", [new]
+            f"INSERT INTO raw.{table} BY NAME FROM {source}.raw.{table} WHERE {among(kind.key, '?')}", [new]
         )
     return Merged(kind.name, len(new), len(offered) - len(new), relabelled)
 
@@ -148,5 +148,6 @@ def _merge_curves(connection: DuckDBPyConnection, source: str) -> None:
     for table, key in CURVE_TABLES.items():
         if lacking := select_ids(connection, f"({curves_in_use(key)}) EXCEPT SELECT {key} FROM raw.{table}"):
             connection.execute(
-                f"INSERT INTO raw.{table} FROM {source}.raw.{table} WHERE {among(key, '?')}", [lacking]
+                f"INSERT INTO raw.{table} BY NAME FROM {source}.raw.{table} WHERE {among(key, '?')}",
+                [lacking],
             )

@@ -30,6 +30,10 @@ def is_full(error: Exception) -> bool:
     return bool(_FULL.search(str(error)))
 
 
+def is_forbidden(error: Exception) -> bool:
+    return bool(_FORBIDDEN.search(str(error)))
+
+
 def _is_about_the_file(error: Exception) -> bool:
     # DuckDB 2 reports a bad checksum as a bare Error.
     return isinstance(error, _FILE_ERRORS) or type(error) is duckdb.Error
@@ -84,7 +88,7 @@ def explain(error: Exception, path: Path) -> StagewiseError | None:
             f"The disk that holds {path} is full, or a quota is used up. What was stored before is intact. "
             "Free some space and try again."
         )
-    if _FORBIDDEN.search(text):
+    if is_forbidden(error):
         return StagewiseError(
             f"No permission to use {path}: it or its folder is read-only, or belongs to someone else. "
             "Change the permissions, or choose another folder (--home or STAGEWISE_HOME for the store)."

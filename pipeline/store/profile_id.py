@@ -9,7 +9,7 @@ from dataclasses import fields
 from typing import Any
 
 from pipeline.spec.curves import BlockPoint, LinkPoint
-from pipeline.spec.profile import Block, BlockCost, LinkSample, Profile, ProfileInfo, Setting
+from pipeline.spec.profile import Block, BlockCost, LinkSample, Profile, ProfileInfo, Sharding
 from pipeline.store.records import POINT_COLUMNS, SAMPLE_COLUMNS, flatten_sample
 from pipeline.store.rows import content_id, to_json
 
@@ -43,7 +43,7 @@ _LINK = ("op", "ranks", "nodes", "bytes", "time_us")
 _LINK_SAMPLE = (*_LINK, "assumed")
 _LINK_POINT = (*_LINK, "repeats", "spread_us", "label")
 
-_BLOCK_DEFAULTS = Setting._field_defaults | BlockCost._field_defaults | BlockPoint._field_defaults
+_BLOCK_DEFAULTS = Sharding._field_defaults | BlockCost._field_defaults | BlockPoint._field_defaults
 
 
 def profile_id_of(profile: Profile) -> str:

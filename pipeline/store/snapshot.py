@@ -1,20 +1,16 @@
 """Copies the store into one file."""
 
-import shutil
 from contextlib import closing
 from pathlib import Path
 
 from pipeline.store.failures import writing_to
-from pipeline.store.store import Store, connect, log_of
+from pipeline.store.store import Store, connect, copy_with_log, log_of
 
 
 def copy_store(store: Store, draft: Path, target: Path) -> None:
     """Write a whole, consistent copy to `draft`, which will become `target`."""
     with store.read(), writing_to(target):
-        # After a crash the last commits are in the log only.
-        if log_of(store.path).exists():
-            shutil.copyfile(log_of(store.path), log_of(draft))
-        shutil.copyfile(store.path, draft)
+        copy_with_log(store.path, draft)
     if log_of(draft).exists():
         with writing_to(target), closing(connect(draft)) as connection:
             connection.execute("CHECKPOINT")

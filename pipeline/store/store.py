@@ -1,6 +1,7 @@
 """The DuckDB file in a home, and short connections to it."""
 
 import os
+import shutil
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
@@ -11,9 +12,10 @@ import duckdb
 from duckdb import DuckDBPyConnection
 
 from pipeline.spec.errors import InputError
-from pipeline.store.failures import damaged_store, explain, is_held, newer_store
+from pipeline.store.failures import damaged_store, explain, is_forbidden, is_held, newer_store
 from pipeline.store.locking import WAIT_FOR_OTHERS_S, WAIT_FOR_STAGEWISE_S, attempts, turn
-from pipeline.store.migrations import latest_version, migrate, stored_version
+from pipeline.store.migrations import has_current_views, latest_version, migrate, stored_version
+from pipeline.store.scratch import scratch_folder
 
 _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "storage_compatibility_version": "v1.4.0",
@@ -48,6 +50,13 @@ def connect(path: Path | None, read_only: bool = False) -> DuckDBPyConnection:
 def log_of(path: Path) -> Path:
     """DuckDB's write-ahead log for a file."""
     return path.with_name(f"{path.name}.wal")
+
+
+def copy_with_log(path: Path, copy: Path) -> None:
+    """After a crash the last commits are in the log only."""
+    if log_of(path).exists():
+        shutil.copyfile(log_of(path), log_of(copy))
+    shutil.copyfile(path, copy)
 
 
 class Store:
@@ -107,8 +116,27 @@ class Store:
                 if self._is_current(connection):
                     yield connection
                     return
-            with self._transaction():
-                pass
+            try:
+                with self._transaction():
+                    pass
+            except (duckdb.Error, OSError) as error:
+                if not is_forbidden(error):
+                    raise
+                break
+        with self._upgraded_copy() as connection:
+            yield connection
+
+    @contextmanager
+    def _upgraded_copy(self) -> Iterator[DuckDBPyConnection]:
+        """For reading an earlier release's store that is read-only, such as a colleague's or a backup."""
+        with scratch_folder() as folder:
+            copy = folder / self.path.name
+            with turn(self.home, writing=False):
+                copy_with_log(self.path, copy)
+            with closing(connect(copy)) as connection:
+                migrate(connection)
+            with closing(connect(copy, read_only=True)) as connection:
+                yield connection
 
     @contextmanager
     def _transaction(self) -> Iterator[DuckDBPyConnection]:
@@ -139,7 +167,7 @@ class Store:
             raise damaged_store(self.path, "it has no record of migrations")
         if version > latest:
             raise newer_store(self.path, f"its format is {version}; this release knows up to {latest}")
-        return version == latest
+        return version == latest and has_current_views(connection)
 
     def _create(self, has_turn: bool) -> None:
         """Build the store under another name, so that a kill never leaves half a file in its place."""

@@ -1,7 +1,7 @@
-"""Makes the files in format1/ from estimates and made-up runs: `python -m tests.release.freeze`.
+"""Freezes what this release stores, from estimates and made-up runs: `python -m tests.release.freeze 2`.
 
-They stand for what users of the first release have on disk. Once that is out, they never change: a later
-format gets a folder of its own.
+The folder formatN stands for what users of release N have on disk. Once that is out, it never changes.
+STEPS must put a row in every table and view; a test holds it to that.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import json
 import os
 import shutil
 import socket
+import sys
 import tempfile
 from pathlib import Path
 
@@ -21,6 +22,8 @@ from tests.ingest.files import native_folder, nccl_log
 from tests.release.running import HERE, INPUTS, ROOT, run
 
 FORMAT_1 = HERE / "format1"
+FROZEN = sorted(HERE.glob("format[0-9]*"))
+ENVIRONMENT = {"STAGEWISE_HOME": "home", "STAGEWISE_AUTHOR": "example", "STAGEWISE_TRACK": "none"}
 JOB = "--nodes 2 --global-batch 64 --tp 2,4 --pp 1,2,4 --vpp 1,2 --zero 1 --micro-batch 1 --keep 6"
 STEPS = (
     "estimate --model llama3-8b --device h100-sxm-80gb --seq-len 4096 --tp 2,4 --cp 1 --micro-batch 1,2"
@@ -46,10 +49,10 @@ STEPS = (
 )
 
 
-def thaw(home):
+def thaw(home, frozen=FORMAT_1):
     """A home that holds a copy of the frozen store."""
     home.mkdir(parents=True, exist_ok=True)
-    (home / "store.duckdb").write_bytes(gzip.decompress((FORMAT_1 / "store.duckdb.gz").read_bytes()))
+    (home / "store.duckdb").write_bytes(gzip.decompress((frozen / "store.duckdb.gz").read_bytes()))
     return home
 
 
@@ -69,8 +72,8 @@ def _check_tables(store, private_words):
                 assert not any(word in row for (row,) in rows), f"The table {table} holds {word!r}."
 
 
-def freeze(work):
-    os.environ.update(STAGEWISE_HOME="home", STAGEWISE_AUTHOR="example", STAGEWISE_TRACK="none")
+def freeze(work, frozen):
+    """`work` is the working folder, and ENVIRONMENT is set."""
     shutil.copytree(INPUTS, work, dirs_exist_ok=True)
     native_folder(work / "tiny")
     times_us = {2**20: 60.0, 2**24: 190.0, 2**28: 2100.0}
@@ -83,17 +86,23 @@ def freeze(work):
     _check_tables(work / "store.duckdb", private)
 
     views = {row["name"]: view_rows(row["name"]) for row in json.loads(run("sql 'SHOW TABLES' --json"))}
-    shutil.rmtree(FORMAT_1, ignore_errors=True)
-    shutil.copytree(work / "profile", FORMAT_1 / "profile")
-    shutil.copy(work / "bundle.zip", FORMAT_1)
+    assert all(views.values()), f"No step fills the views {[name for name in views if not views[name]]}."
+    shutil.copytree(work / "profile", frozen / "profile")
+    shutil.copy(work / "bundle.zip", frozen)
     for name, data in (
         ("store.duckdb.gz", (work / "store.duckdb").read_bytes()),
         ("views.json.gz", json.dumps(views).encode()),
     ):
-        (FORMAT_1 / name).write_bytes(gzip.compress(data, mtime=0))
+        (frozen / name).write_bytes(gzip.compress(data, mtime=0))
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 2 or not sys.argv[1].isdigit():
+        sys.exit("Give the number of the release: python -m tests.release.freeze 2")
+    target = HERE / f"format{sys.argv[1]}"
+    if target.exists():
+        sys.exit(f"{target} exists. Remove it first, but only if that release is not out yet.")
+    os.environ.update(ENVIRONMENT)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        freeze(Path(folder))
-    print(f"Wrote {FORMAT_1}")
+        freeze(Path(folder), target)
+    print(f"Wrote {target}")

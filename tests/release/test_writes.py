@@ -22,8 +22,7 @@ from tests.store.test_failures import room_for
 MAY_WRITE = {
     "workflows/files.py": "is the way",
     "workflows/profile.py:_put_away": "renames a sweep in the home",
-    "store/store.py": "makes the store",
-    "store/snapshot.py": "fills a draft",
+    "store/store.py": "makes the store, and copies it into a draft",
     "store/bundle_export.py": "fills a draft",
     "store/bundle_files.py": "fills a draft or a scratch folder",
     "tracking/background.py": "keeps its queue and log in the home",
@@ -110,7 +109,7 @@ def test_every_output_option_is_tried_below():
 @pytest.mark.parametrize("line", WRITERS)
 def test_no_command_writes_over_the_homes_files(line, cli, frozen_home, workplace, monkeypatch):
     monkeypatch.setenv("STAGEWISE_HOME", "elsewhere")
-    tinker_folder(Path("tinker"), layers=2, settings=((4, 1),))
+    tinker_folder(Path("tinker"), layers=2, shardings=((4, 1),))
     own = frozen_home / "mlflow.db"
     own.write_text("runs")
     Path("link.html").symlink_to(own)

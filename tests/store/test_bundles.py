@@ -169,15 +169,6 @@ def test_one_cut_off_zip_file_stops_the_good_bundles_too(source, bundle, store, 
     assert not any(contents(store).values())
 
 
-def test_a_bundle_from_an_older_store_format_is_migrated(source, bundle, store):
-    for table in ("measured_runs", "calibrations", "inferences", "inference_runs", "inference_calibrations"):
-        (bundle / f"{table}.parquet").unlink()
-    rehash(bundle)
-    edit_manifest(bundle, store_format=1)
-    import_bundles(store, [bundle])
-    assert load_search(store, "chosen") == load_search(source, "chosen")
-
-
 def test_export_replaces_only_a_bundle_and_only_when_told(source, bundle, cli):
     export = ("bundle", "export", bundle, "--profile", "west", "--home", source.home)
     assert "--force" in cli(*export, code=2).err

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import duckdb
@@ -16,10 +16,10 @@ from pipeline.spec.errors import StagewiseError
 from pipeline.store import locking, migrations
 from pipeline.store.profiles import list_profiles, load_profile
 from pipeline.store.searches import list_searches, load_search
-from pipeline.store.store import Store, connect, log_of
+from pipeline.store.store import Store, log_of
 from pipeline.workflows.snapshot import take_snapshot
 from tests.store import crash_driver
-from tests.store.values import add_profile, add_search, contents, make_search
+from tests.store.values import add_profile, add_search, contents, downgrade, make_search
 
 ROOT = Path(__file__).resolve().parents[2]
 LABEL = [sys.executable, ROOT / "cli.py", "label", "profile", "tiny", "--tag", "a=b"]
@@ -36,18 +36,6 @@ def held_by(code, path):
     with python(f"import sys\n{code}\nprint(flush=True); sys.stdin.read()", path) as process:
         process.stdout.readline()
         yield process
-
-
-def downgrade(store):
-    """Turn the store into one of format 1, with its rows."""
-    old = store.home / "old.duckdb"
-    with closing(connect(old)) as connection:
-        migrations.migrate(connection, up_to=1)
-        tables = connection.execute("SELECT table_name FROM duckdb_tables() WHERE table_name <> 'migrations'")
-        for (table,) in tables.fetchall():
-            connection.execute(f"ATTACH IF NOT EXISTS '{store.path}' AS new (READ_ONLY)")
-            connection.execute(f"INSERT INTO raw.{table} FROM new.raw.{table}")
-    old.replace(store.path)
 
 
 def test_eight_searches_at_once_on_a_new_home(home):
@@ -156,12 +144,15 @@ def test_a_full_disk(store, tmp_path):
     assert not (tmp_path / "copy.duckdb").exists()
 
 
-def test_a_read_only_home_can_be_read_and_says_why_it_cannot_be_written(store):
+@pytest.mark.parametrize("is_older", [False, True])
+def test_a_read_only_home_can_be_read_and_says_why_it_cannot_be_written(store, is_older):
     # Root ignores permissions until it gives up the right to.
     as_user = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
     if as_user and (not shutil.which("setpriv") or subprocess.run([*as_user, "true"]).returncode):
         pytest.skip("running as root, with no way to obey permissions")
     add_profile(store)
+    if is_older:
+        downgrade(store)
     store.path.chmod(0o444)
     store.home.chmod(0o555)
     try:

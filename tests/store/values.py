@@ -1,6 +1,7 @@
 """Small made-up profiles and searches. They need no cost model, so the store's tests stand alone."""
 
 import random
+from contextlib import closing
 
 from pipeline.spec.curves import BlockPoint, Curves, LinkPoint
 from pipeline.spec.problem import Job, Problem, Space
@@ -10,9 +11,12 @@ from pipeline.spec.run import MeasuredRun, Measurement, RunSetup
 from pipeline.spec.runtime import Runtime
 from pipeline.spec.strategy import Layout, Strategy
 from pipeline.store.labels import Labels
+from pipeline.store.migrations import migrate_tables
 from pipeline.store.profiles import save_profile
+from pipeline.store.rows import column_types
 from pipeline.store.runs import RunLink, save_runs
 from pipeline.store.searches import new_search_id, save_search
+from pipeline.store.store import connect
 
 BLOCKS = (Block("embedding", "embedding", 1), Block("layer", "layer", 64), Block("head", "head", 1))
 
@@ -129,3 +133,16 @@ def contents(store, schema="raw"):
         return {
             name: sorted(connection.execute(f"FROM {schema}.{name}").fetchall(), key=repr) for name in names
         }
+
+
+def downgrade(store, version=1):
+    """Give the store the tables and columns of an earlier format, with its rows, and no views."""
+    old = store.home / "old.duckdb"
+    with closing(connect(old)) as connection:
+        migrate_tables(connection, up_to=version)
+        tables = connection.execute("SELECT table_name FROM duckdb_tables() WHERE table_name <> 'migrations'")
+        for (table,) in tables.fetchall():
+            columns = ", ".join(f'"{name}"' for name in column_types(connection, f"raw.{table}"))
+            connection.execute(f"ATTACH IF NOT EXISTS '{store.path}' AS new (READ_ONLY)")
+            connection.execute(f"INSERT INTO raw.{table} SELECT {columns} FROM new.raw.{table}")
+    old.replace(store.path)

@@ -10,10 +10,12 @@ import numpy as np
 from fitting import FULL_WEIGHT_RUNS, Tables
 
 from pipeline.accuracy.calibration import Observation, fit_corrections
-from pipeline.accuracy.defaults import MEASURED, corrected
-from pipeline.accuracy.frameworks import UNKNOWN, framework_of
 from pipeline.accuracy.prediction import predict
 from pipeline.accuracy.scoring import RANKED_LAYOUTS, Scored, mean_regret, score_sources, summarise
+from pipeline.frameworks.base import Framework
+from pipeline.frameworks.registry import framework_of
+from pipeline.planning.calibrated import corrected
+from pipeline.planning.constants import MEASURED
 from pipeline.report.terminal import percent
 from pipeline.spec.runtime import Runtime
 
@@ -165,7 +167,7 @@ def error_tables(scored: Mapping[str, Sequence[Scored]], profiled: Sequence[Scor
         framework_of(one.run.setup.framework).name: usual for one in counted if one.memory_error is not None
     }
     return {
-        "time_error": time | {MEASURED: covering(profiled, "time_error"), UNKNOWN.name: unknown},
-        "tie_error": {UNKNOWN.name: tie_error(scored["model"])},
-        "memory_error": memory | {MEASURED: usual, UNKNOWN.name: covering(scored["width"], "memory_error")},
+        "time_error": time | {MEASURED: covering(profiled, "time_error"), Framework.name: unknown},
+        "tie_error": {Framework.name: tie_error(scored["model"])},
+        "memory_error": memory | {MEASURED: usual, Framework.name: covering(scored["width"], "memory_error")},
     }

@@ -13,10 +13,10 @@ import numpy as np
 from parameters import CENTRES, MEMORY, NOT_FITTED, TIME, Prior
 from scipy.optimize import least_squares
 
-from pipeline.accuracy.defaults import BASE, Constants
-from pipeline.accuracy.frameworks import framework_of
 from pipeline.accuracy.prediction import Basis, Prediction, build_case, predict
 from pipeline.accuracy.scoring import RANKED_LAYOUTS
+from pipeline.frameworks.registry import framework_of
+from pipeline.planning.constants import BASE, Constants
 from pipeline.spec.run import MeasuredRun
 from pipeline.workflows.catalog import find_device
 

@@ -18,12 +18,13 @@ from figures import NOISY, error_tables, print_figures
 from fitting import Fit, MemoryFit, Tables, TimeFit, device_of, predictions
 from parameters import CENTRES
 
-from pipeline.accuracy.defaults import BASE, CONSTANTS_FILE, SEEN, Constants, shipped_constants
 from pipeline.accuracy.prediction import Basis, build_case, predict
 from pipeline.accuracy.scoring import Scored
 from pipeline.curves.derive import derive_curves
 from pipeline.ingest.native import read_folder
 from pipeline.ingest.runs_csv import read_runs
+from pipeline.planning.constants import BASE, CONSTANTS_FILE, SEEN, Constants, shipped_constants
+from pipeline.planning.problem import Profiled
 from pipeline.spec.run import MeasuredRun
 
 FOLDS = 4
@@ -96,7 +97,7 @@ def held_out(runs: Sequence[MeasuredRun], solved: Sequence[Solved], by: str) -> 
 
 def from_profile(folder: Path, tables: Tables) -> list[Scored]:
     profile = read_folder(folder)
-    basis = Basis(device_of(profile.info.device), profile.info, derive_curves(profile))
+    basis = Basis(device_of(profile.info.device), Profiled("", profile.info, derive_curves(profile)))
     runs, _ = read_runs(folder / "runs.csv")
     return [Scored(run, predict(build_case(run.setup, basis, Constants(tables)))) for run in runs]
 

@@ -16,11 +16,11 @@ from pipeline.curves.derive import derive_curves
 from pipeline.history.comparison import Comparison, Side, regressions
 from pipeline.history.profiles import compare_samples
 from pipeline.history.step import Plan, priced_change
+from pipeline.planning.options import PlanRequest
 from pipeline.store.profiles import list_profiles, load_profile
 from pipeline.store.store import Store
 from pipeline.workflows.ingest import ingest_paths
 from pipeline.workflows.plan import run_search
-from pipeline.workflows.request import PlanRequest
 
 NOISES = ((0.02, 1), (0.02, 3), (0.05, 3), (0.05, 9), (0.1, 3))
 """The standard deviation of one repeat, and the number of repeats."""

@@ -16,10 +16,10 @@ from statistics import median
 from time import perf_counter
 
 from experiments.search.cubic_dp import cubic_search
+from pipeline.planning.options import PlanRequest
 from pipeline.search.search import search
 from pipeline.spec.problem import Space
 from pipeline.store.store import Store
-from pipeline.workflows.request import PlanRequest
 from pipeline.workflows.resolve import resolve
 
 REPEATS = 5

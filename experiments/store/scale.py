@@ -20,6 +20,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from pipeline.planning.options import PlanRequest
 from pipeline.spec.curves import Curves
 from pipeline.spec.profile import Profile
 from pipeline.spec.result import Search
@@ -30,7 +31,6 @@ from pipeline.store.searches import new_search_id, save_search
 from pipeline.store.store import Store
 from pipeline.workflows.plan import run_search
 from pipeline.workflows.query import run_query
-from pipeline.workflows.request import PlanRequest
 
 CANDIDATES = 1000
 SMALL_SIZE = 2

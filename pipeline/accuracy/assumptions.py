@@ -1,15 +1,17 @@
 """Fills in what a run does not state, and says what was assumed."""
 
-from bisect import bisect_left
 from typing import TypeVar
 
-from pipeline.accuracy.frameworks import MEGATRON_CORE, Framework
+from pipeline.frameworks.base import Framework
+from pipeline.frameworks.megatron import Megatron
+from pipeline.planning.strategy import StatedPlan
 from pipeline.search.chain import level_split
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_BLOCKS, MAX_DEVICES, check_limit
 from pipeline.spec.model import Experts, LatentAttention, Model
+from pipeline.spec.recipe import Assumed
 from pipeline.spec.run import RunSetup, Widths
-from pipeline.spec.strategy import Layout, Strategy
+from pipeline.spec.strategy import Layout, parse_recompute
 
 Value = TypeVar("Value")
 
@@ -19,24 +21,13 @@ _LLAMA_3_VOCAB = 128_256
 """Grouped KV heads and large vocabularies came in together."""
 
 
-class Assumed(dict[str, str]):
-    """By column, what stood in for its empty cell."""
-
-    def fill(self, column: str, stated: Value | None, default: Value, rule: str | None = None) -> Value:
-        """`rule` describes a default that differs from run to run."""
-        if stated is not None:
-            return stated
-        self[column] = rule or str(int(default) if isinstance(default, bool) else default)
-        return default
-
-
 def need(column: str, stated: Value | None) -> Value:
     if stated is None:
         raise InputError(f"{column} is not stated, and it has no default.")
     return stated
 
 
-def assume_model(widths: Widths, framework: Framework, assumed: Assumed) -> Model:
+def assume_model(widths: Widths, framework: type[Framework], assumed: Assumed) -> Model:
     """A gated MLP is taken to mean a Llama, and a plain one a GPT with its biases, norms and dropout."""
     if not (widths.layers and widths.hidden and widths.heads):
         raise InputError(
@@ -98,7 +89,7 @@ def _experts(widths: Widths, ffn_hidden: int, assumed: Assumed) -> Experts | Non
     )
 
 
-def assume_layout(setup: RunSetup, framework: Framework, assumed: Assumed) -> Layout:
+def stated_plan(setup: RunSetup, framework: type[Framework], assumed: Assumed) -> StatedPlan:
     """A degree of parallelism that is not stated is 1, and a switch is off. Neither is worth a mention."""
     tp, cp, ep, pp, vpp = (size or 1 for size in (setup.tp, setup.cp, setup.ep, setup.pp, setup.vpp))
     devices = setup.devices or tp * cp * pp * need("devices", setup.dp)
@@ -110,7 +101,7 @@ def assume_layout(setup: RunSetup, framework: Framework, assumed: Assumed) -> La
     etp = setup.etp or tp
     if ep > 1 and tp > 1:
         # Current recipes leave experts whole, and so must any run whose experts would not fit its stage.
-        whole = framework is MEGATRON_CORE or devices % (tp * ep * pp) > 0
+        whole = framework is Megatron or devices % (tp * ep * pp) > 0
         etp = assumed.fill("etp", setup.etp, 1 if whole else tp, "1" if whole else "tp")
     if devices % (etp * ep * pp):
         raise InputError(f"etp {etp} x ep {ep} x pp {pp} does not divide {devices} devices.")
@@ -119,65 +110,23 @@ def assume_layout(setup: RunSetup, framework: Framework, assumed: Assumed) -> La
         raise InputError(
             f"dp {dp} x micro_batch {micro_batch} does not divide the batch of {setup.global_batch}."
         )
-    return Layout(
-        tp=tp,
-        sp=tp > 1 and assumed.fill("sp", setup.sp, ep > 1),
-        cp=cp,
-        ep=ep,
-        etp=etp,
-        pp=pp,
-        vpp=vpp if pp > 1 else 1,
-        dp=dp,
-        micro_batch=micro_batch,
-        zero=assumed.fill("zero", setup.zero, 0) if dp * cp > 1 else setup.zero or 0,
-        selective=assumed.fill("recompute", setup.recompute, "none") == "selective",
-        overlap=assumed.fill("overlap", setup.overlap, False),
-    )
-
-
-def assume_strategy(
-    setup: RunSetup, layout: Layout, layers: int, head_in_layers: float | None, assumed: Assumed
-) -> Strategy:
-    """Given the head's cost as a number of layers, a split that is not stated balances cost."""
-    pp, chunks = layout.pp, layout.pp * layout.vpp
-    split = setup.layers_per_stage
-    if split is None and head_in_layers is not None and chunks == pp > 1:
-        split = assumed.fill("layers_per_stage", None, _by_cost(layers, head_in_layers, pp), "even by FLOPs")
-    elif split is None:
-        split = level_split(layers, chunks)
-        if layers % chunks:
-            assumed["layers_per_stage"] = "even, with the end stages shorter"
-    elif len(split) == pp:
-        by_stage = [level_split(count, layout.vpp) for count in split]
-        split = tuple(count for lap in zip(*by_stage, strict=True) for count in lap)
-    if len(split) != chunks or sum(split) != layers:
-        raise InputError(
-            f"layers_per_stage puts {sum(split)} layers in {len(split)} parts, "
-            f"but there are {layers} layers and {chunks} chunks."
-        )
-    return Strategy(layout, split, _recompute_counts(setup.recompute, pp, split))
-
-
-def _by_cost(layers: int, head_in_layers: float, pp: int) -> tuple[int, ...]:
-    """A stage ends with the layer that takes the running cost to its share of the whole."""
-    ends = [0]
-    for stage in range(1, pp):
-        share = (layers + head_in_layers) * stage / pp
-        ends.append(min(max(-int(-share // 1), ends[-1] + 1), layers))
-    return tuple(end - start for start, end in zip(ends, [*ends[1:], layers], strict=True))
-
-
-def _recompute_counts(recompute: str | None, pp: int, split: tuple[int, ...]) -> tuple[int, ...]:
-    """One number is Megatron's count for every chunk; a list gives the layers rerun on each rank."""
-    most = max(split)
-    if recompute is None or recompute in ("none", "selective", "full"):
-        return (most * (recompute == "full"),) * pp
-    given = [int(count) for count in recompute.split(",")]
-    if len(given) == 1:
-        return (min(given[0], most),) * pp
-    if len(given) != pp:
-        raise InputError(f"recompute lists {len(given)} counts, but pp is {pp}.")
-    return tuple(
-        bisect_left(range(most), rerun, key=lambda count: sum(min(count, size) for size in split[stage::pp]))
-        for stage, rerun in enumerate(given)
-    )
+    axes = {axis: value for axis in Layout._fields if (value := getattr(setup, axis, None)) is not None}
+    axes |= {
+        "tp": tp,
+        "sp": tp > 1 and assumed.fill("sp", setup.sp, ep > 1),
+        "cp": cp,
+        "ep": ep,
+        "etp": etp,
+        "pp": pp,
+        "vpp": vpp if pp > 1 else 1,
+        "dp": dp,
+        "micro_batch": micro_batch,
+        "zero": assumed.fill("zero", setup.zero, 0) if dp * cp > 1 else setup.zero or 0,
+    }
+    recompute = parse_recompute(assumed.fill("recompute", setup.recompute, "none"))
+    assumed.fill("overlap", setup.overlap, False)
+    split = setup.layers_per_stage or ()
+    if len(split) == pp:  # A runs file may give the layers of each rank, which its chunks then share.
+        by_stage = [level_split(count, axes["vpp"]) for count in split]
+        split = tuple(count for chunks in zip(*by_stage, strict=True) for count in chunks)
+    return StatedPlan(axes, split, recompute, spell=str)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.accuracy.defaults import corrected
 from pipeline.accuracy.prediction import Prediction, predict
+from pipeline.planning.calibrated import corrected
 from pipeline.search.chain import Floats
 from pipeline.spec.calibration import Corrections
 from pipeline.spec.run import Measurement

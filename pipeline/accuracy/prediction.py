@@ -1,23 +1,25 @@
-"""Turns what a run launched into the cost model's inputs, and prices it as a search would."""
+"""States a measured run as a recipe, a cluster and a plan, which `planning` builds like any job."""
 
 from dataclasses import replace
-from functools import lru_cache
 from typing import NamedTuple
 
-from pipeline.accuracy.assumptions import Assumed, assume_layout, assume_model, assume_strategy, need
-from pipeline.accuracy.defaults import Constants, shipped_constants
-from pipeline.accuracy.frameworks import Framework, framework_of
-from pipeline.analytic.estimate import choose_dtype, choose_kernels, estimate_profile
-from pipeline.analytic.links import estimate_links
+from pipeline.accuracy.assumptions import assume_model, need, stated_plan
+from pipeline.frameworks.megatron import Megatron
+from pipeline.frameworks.registry import framework_of
+from pipeline.planning.cluster import Cluster, StatedNetwork
+from pipeline.planning.constants import Constants
+from pipeline.planning.estimate import Points
+from pipeline.planning.links import NO_LINKS, Links
+from pipeline.planning.problem import Profiled, build_problem
+from pipeline.planning.strategy import build_strategy
 from pipeline.search.cost import price
-from pipeline.spec.curves import BlockPoint, Curves, LinkPoint
+from pipeline.search.cost_model import CostModel
+from pipeline.spec.calibration import Calibration
 from pipeline.spec.device import Device
-from pipeline.spec.efficiency import Efficiency
 from pipeline.spec.errors import InputError
-from pipeline.spec.kernels import Kernels
 from pipeline.spec.model import Model
-from pipeline.spec.problem import NO_LIMIT_BYTES, Job, Problem
-from pipeline.spec.profile import ProfileInfo
+from pipeline.spec.problem import NO_LIMIT_BYTES, Problem
+from pipeline.spec.recipe import Assumed, Recipe, training_of
 from pipeline.spec.result import Candidate
 from pipeline.spec.run import MemoryKind, RunSetup
 from pipeline.spec.runtime import Runtime
@@ -25,11 +27,15 @@ from pipeline.spec.strategy import Layout, Strategy
 
 
 class Basis(NamedTuple):
-    """What a run is priced from: a stored profile with its curves, or else the device's spec sheet."""
+    """What a run is priced from: a stored profile, or else the device's spec sheet."""
 
     device: Device | None = None
-    profile: ProfileInfo | None = None
-    curves: Curves | None = None
+    profile: Profiled | None = None
+    cluster: str | None = None
+    links: Links = NO_LINKS
+    """Those measured on the cluster."""
+    preset: Model | None = None
+    """The one that has the model's name. It serves where nothing states a shape."""
 
 
 class Case(NamedTuple):
@@ -39,6 +45,7 @@ class Case(NamedTuple):
     strategy: Strategy
     assumed: dict[str, str]
     reported_stage: int | None = None
+    warnings: tuple[str, ...] = ()
 
 
 class Prediction(NamedTuple):
@@ -73,123 +80,80 @@ def predict(case: Case, runtime: Runtime | None = None) -> Prediction:
     return Prediction(case, price(case.problem, case.strategy))
 
 
-def build_case(setup: RunSetup, basis: Basis, constants: Constants | None = None) -> Case:
-    """Raises InputError, with the reason, for a run that cannot be priced."""
-    constants, assumed = constants or shipped_constants(), Assumed()
-    name = setup.framework or (basis.profile.framework if basis.profile else None)
-    framework = framework_of(assumed.fill("framework", name, "megatron-core"))
-    layout = assume_layout(setup, framework, assumed)
-    known = basis.profile.devices_per_node if basis.profile else None
-    known = known or (basis.device.devices_per_node if basis.device else 8)
-    per_node = assumed.fill("devices_per_node", setup.devices_per_node, known)
-    nodes, spare = divmod(layout.devices, per_node)
-    if nodes and spare:
-        raise InputError(f"{layout.devices} devices do not fill nodes of {per_node}.")
-    setup = setup._replace(devices=layout.devices, devices_per_node=per_node)
-    if basis.profile and basis.curves:
-        profile, curves = basis.profile, basis.curves
-        _check_profile(setup, profile)
-        lengths = {point.seq_len for point in curves.blocks}
-        seq_len = need("seq_len", setup.seq_len or (lengths.pop() if len(lengths) == 1 else None))
-    else:
-        seq_len = need("seq_len", setup.seq_len)
-        profile, curves = _estimate(setup, layout, basis, framework, constants, assumed)
-    runtime = constants.runtime(basis.device, framework, profile.source)
-    memory_bytes = profile.device_memory_bytes or (basis.device.memory_bytes if basis.device else None)
-    job = Job(
-        nodes=max(nodes, 1),
-        devices_per_node=min(per_node, layout.devices),
-        global_batch=need("global_batch", setup.global_batch),
-        seq_len=seq_len,
-        memory_limit_bytes=runtime.allocatable_bytes(memory_bytes) if memory_bytes else NO_LIMIT_BYTES,
-        extrapolate=True,
-    )
-    head = _head_in_layers(profile.shape) if framework.split == "flops" and profile.shape else None
-    strategy = assume_strategy(setup, layout, profile.layers, head, assumed)
-    return Case(Problem(profile, curves, job, runtime), strategy, assumed, framework.reported_stage)
-
-
-def _check_profile(setup: RunSetup, profile: ProfileInfo) -> None:
-    stated = setup.shape or setup.widths
-    hidden = profile.shape.hidden if profile.shape else None
-    for name, ran, profiled in (("layers", stated.layers, profile.layers), ("hidden", stated.hidden, hidden)):
-        if ran and profiled and ran != profiled:
-            raise InputError(f"The run has {name} {ran}, but the profile {profile.name} has {profiled}.")
-
-
-def _head_in_layers(model: Model) -> float:
-    """As nanotron weighs them: it counts four attention matrices at full width."""
-    return model.vocab / (4 * model.heads * model.head_dim + 3 * model.ffn_hidden)
-
-
-def _estimate(
+def build_case(
     setup: RunSetup,
-    layout: Layout,
     basis: Basis,
-    framework: Framework,
-    constants: Constants,
-    assumed: Assumed,
-) -> tuple[ProfileInfo, Curves]:
-    if basis.device is None:
-        raise InputError("The device is not stated: give --device or --profile.")
-    model = setup.shape or assume_model(setup.widths, framework, assumed)
-    dtype = choose_dtype(basis.device, assumed.fill("dtype", setup.dtype, basis.device.default_dtype))
-    efficiency = constants.efficiency(basis.device, framework)
-    device = basis.device
-    if layout.devices > need("devices_per_node", setup.devices_per_node):
-        device = _with_network(device, setup, efficiency, constants.unstated_network(framework), assumed)
-    profile = estimate_profile(
-        model,
-        device,
-        need("seq_len", setup.seq_len),
-        dtype=dtype,
-        kernels=_kernels(setup, device, dtype, framework, assumed),
-        shardings=[layout.sharding],
-        micro_batches=[layout.micro_batch],
-        devices_per_node=setup.devices_per_node,
-        efficiency=efficiency,
-        links=False,
+    constants: Constants | None = None,
+    *,
+    calibration: Calibration | None = None,
+    limit_bytes: int | None = None,
+) -> Case:
+    """Raises InputError, with the reason, for a run that cannot be priced."""
+    assumed, profile = Assumed(), basis.profile and _with_shape(basis.profile, setup, basis.preset)
+    name = setup.framework or (profile.info.framework if profile else None)
+    framework = framework_of(assumed.fill("framework", name, Megatron.name))
+    stated = stated_plan(setup, framework, assumed)
+    layout = Layout(**stated.axes)
+    cluster = _cluster(setup, basis, layout.devices, limit_bytes, assumed)
+    lengths = {point.seq_len for point in profile.curves.blocks} if profile else set()
+    recipe = Recipe(
+        **training_of(setup),
+        attention={None: None, True: "flash", False: "unfused"}[setup.flash_attention],
+        seq_len=need("seq_len", setup.seq_len or (lengths.pop() if len(lengths) == 1 else None)),
+        global_batch=need("global_batch", setup.global_batch),
+        framework=setup.framework,
+        framework_version=setup.framework_version,
     )
-    # Each sample stands alone, so it is its own point on the curve.
-    blocks = tuple(BlockPoint(*sample, 1, 0.0, 0.0, "estimated") for sample in profile.samples)
-    return profile.info, Curves(blocks, _links(device, setup.devices_per_node, efficiency))
-
-
-@lru_cache(maxsize=64)
-def _links(device: Device, devices_per_node: int, efficiency: Efficiency) -> tuple[LinkPoint, ...]:
-    samples = estimate_links(device, devices_per_node, efficiency)
-    return tuple(sorted(LinkPoint(*sample[:5], 1, 0.0, "estimated") for sample in samples))
-
-
-def _with_network(
-    device: Device, setup: RunSetup, efficiency: Efficiency, unstated_share: float, assumed: Assumed
-) -> Device:
-    if setup.inter_node_gbit_per_node:
-        node_bytes_per_s = setup.inter_node_gbit_per_node * 1e9 / 8
-    elif setup.allreduce_gb_per_s:
-        # A ring's bus bandwidth is what a whole node achieves over the network.
-        node_bytes_per_s = setup.allreduce_gb_per_s * 1e9 / efficiency.inter_node
-    elif device.inter_node_assumed:
-        rate = device.inter_node_bytes_per_s * unstated_share
-        assumed["inter_node_gbit_per_node"] = f"{rate * 8 / 1e9 * (setup.devices_per_node or 1):.0f}"
-        return replace(device, inter_node_bytes_per_s=rate)
-    else:
-        return device
-    rate = node_bytes_per_s / (setup.devices_per_node or 1)
-    return replace(device, inter_node_bytes_per_s=rate, inter_node_assumed=False)
-
-
-def _kernels(setup: RunSetup, device: Device, dtype: str, framework: Framework, assumed: Assumed) -> Kernels:
-    usual = framework.kernels
-    has_flash = usual.attention == choose_kernels(device, dtype, None).attention == "flash"
-    flash = assumed.fill("flash_attention", setup.flash_attention, has_flash)
-    cp_type = assumed.fill("cp_type", setup.cp_type, usual.cp_type) if (setup.cp or 1) > 1 else usual.cp_type
-    if cp_type not in ("ring", "all_to_all"):
-        raise InputError(f"cp_type {cp_type!r} is not modelled. Use ring or all_to_all.")
-    fused = assumed.fill("fused_cross_entropy", setup.fused_cross_entropy, usual.fused_cross_entropy)
-    kernels = usual._replace(
-        attention="flash" if flash else "unfused",
-        fused_cross_entropy=False,
-        cp_type="ring" if cp_type == "ring" else "all_to_all",
+    if profile is None and basis.device:
+        named = None if any(setup.widths) else basis.preset
+        recipe = replace(recipe, model=setup.shape or named or assume_model(setup.widths, framework, assumed))
+    priced_from = profile or Points.at(layout.sharding, layout.micro_batch)
+    built = build_problem(
+        recipe, cluster, priced_from, calibration=calibration, extrapolate=True, constants=constants
     )
-    return kernels.with_fused_loss(setup.cross_entropy_fusion_impl) if fused else kernels
+    assumed |= _by_column(built.assumed, layout)
+    strategy = build_strategy(CostModel(built.problem), stated, framework, assumed=assumed)
+    return Case(built.problem, strategy, assumed, framework.reported_stage, built.warnings)
+
+
+def _by_column(assumed: Assumed, layout: Layout) -> dict[str, str]:
+    """A recipe's defaults as a runs file would state them, without those that do not apply."""
+    columns = dict(assumed)
+    if attention := columns.pop("attention", None):
+        columns["flash_attention"] = str(int(attention == "flash"))
+    if layout.cp == 1:
+        columns.pop("cp_type", None)
+    return columns
+
+
+def _cluster(
+    setup: RunSetup, basis: Basis, devices: int, limit_bytes: int | None, assumed: Assumed
+) -> Cluster:
+    usual = basis.profile.info.devices_per_node if basis.profile else None
+    usual = usual or (basis.device.devices_per_node if basis.device else 8)
+    per_node = assumed.fill("devices_per_node", setup.devices_per_node, usual)
+    nodes, spare = divmod(devices, per_node)
+    if nodes and spare:
+        raise InputError(f"{devices} devices do not fill nodes of {per_node}.")
+    return Cluster(
+        device=basis.device,
+        nodes=max(nodes, 1),
+        devices_per_node=per_node,
+        devices=spare or None,
+        name=basis.cluster,
+        links=basis.links,
+        network=StatedNetwork(setup.inter_node_gbit_per_node, setup.allreduce_gb_per_s),
+        memory_limit_bytes=limit_bytes,
+    )
+
+
+def _with_shape(profile: Profiled, setup: RunSetup, preset: Model | None) -> Profiled:
+    """The shape says whether the embedding is tied, which changes memory and traffic."""
+    info, stated = profile.info, setup.shape or setup.widths
+    if info.shape is None and (shape := setup.shape or preset) and shape.layers == info.layers:
+        info = replace(info, shape=shape)
+    hidden = info.shape.hidden if info.shape else None
+    for name, ran, profiled in (("layers", stated.layers, info.layers), ("hidden", stated.hidden, hidden)):
+        if ran and profiled and ran != profiled:
+            raise InputError(f"The run has {name} {ran}, but the profile {info.name} has {profiled}.")
+    return profile._replace(info=info)

@@ -1,6 +1,7 @@
 """A profile without a cluster: every block of a model, priced from a device's spec sheet."""
 
 from collections.abc import Iterable
+from typing import Literal
 
 from pipeline.analytic.images import image_notes
 from pipeline.analytic.links import estimate_links
@@ -32,16 +33,13 @@ def choose_dtype(device: Device, dtype: str | None) -> str:
     return chosen
 
 
-def choose_kernels(
-    device: Device, dtype: str, attention: str | None, kernels: Kernels | None = None
-) -> Kernels:
-    """`attention` wins over `kernels`. With neither, flash attention is used wherever it runs."""
+def choose_attention(device: Device, dtype: str, attention: str | None) -> Literal["flash", "unfused"]:
+    """The kernel asked for; by default flash attention, wherever it runs."""
     if attention is None:
-        has_flash = device.generation not in _WITHOUT_FLASH and dtype != "fp32"
-        return kernels or Kernels("flash" if has_flash else "unfused")
+        return "flash" if device.generation not in _WITHOUT_FLASH and dtype != "fp32" else "unfused"
     if attention.strip().lower() not in ("flash", "unfused"):
         raise InputError(f"Unknown --attention {attention!r}. Use flash or unfused.")
-    return (kernels or Kernels())._replace(attention="flash" if "flash" in attention.lower() else "unfused")
+    return "flash" if "flash" in attention.lower() else "unfused"
 
 
 def estimate_profile(
@@ -68,7 +66,7 @@ def estimate_profile(
     for batch in batches:
         check_size("--micro-batch", batch)
     dtype = choose_dtype(device, dtype)
-    kernels = choose_kernels(device, dtype, attention, kernels)
+    kernels = kernels or Kernels(choose_attention(device, dtype, attention))
     chosen = (
         default_shardings(model, seq_len, per_node, kernels=kernels) if shardings is None else list(shardings)
     )

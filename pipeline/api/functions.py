@@ -20,8 +20,8 @@ Document = dict[str, Any]
 def plan(**options: Unpack[keywords.PlanOptions]) -> Document:
     """`stagewise search`: rank the ways to split a training job. If nothing fits, `candidates` is empty."""
     from pipeline.workflows import plan as workflow
+    from pipeline.workflows.job_file import request_from
     from pipeline.workflows.plan_documents import planned_json, sweep_json
-    from pipeline.workflows.request import request_from
     from pipeline.workflows.tracking import track_search
 
     given = read_options(options, keywords.PlanOptions)
@@ -38,8 +38,8 @@ def plan(**options: Unpack[keywords.PlanOptions]) -> Document:
 
 def simulate(**options: Unpack[keywords.SimulateOptions]) -> Document:
     """`stagewise simulate`: price one strategy, whether or not it fits."""
+    from pipeline.workflows.job_file import request_from
     from pipeline.workflows.plan_documents import simulation_json
-    from pipeline.workflows.request import request_from
     from pipeline.workflows.simulate import run_simulate
 
     given = read_options(options, keywords.SimulateOptions)
@@ -96,7 +96,7 @@ def compare(*names: str, **options: Unpack[keywords.CompareOptions]) -> Document
     from pipeline.history.comparison import parse_threshold, regressions
     from pipeline.report.comparison import comparisons_json
     from pipeline.workflows import compare as workflow
-    from pipeline.workflows.request import request_from
+    from pipeline.workflows.job_file import request_from
 
     given = read_options(options, keywords.CompareOptions)
     store = _store(given)

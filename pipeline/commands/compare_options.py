@@ -14,9 +14,3 @@ Kind = Annotated[
         "--kind", metavar="profiles|searches|runs", help="What the names mean, if that is ambiguous."
     ),
 ]
-Recompute = Annotated[
-    str | None, typer.Option(metavar="MODE", help="As in search; with a split, as in simulate.")
-]
-LayersPerStage = Annotated[
-    str | None, typer.Option(metavar="N,N...", help="Hold exactly this plan, with the defaults of simulate.")
-]

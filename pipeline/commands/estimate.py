@@ -1,24 +1,22 @@
 """`stagewise estimate`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from pipeline.commands import image_options, options
+from pipeline.commands import options, plan_options
 from pipeline.commands.options import sizes_option
+from pipeline.planning.options import IMAGE_OPTIONS
+from pipeline.spec.option import options_of
+from pipeline.spec.recipe import Training
 
 
+@plan_options.takes(*options_of(Training), *IMAGE_OPTIONS, "devices_per_node", "cluster", "tags")
 def estimate(
     model: options.Model,
     device: options.Device,
     seq_len: Annotated[str, sizes_option("Tokens per sequence.")],
-    dtype: options.Dtype = None,
-    attention: options.Attention = None,
-    fused_cross_entropy: Annotated[
-        bool, typer.Option("--fused-cross-entropy", help="The loss works in place on the logits.")
-    ] = False,
-    devices_per_node: options.DevicesPerNode = None,
     tp: Annotated[
         str | None, sizes_option("Tensor-parallel sizes. Default: those that divide a node.")
     ] = None,
@@ -35,23 +33,18 @@ def estimate(
         str | None, sizes_option("Tensor-parallel sizes of the experts. Default: 1 and tp.")
     ] = None,
     micro_batch: Annotated[str | None, sizes_option("Micro-batch sizes. Default: 1,2,4,8.")] = None,
-    images: image_options.ImageCount = None,
-    image_size: image_options.ImageSize = None,
-    image_min_pixels: image_options.ImageMinPixels = None,
-    image_max_pixels: image_options.ImageMaxPixels = None,
-    train_vision: image_options.TrainVision = None,
+    *,
     name: Annotated[
         str | None,
         typer.Option("--name", metavar="NAME", help="The profile's name. Default: MODEL-DEVICE-sLENGTH."),
     ] = None,
-    cluster: options.Cluster = None,
-    tags: options.Tags = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FOLDER", help="Also write the profile to this folder."),
     ] = None,
     as_json: options.Json = False,
     home: options.Home = None,
+    **given: Any,
 ) -> None:
     """Estimate a profile from a device's spec sheet, and store it.
 
@@ -59,7 +52,9 @@ def estimate(
 
     Example: stagewise estimate --model llama3-70b --device h100-sxm-80gb --seq-len 8192
     """
-    given = {**locals(), "tags": options.parse_pairs(tags, "--tag")}
+    axes = {"tp": tp, "sp": sp, "cp": cp, "ep": ep, "etp": etp, "micro_batch": micro_batch}
+    own = {"model": model, "device": device, "seq_len": seq_len, "name": name, "output": output}
+    given = plan_options.read_pairs(given) | axes | own
     from pipeline.report.estimate import estimate_json, print_estimate
     from pipeline.report.terminal import print_json, print_notes
     from pipeline.store.store import Store

@@ -2,23 +2,10 @@
 
 from typing import Annotated
 
-import typer
+from pipeline.commands.options import declared
 
-ImageCount = Annotated[
-    int | None, typer.Option("--images", help="Images in each sequence, for a model with a vision tower.")
-]
-ImageSize = Annotated[
-    str | None, typer.Option("--image-size", metavar="WxH", help="In pixels. Default: 1024x1024.")
-]
-ImageMinPixels = Annotated[
-    int | None,
-    typer.Option("--image-min-pixels", help="Smaller images are scaled up. Default: the model's bound."),
-]
-ImageMaxPixels = Annotated[
-    int | None,
-    typer.Option("--image-max-pixels", help="Larger images are scaled down. Default: the model's bound."),
-]
-TrainVision = Annotated[
-    bool | None,
-    typer.Option("--train-vision/--freeze-vision", help="Whether the tower is trained. Default: frozen."),
-]
+ImageCount = Annotated[int | None, declared("images")]
+ImageSize = Annotated[str | None, declared("image_size")]
+ImageMinPixels = Annotated[int | None, declared("image_min_pixels")]
+ImageMaxPixels = Annotated[int | None, declared("image_max_pixels")]
+TrainVision = Annotated[bool | None, declared("train_vision")]

@@ -5,7 +5,21 @@ from typing import Annotated, Any
 
 import typer
 
+from pipeline.planning.options import PlanRequest
 from pipeline.spec.errors import InputError
+from pipeline.spec.option import option_name, options_of
+
+
+def declared(name: str, single: bool = False) -> Any:
+    """An option as `planning/options.py` declares it. `single` is for a command that prices one strategy."""
+    kind, option = options_of(PlanRequest)[name]
+    flag = option_name(name) + (f"/{option_name(f'no_{name}')}" if kind == bool | None else "")
+    metavar = option.metavar or "|".join(option.choices) or None
+    if single and option.one:
+        return typer.Option(
+            option.flag or flag, metavar="N" if metavar == "N[,N...]" else metavar, help=option.one
+        )
+    return typer.Option(option.flag or flag, metavar=metavar, help=option.help)
 
 
 def sizes_option(meaning: str) -> Any:
@@ -20,7 +34,6 @@ Home = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
-Tags = Annotated[list[str] | None, typer.Option("--tag", metavar="KEY=VALUE", help="A tag; may be repeated.")]
 Track = Annotated[
     str | None,
     typer.Option(
@@ -32,54 +45,18 @@ Track = Annotated[
     ),
 ]
 
-Profile = Annotated[
-    str | None, typer.Option("--profile", metavar="NAME", help="A stored profile: name, NAME@VERSION or id.")
-]
-Model = Annotated[
-    str | None,
-    typer.Option("--model", metavar="MODEL", help="A preset, a config.json or its folder, or a Hub id."),
-]
-Device = Annotated[
-    str | None, typer.Option("--device", metavar="DEVICE", help="A device preset, or a TOML file.")
-]
-SeqLen = Annotated[int | None, typer.Option("--seq-len", help="Tokens per sequence.")]
-Dtype = Annotated[str | None, typer.Option("--dtype", metavar="bf16|fp16|fp32", help="The weights' type.")]
-Attention = Annotated[
-    str | None, typer.Option("--attention", metavar="flash|unfused", help="The attention kernel.")
-]
-Cluster = Annotated[str | None, typer.Option("--cluster", metavar="NAME", help="The cluster's name.")]
-Nodes = Annotated[int | None, typer.Option("--nodes", help="Number of nodes.")]
-DevicesPerNode = Annotated[
-    int | None,
-    typer.Option(
-        "--devices-per-node", help="Devices in one node. Default: the profile's or the device's, else 8."
-    ),
-]
-GlobalBatch = Annotated[int | None, typer.Option("--global-batch", help="Sequences per step.")]
-MemoryLimit = Annotated[
-    str | None,
-    typer.Option(
-        "--memory-limit", metavar="SIZE", help="Per device, as 57000MiB. Default: its memory less a reserve."
-    ),
-]
-Target = Annotated[
-    str | None,
-    typer.Option(
-        "--target",
-        metavar="NAME[@VERSION]",
-        help="megatron or mindspeed. Default: the profile's framework, else current Megatron.",
-    ),
-]
-Calibration = Annotated[
-    str | None, typer.Option("--calibration", metavar="NAME", help="Apply a stored calibration.")
-]
-Script = Annotated[
-    Path | None, typer.Option("--script", metavar="FILE", help="A launch script. It is read, never run.")
-]
-SetVariables = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="NAME=VALUE", help="A value that the script takes from outside."),
-]
+Tags = Annotated[list[str] | None, declared("tags")]
+Profile = Annotated[str | None, declared("profile")]
+Model = Annotated[str | None, declared("model")]
+Device = Annotated[str | None, declared("device")]
+Dtype = Annotated[str | None, declared("dtype")]
+Attention = Annotated[str | None, declared("attention")]
+Cluster = Annotated[str | None, declared("cluster")]
+DevicesPerNode = Annotated[int | None, declared("devices_per_node")]
+MemoryLimit = Annotated[str | None, declared("memory_limit")]
+Calibration = Annotated[str | None, declared("calibration")]
+Script = Annotated[Path | None, declared("script")]
+SetVariables = Annotated[list[str] | None, declared("variables")]
 
 
 def parse_pairs(pairs: list[str] | None, option: str) -> dict[str, str]:

@@ -1,13 +1,15 @@
 """`stagewise report`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from pipeline.commands import axis_options, compare_options, options, plan_options
+from pipeline.commands import compare_options, options, plan_options
+from pipeline.spec.option import COMPARE
 
 
+@plan_options.takes(of=COMPARE)
 def report(
     names: Annotated[
         list[str] | None,
@@ -23,34 +25,11 @@ def report(
         ),
     ] = None,
     candidate: compare_options.Candidate = None,
-    job: plan_options.JobFile = None,
-    script: options.Script = None,
-    variables: options.SetVariables = None,
-    nodes: options.Nodes = None,
-    devices_per_node: options.DevicesPerNode = None,
-    global_batch: options.GlobalBatch = None,
-    seq_len: options.SeqLen = None,
-    memory_limit: options.MemoryLimit = None,
-    target: options.Target = None,
-    tp: axis_options.Tp = None,
-    sp: plan_options.SequenceParallel = None,
-    cp: axis_options.Cp = None,
-    ep: axis_options.Ep = None,
-    etp: axis_options.Etp = None,
-    pp: axis_options.Pp = None,
-    vpp: axis_options.Vpp = None,
-    dp: axis_options.Dp = None,
-    micro_batch: axis_options.MicroBatch = None,
-    zero: axis_options.Zero = None,
-    layers_per_stage: compare_options.LayersPerStage = None,
-    recompute: compare_options.Recompute = None,
-    overlap: plan_options.Overlap = None,
-    imbalance: plan_options.Imbalance = None,
-    extrapolate: plan_options.Extrapolate = None,
-    calibration: options.Calibration = None,
+    *,
     kind: compare_options.Kind = None,
     as_json: options.Json = False,
     home: options.Home = None,
+    **given: Any,
 ) -> None:
     """Write one HTML file, which works offline, for a search or a comparison.
 
@@ -58,7 +37,7 @@ def report(
 
     Example: stagewise report last -o report.html
     """
-    request = plan_options.request_of(locals())
+    request = plan_options.request_of(given)
     from pipeline.report.terminal import print_json, print_notes, say
     from pipeline.store.store import Store
     from pipeline.workflows import report as workflow

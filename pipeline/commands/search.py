@@ -1,88 +1,26 @@
 """`stagewise search`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pipeline.commands import axis_options, image_options, options, plan_options
-from pipeline.commands.options import sizes_option
+from pipeline.commands import options, plan_options
+from pipeline.spec.option import SEARCH
 
 if TYPE_CHECKING:
+    from pipeline.planning.options import PlanRequest
     from pipeline.spec.result import Search
     from pipeline.store.store import Store
-    from pipeline.workflows.request import PlanRequest
 
 
+@plan_options.takes(of=SEARCH)
 def search(
-    profile: options.Profile = None,
-    model: options.Model = None,
-    device: options.Device = None,
-    seq_len: options.SeqLen = None,
-    script: options.Script = None,
-    variables: options.SetVariables = None,
-    job: plan_options.JobFile = None,
-    nodes: Annotated[
-        str | None, sizes_option("Number of nodes. Several give a sweep over cluster sizes.")
-    ] = None,
-    devices_per_node: options.DevicesPerNode = None,
-    global_batch: options.GlobalBatch = None,
-    memory_limit: options.MemoryLimit = None,
-    target: options.Target = None,
-    tp: axis_options.Tp = None,
-    sp: plan_options.SequenceParallel = None,
-    cp: axis_options.Cp = None,
-    ep: axis_options.Ep = None,
-    etp: axis_options.Etp = None,
-    pp: axis_options.Pp = None,
-    vpp: axis_options.Vpp = None,
-    dp: axis_options.Dp = None,
-    micro_batch: axis_options.MicroBatch = None,
-    zero: axis_options.Zero = None,
-    recompute: Annotated[
-        str | None,
-        typer.Option(
-            metavar="MODE",
-            help="auto (selective, or the best count for all stages), per-stage, none, "
-            "selective, full, or a count.",
-        ),
-    ] = None,
-    overlap: plan_options.Overlap = None,
-    imbalance: plan_options.Imbalance = None,
-    extrapolate: plan_options.Extrapolate = None,
-    dtype: options.Dtype = None,
-    attention: options.Attention = None,
-    fused_cross_entropy: plan_options.FusedLoss = None,
-    images: image_options.ImageCount = None,
-    image_size: image_options.ImageSize = None,
-    image_min_pixels: image_options.ImageMinPixels = None,
-    image_max_pixels: image_options.ImageMaxPixels = None,
-    train_vision: image_options.TrainVision = None,
-    cluster: options.Cluster = None,
-    calibration: options.Calibration = None,
-    alternatives: Annotated[
-        str | None, typer.Option(metavar="N|all", help="Layouts that also get leaner splits. Default: 20.")
-    ] = None,
-    keep: Annotated[
-        str | None,
-        typer.Option(
-            metavar="N|all",
-            help="Layouts to keep as candidates. Default: all that fit, or the best 100 of over 500.",
-        ),
-    ] = None,
+    *,
     top: Annotated[int, typer.Option(min=1, help="Rows to print.")] = 10,
-    tokens: Annotated[
-        str | None, typer.Option(metavar="N", help="The whole run's tokens, as 2T: gives days.")
-    ] = None,
-    price: Annotated[
-        float | None, typer.Option(help="Per device and hour: with --tokens, gives the cost.")
-    ] = None,
-    name: Annotated[
-        str | None, typer.Option("--name", metavar="NAME", help="A name to find the search by.")
-    ] = None,
-    tags: options.Tags = None,
     track: options.Track = None,
     as_json: options.Json = False,
     home: options.Home = None,
+    **given: Any,
 ) -> None:
     """Rank the ways to split a training job, fastest first.
 
@@ -92,7 +30,7 @@ def search(
     Example: stagewise search --model llama3-70b --device h100-sxm-80gb --seq-len 8192 --nodes 8
     --global-batch 512
     """
-    request = plan_options.request_of(locals())
+    request = plan_options.request_of(given)
     from pipeline.store.store import Store
     from pipeline.workflows.tracking import check_track, track_search
 

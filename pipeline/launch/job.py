@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
+from pipeline.frameworks.registry import parse_target
 from pipeline.ingest.megatron.arguments import Arguments, UnknownValueError
 from pipeline.ingest.megatron.model import read_layers, read_model, read_vocab
 from pipeline.ingest.megatron.plan import (
@@ -19,8 +20,8 @@ from pipeline.launch.script import Script
 from pipeline.launch.shell.text import HOLE, Piece, Unknown
 from pipeline.spec.errors import InputError
 from pipeline.spec.model import Model
+from pipeline.spec.recipe import Recipe
 from pipeline.spec.strategy import Strategy
-from pipeline.spec.target import Target, parse_target
 
 T = TypeVar("T")
 
@@ -53,18 +54,11 @@ class ScriptJob:
     """A field is None where the script does not tell; `missing` then says why, and what to do."""
 
     path: Path
-    model: Model | None
+    recipe: Recipe
+    """Its target is MindSpeed's newest version for a script in that dialect: no script states one."""
     layers: int | None
-    seq_len: int | None
-    global_batch: int | None
     nodes: int | None
     devices_per_node: int | None
-    dtype: str
-    attention: str
-    loss_fusion: str | None
-    """The implementation of the fused cross-entropy, te or native, if it is on."""
-    target: Target | None
-    """MindSpeed's newest version, if the script is in its dialect: a script does not state a version."""
     strategy: Strategy | None
     """Its dp is for the script's own cluster, or 1 where the size of that is unknown."""
     entry: str
@@ -103,22 +97,25 @@ def describe_job(script: Script, presets: Callable[[], Iterable[Model]]) -> Scri
     nodes = attempt("nodes", lambda: _nodes(script, per_node))
     if "--set" in missing.get("devices_per_node", ""):
         notes.append(missing["devices_per_node"])
-    job = ScriptJob(
-        path=Path(script.origin),
+    fused_loss = args.is_on("cross_entropy_loss_fusion")
+    recipe = Recipe(
         model=attempt("model", lambda: _model(script, args, presets, notes)),
-        layers=attempt("layers", lambda: read_layers(args)),
         seq_len=attempt("seq_len", lambda: args.need("seq_length", "encoder_seq_length")),
         global_batch=attempt("global_batch", lambda: args.need("global_batch_size")),
-        nodes=nodes,
-        devices_per_node=per_node,
         dtype=read_dtype(args),
         attention=read_attention(args),
-        loss_fusion=(
-            args.values.get("cross_entropy_fusion_impl", "native")
-            if args.is_on("cross_entropy_loss_fusion")
-            else None
-        ),
+        fused_cross_entropy=fused_loss,
+        cross_entropy_fusion_impl=args.values.get("cross_entropy_fusion_impl", "native")
+        if fused_loss
+        else None,
         target=parse_target("mindspeed") if mindspeed else None,
+    )
+    job = ScriptJob(
+        path=Path(script.origin),
+        recipe=recipe,
+        layers=attempt("layers", lambda: read_layers(args)),
+        nodes=nodes,
+        devices_per_node=per_node,
         strategy=attempt("strategy", lambda: _strategy(script, args, (nodes or 0) * (per_node or 0))),
         entry=script.command.entry.string.rpartition("/")[2].replace(HOLE, ""),
         arguments=tuple(_spelled_arguments(script)),

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from pipeline.frameworks.mindspeed import MindSpeed
+from pipeline.frameworks.registry import launchable
 from pipeline.ingest.megatron.arguments import Arguments, flag_of
 from pipeline.ingest.megatron.model import read_model
 from pipeline.ingest.megatron.plan import read_dtype
@@ -18,7 +20,7 @@ from pipeline.spec.strategy import Layout, Strategy
 def mismatches(script: Script, problem: Problem, strategy: Strategy) -> list[str]:
     args, target = script.arguments(), problem.job.target
     found = [*_other_model(args, problem, strategy), *_rests_on_the_old_plan(script, args, strategy.layout)]
-    if is_mindspeed(script) and target.framework != "mindspeed":
+    if is_mindspeed(script) and not isinstance(launchable(target), MindSpeed):
         found.append(f"the flags are for {target}, but the script looks like MindSpeed's; see --target")
     if args.has("overlap_grad_reduce") and not strategy.layout.overlap and strategy.layout.zero < 2:
         found.append("the plan was priced without overlap, but the script's overlap switches are kept")

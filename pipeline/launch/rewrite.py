@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
+from pipeline.frameworks.megatron_family import Settings
 from pipeline.ingest.megatron.arguments import flag_of
 from pipeline.ingest.megatron.model import read_layers
 from pipeline.launch import edits
 from pipeline.launch.command import Command, Option, Quantity, split_options
-from pipeline.launch.flags import Settings, launch_settings, per_stage_counts
+from pipeline.launch.flags import launch_settings, per_stage_counts
 from pipeline.launch.launcher import PER_STAGE_VARIABLE, environment_line, per_stage_setup, without_per_stage
 from pipeline.launch.obsolete import SWITCH, VALUE, obsolete_flags
 from pipeline.launch.script import SLURM_SIZES, Script, parse_script

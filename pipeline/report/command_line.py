@@ -3,9 +3,7 @@
 import shlex
 from collections.abc import Mapping
 
-
-def option_name(name: str) -> str:
-    return "--" + name.replace("_", "-")
+from pipeline.spec.option import option_name
 
 
 def option_words(options: Mapping[str, object]) -> list[str]:

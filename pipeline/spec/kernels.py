@@ -16,8 +16,3 @@ class Kernels(NamedTuple):
     """Megatron's `native` fusion of the loss. It is not in place, and briefly holds a second fp32 copy."""
     dispatch_by_node: bool = True
     """A token crosses the network once for each node that holds one of its experts, as with DeepEP."""
-
-    def with_fused_loss(self, implementation: str | None) -> "Kernels":
-        """`implementation` is Megatron's --cross-entropy-fusion-impl."""
-        compiled = implementation == "native"
-        return self._replace(fused_cross_entropy=not compiled, compiled_loss=compiled)

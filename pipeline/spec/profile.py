@@ -144,6 +144,16 @@ class ProfileInfo:
     def layers(self) -> int:
         return sum(block.count for block in self.blocks if block.role in LAYER_ROLES)
 
+    @property
+    def leading_dense_layers(self) -> int:
+        """The layers before the first with experts; 0 for a model without experts."""
+        dense = 0
+        for block in self.blocks:
+            if block.role == "moe_layer":
+                return dense
+            dense += block.count * (block.role in LAYER_ROLES)
+        return 0
+
 
 @dataclass(frozen=True)
 class Profile:

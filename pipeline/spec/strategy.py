@@ -1,9 +1,15 @@
 """How a job is spread over its devices."""
 
+import re
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from pipeline.spec.checks import parse_sizes
+from pipeline.spec.errors import InputError
 from pipeline.spec.profile import Sharding
+
+Recompute = Literal["auto", "per-stage", "none", "selective", "full"] | tuple[int, ...]
+_MODES: tuple[Recompute, ...] = ("auto", "per-stage", "none", "selective", "full")
 
 
 class Layout(NamedTuple):
@@ -32,6 +38,10 @@ class Layout(NamedTuple):
     @property
     def devices(self) -> int:
         return self.tp * self.cp * self.pp * self.dp
+
+    @property
+    def chunks(self) -> int:
+        return self.pp * self.vpp
 
     @property
     def expert_dp(self) -> int:
@@ -104,3 +114,17 @@ class Strategy:
         recompute = "per-stage" if self.shared_recompute_count is None else self.recompute
         shown = "" if recompute in ("none", "selective") else f" recompute-{recompute}"
         return self.layout.describe() + shown
+
+
+def parse_recompute(text: str | None) -> Recompute | None:
+    """A mode, one count for every chunk, or the layers to recompute on each stage."""
+    if not text:
+        return None
+    word = text.strip().lower().replace("_", "-")
+    if mode := next((mode for mode in _MODES if mode == word), None):
+        return mode
+    if re.search(r"[a-z]", word):
+        raise InputError(
+            f"Unknown --recompute {text!r}. Use {', '.join(map(str, _MODES))} or a number of layers."
+        )
+    return parse_sizes(text, "--recompute", least=0)

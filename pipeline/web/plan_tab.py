@@ -5,6 +5,7 @@ from typing import Any
 
 import gradio as gr
 
+from pipeline.planning.options import PlanRequest
 from pipeline.report.command_line import command_line
 from pipeline.report.html.page import Html, join, tag, tiles
 from pipeline.report.inference import Section
@@ -30,7 +31,6 @@ from pipeline.web.results import (
 from pipeline.web.site import Site
 from pipeline.workflows.export import Export, export_candidate
 from pipeline.workflows.plan import run_search
-from pipeline.workflows.request import PlanRequest
 from pipeline.workflows.tracking import track_search
 
 _SHOWN = 10

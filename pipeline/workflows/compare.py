@@ -6,15 +6,15 @@ from os.path import exists
 from typing import get_args
 
 from pipeline.history.comparison import Comparison, Kind
-from pipeline.report.command_line import option_name
+from pipeline.planning.options import PlanRequest
 from pipeline.spec.errors import InputError
+from pipeline.spec.option import option_name
 from pipeline.store.links import clusters_with_links
 from pipeline.store.names import UnknownName
 from pipeline.store.profiles import find_profile
 from pipeline.store.runs import match_run
 from pipeline.store.searches import find_candidate
 from pipeline.store.store import Store
-from pipeline.workflows.request import PlanRequest
 
 _FINDERS: dict[Kind, Callable[[Store, str], tuple[str, ...]]] = {
     "profiles": lambda store, reference: find_profile(store, reference).notices,

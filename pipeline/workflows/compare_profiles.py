@@ -8,21 +8,22 @@ from pipeline.history.comparison import Comparison, Rematch, Side, rematch
 from pipeline.history.environment import differences, profile_facts
 from pipeline.history.profiles import compare_samples
 from pipeline.history.step import Plan, priced_change
-from pipeline.report.command_line import option_name
+from pipeline.planning.links import with_cluster
+from pipeline.planning.options import PlanRequest
 from pipeline.search.advice import assumptions
 from pipeline.search.cost import price
 from pipeline.search.cost_model import CostModel
 from pipeline.search.search import search
 from pipeline.spec.curves import Curves
 from pipeline.spec.errors import InputError, StagewiseError
+from pipeline.spec.option import option_name
 from pipeline.spec.problem import NO_LIMIT_BYTES, Problem, Space
 from pipeline.spec.result import Candidate, Search
 from pipeline.spec.strategy import Strategy
 from pipeline.store.profiles import StoredProfile, find_profile, load_curves
 from pipeline.store.searches import load_candidate
 from pipeline.store.store import Store
-from pipeline.workflows import network
-from pipeline.workflows.request import PlanRequest
+from pipeline.workflows.network import cluster_links
 from pipeline.workflows.resolve import Resolved, resolve
 from pipeline.workflows.simulate import run_simulate
 
@@ -75,8 +76,8 @@ def compare_profiles(
 def _curves(store: Store, profile: StoredProfile) -> tuple[Curves, tuple[str, ...]]:
     """With its cluster's measured links, as a search would have them."""
     curves = load_curves(store, profile.profile_id)
-    measured = network.cluster_links(store, profile.info.cluster, asked=False)
-    links = network.with_cluster(curves.links, measured, elsewhere=False)
+    measured = cluster_links(store, profile.info.cluster, asked=False)
+    links = with_cluster(curves.links, measured, elsewhere=False)
     return replace(curves, links=links.points), links.notes
 
 

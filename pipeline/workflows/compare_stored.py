@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from pipeline.accuracy.defaults import calibrated, calibration_warnings
 from pipeline.history.comparison import Comparison, Side
 from pipeline.history.environment import differences, profile_facts, run_differences, search_facts
 from pipeline.history.profiles import SampleChanges, compare_samples
 from pipeline.history.step import Plan, measured_change, observed_change, priced_change
+from pipeline.planning.calibrated import calibrated, calibration_warnings
 from pipeline.report.terminal import short_id
 from pipeline.search.cost import price
 from pipeline.spec.errors import InputError

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from pipeline.curves.derive import derive_curves
+from pipeline.planning.options import PlanRequest
 from pipeline.spec.profile import BlockSample, Profile
 from pipeline.store.labels import Labels
 from pipeline.store.profiles import save_profile
 from pipeline.store.store import Store
-from pipeline.workflows.request import PlanRequest
 from pipeline.workflows.resolve import resolve
 
 OLD, NEW, SEARCH = "demo-old", "demo-new", "demo"

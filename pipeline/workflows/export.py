@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pipeline.launch.flags import flags_line, launch_environment, launch_flags, per_stage_counts
+from pipeline.frameworks.registry import launchable, parse_target
+from pipeline.launch.flags import flags_line, launch_flags, per_stage_counts
 from pipeline.launch.job import script_notes
 from pipeline.launch.launcher import launcher_script
 from pipeline.launch.mismatches import mismatches
@@ -17,7 +18,6 @@ from pipeline.search.legality import check_strategy
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem
 from pipeline.spec.result import Candidate
-from pipeline.spec.target import parse_target
 from pipeline.store.searches import load_candidate
 from pipeline.store.store import Store
 from pipeline.workflows.catalog import preset_device
@@ -71,27 +71,14 @@ def export_candidate(
 
 
 def export_plan(search_id: str, problem: Problem, candidate: Candidate) -> Export:
-    strategy, target = candidate.strategy, problem.job.target
+    strategy, framework = candidate.strategy, launchable(problem.job.target)
     device = preset_device(problem.profile.device or "")
-    environment = launch_environment(target, strategy.layout, device.generation if device else "")
+    environment = framework.environment(strategy.layout, device.generation if device else "")
     tower = next((block for block in problem.profile.blocks if block.role == "vision_layer"), None)
     notes = {
         f"The plan has the vision tower {'frozen' if tower and tower.frozen else 'trained'} on the first "
         "stage. No flag says so: your entry point must build it that way.": tower is not None,
         "This plan does not fit the memory limit.": not candidate.fits,
-        "Megatron FSDP needs its own checkpoint format, so older checkpoints must be converted.": (
-            strategy.layout.zero > 1
-        ),
-        "Experts span nodes, and the estimate assumes that a token crosses the network once a node: add "
-        "--moe-token-dispatcher-type flex --moe-enable-deepep if DeepEP is installed.": (
-            problem.profile.source == "estimated"
-            and target.framework == "megatron"
-            and strategy.layout.ep * strategy.layout.etp > problem.job.devices_per_node
-            and strategy.layout.ep > 1
-        ),
-        "The plan counts on tp traffic being overlapped: switch on MindSpeed's own feature for that.": (
-            strategy.layout.overlap and strategy.layout.sp and target.framework == "mindspeed"
-        ),
     }
     export = Export(
         search_id=search_id,
@@ -101,7 +88,10 @@ def export_plan(search_id: str, problem: Problem, candidate: Candidate) -> Expor
         environment=environment,
         text=flags_line(problem, strategy) + "\n",
         is_script=False,
-        notes=tuple(note for note, applies in notes.items() if applies),
+        notes=(
+            *(note for note, applies in notes.items() if applies),
+            *framework.launch_notes(problem, strategy),
+        ),
     )
     return as_launcher(export) if per_stage_counts(strategy) else export
 

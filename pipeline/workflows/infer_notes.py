@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from pipeline.analytic.inference_passes import demands, phase_tasks, terms
-from pipeline.report.command_line import option_name
 from pipeline.spec.device import PEAK_KEYS
 from pipeline.spec.inference import Deployment, EngineConstants
+from pipeline.spec.option import option_name
 from pipeline.spec.units import DTYPE_BYTES
 from pipeline.workflows.infer_request import ASSUMED_PRICE, DEFAULT_TP, InferRequest
 

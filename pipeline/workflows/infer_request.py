@@ -4,16 +4,18 @@ import math
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from pipeline.accuracy.defaults import default_runtime
 from pipeline.analytic.inference import choose_widths
 from pipeline.analytic.shardings import tp_sizes
-from pipeline.report.command_line import command_line, option_name
+from pipeline.frameworks.megatron import Megatron
+from pipeline.planning.constants import shipped_constants
+from pipeline.report.command_line import command_line
 from pipeline.spec.checks import check_size
 from pipeline.spec.device import Device
 from pipeline.spec.errors import InputError
 from pipeline.spec.inference import EFFICIENCIES, Deployment, Targets
 from pipeline.spec.limits import MAX_DEVICES, check_limit
 from pipeline.spec.model import Model
+from pipeline.spec.option import option_name
 from pipeline.spec.units import parse_size_bytes
 
 DEFAULT_BATCH = 2
@@ -126,7 +128,8 @@ def resolve_deployment(request: InferRequest, model: Model, device: Device) -> D
         )
     dtype, bytes_per_param = choose_widths(device, request.dtype, request.bytes_per_param)
     if request.memory_limit is None:
-        limit_bytes = default_runtime(device, None, "estimated").allocatable_bytes(device.memory_bytes)
+        runtime = shipped_constants().runtime(device, Megatron, "estimated")
+        limit_bytes = runtime.allocatable_bytes(device.memory_bytes)
     else:
         limit_bytes = parse_size_bytes(request.memory_limit, "--memory-limit")
     return Deployment(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import gcd
 
+from pipeline.planning.options import PlanRequest
 from pipeline.report.inference_json import Document, training_json
 from pipeline.report.plan_json import candidate_json
 from pipeline.spec.efficiency import Efficiency
@@ -13,7 +14,6 @@ from pipeline.spec.units import DTYPE_BYTES
 from pipeline.store.store import Store
 from pipeline.workflows.infer_notes import no_effect
 from pipeline.workflows.infer_request import InferRequest
-from pipeline.workflows.request import PlanRequest
 from pipeline.workflows.simulate import run_simulate
 
 _SERVING_ONLY = (

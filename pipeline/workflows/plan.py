@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from math import isclose
 
+from pipeline.planning.options import PlanRequest
+from pipeline.planning.strategy import StatedPlan, checked
 from pipeline.search import cost_model
 from pipeline.search.cost import price
 from pipeline.search.legality import zero_rejections
@@ -14,9 +16,8 @@ from pipeline.store.rows import utc_now
 from pipeline.store.searches import check_search_name, load_search, new_search_id, save_search
 from pipeline.store.store import Store
 from pipeline.workflows.author import current_author
-from pipeline.workflows.request import PlanRequest
 from pipeline.workflows.resolve import Resolved, resolve
-from pipeline.workflows.simulate import checked, spelled_strategy
+from pipeline.workflows.simulate import stated_strategy
 
 
 @dataclass(frozen=True)
@@ -103,14 +104,11 @@ def same_result(old: Search, new: Search) -> bool:
 
 
 def _today(resolved: Resolved, notes: list[str]) -> Candidate | None:
-    script = resolved.script
-    if script is None:
+    if resolved.script is None:
         return None
     try:
-        if script.strategy is None:
-            raise InputError(script.missing["strategy"])
         model = cost_model.CostModel(resolved.problem)
-        strategy = spelled_strategy(model, PlanRequest(), script.strategy, notes)
+        strategy = stated_strategy(resolved, model, StatedPlan({}), notes)
         checked(model, strategy, strict=False)
         return price(resolved.problem, strategy)
     except InputError as error:

@@ -9,9 +9,9 @@ from pipeline.report.plan_terms import explained_json, gap_json
 from pipeline.spec.errors import InputError
 
 if TYPE_CHECKING:
+    from pipeline.planning.options import PlanRequest
     from pipeline.spec.result import Search
     from pipeline.workflows.plan import Planned
-    from pipeline.workflows.request import PlanRequest
     from pipeline.workflows.show import Shown
     from pipeline.workflows.simulate import Simulation
 

@@ -198,8 +198,8 @@ def _store(
         for point, one in results.items()
     }
     if device:
-        from pipeline.accuracy.defaults import default_efficiency
         from pipeline.ingest.native import folder_texts
+        from pipeline.planning.constants import default_efficiency
         from pipeline.profiler.traced import traced_profile
 
         efficiency = default_efficiency(device)

@@ -130,16 +130,16 @@ def find_subject(request: ProfileRequest) -> Subject:
         from pipeline.workflows.script import read_script
 
         job = read_script(request.script, request.variables)
-        if job.model is None:
+        if job.recipe.model is None:
             raise InputError(job.missing["model"])
-        if not seq_lens and job.seq_len is None:
+        if not seq_lens and job.recipe.seq_len is None:
             raise InputError(job.missing["seq_len"])
-        model, words, notes = job.model, job.arguments, tuple(job.notes)
-        seq_lens, dtype = seq_lens or (job.seq_len or 0,), dtype or job.dtype
+        model, words, notes = job.recipe.model, job.arguments, tuple(job.notes)
+        seq_lens, dtype = seq_lens or (job.recipe.seq_len or 0,), dtype or job.recipe.dtype
         if not framework and not request.trace_only:
-            framework = job.target.framework if job.target else "megatron"
-        if framework in ("torch", None) or (framework == "megatron" and job.attention == "unfused"):
-            attention = attention or job.attention
+            framework = job.recipe.target.framework if job.recipe.target else "megatron"
+        if framework in ("torch", None) or (framework == "megatron" and job.recipe.attention == "unfused"):
+            attention = attention or job.recipe.attention
     if not seq_lens:
         raise InputError(
             "Give the sequence length to measure, as --seq-len 4096, or several: --seq-len 4096,8192."

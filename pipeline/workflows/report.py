@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pipeline.report.command_line import option_name
+from pipeline.planning.options import PlanRequest
 from pipeline.report.html.search import search_html
 from pipeline.report.terminal import short_id
 from pipeline.spec.errors import InputError
+from pipeline.spec.option import option_name
 from pipeline.store.searches import find_candidate, load_candidate, load_search
 from pipeline.store.store import Store
-from pipeline.workflows.request import PlanRequest
 
 
 class Report(NamedTuple):

@@ -1,47 +1,39 @@
-"""From a request to the cost model's inputs: names are looked up, defaults filled in, and each is said."""
+"""Looks up the names in a request, and has `planning` build its problem."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from pipeline.accuracy.defaults import calibrated, calibration_warnings, default_efficiency, default_runtime
-from pipeline.analytic.flops import step_flops
-from pipeline.curves.blocks import text_lengths
-from pipeline.report.command_line import option_name
+from pipeline.frameworks.registry import parse_target
+from pipeline.planning.cluster import Cluster
+from pipeline.planning.constants import shipped_constants
+from pipeline.planning.estimate import Points
+from pipeline.planning.options import PlanRequest
+from pipeline.planning.problem import Profiled, build_problem
+from pipeline.planning.profiled import recipe_on_profile, with_shape, with_tower
 from pipeline.spec.curves import Curves
 from pipeline.spec.device import Device
 from pipeline.spec.efficiency import Efficiency
 from pipeline.spec.errors import InputError
-from pipeline.spec.limits import MAX_DEVICES, check_limit
-from pipeline.spec.problem import NO_LIMIT_BYTES, Job, Problem
+from pipeline.spec.option import option_name
+from pipeline.spec.problem import NO_LIMIT_BYTES, Problem
 from pipeline.spec.profile import Profile, ProfileInfo
-from pipeline.spec.runtime import Runtime
-from pipeline.spec.target import Target, parse_target
-from pipeline.spec.units import GIB, MIB, parse_size_bytes
+from pipeline.spec.recipe import Recipe, training_of
+from pipeline.spec.units import parse_size_bytes
 from pipeline.spec.vision import Images
+from pipeline.store.calibrations import load_calibration
 from pipeline.store.profile_id import profile_id_of
 from pipeline.store.profiles import find_profile, load_curves
 from pipeline.store.store import Store
-from pipeline.workflows import network
-from pipeline.workflows.catalog import find_device, find_model, images_from_options
-from pipeline.workflows.profile_options import (
-    check_kernels,
-    is_target,
-    known_device,
-    profiled_images,
-    target_of,
-    with_shape,
-    with_tower,
-)
-from pipeline.workflows.request import PlanRequest
+from pipeline.workflows.catalog import find_device, find_model, images_from_options, preset_model
+from pipeline.workflows.network import cluster_links
 
 if TYPE_CHECKING:
     from pipeline.launch.job import ScriptJob
 
 T = TypeVar("T")
-
-_TINKER_LIMIT_BYTES = 57000 * MIB
 
 
 @dataclass(frozen=True)
@@ -55,16 +47,14 @@ class Resolved:
     """Made on the spot, and not stored yet."""
 
 
-class _Source(NamedTuple):
-    profile_id: str
-    info: ProfileInfo
-    curves: Curves
+class _Found(NamedTuple):
+    recipe: Recipe
     device: Device | None
-    job: Job
-    cluster: str | None
-    images: Images | None
+    basis: Profiled | Points
+    own_cluster: str | None
+    """The cluster that the profile or the device file names."""
+    usual_devices_per_node: int | None
     notes: list[str]
-    estimate: tuple[Profile, Curves] | None = None
 
 
 def resolve(
@@ -76,22 +66,41 @@ def resolve(
 ) -> Resolved:
     """`efficiency` adjusts the constants of an estimate. Nothing is stored."""
     script = _read_script(request)
-    if request.profile is None:
-        source = _estimated(store, request, script, efficiency)
+    asked = Recipe(
+        **training_of(request),
+        model=find_model(request.model) if request.model else None,
+        seq_len=request.seq_len,
+        global_batch=request.global_batch,
+        imbalance=request.imbalance,
+        target=parse_target(request.target) if request.target else None,
+    )
+    found = (_estimated if request.profile is None else _stored)(store, request, asked, script)
+    cluster = _cluster(store, request, script, found)
+    _required("global_batch", found.recipe.global_batch, script, "512")
+    _required("seq_len", found.recipe.seq_len, script, "8192")
+    calibration = None if request.calibration is None else load_calibration(store, request.calibration)
+    built = build_problem(
+        found.recipe,
+        cluster,
+        found.basis,
+        calibration=calibration,
+        extrapolate=bool(request.extrapolate),
+        constants=replace(shipped_constants(), adjust=efficiency),
+    )
+    problem, info = built.problem, built.problem.profile
+    if needs_limit and request.memory_limit is None and problem.job.memory_limit_bytes == NO_LIMIT_BYTES:
+        raise InputError(
+            f"The memory to plan for is unknown in {info.name}. Give --memory-limit, as 57000MiB."
+        )
+    notes = [*(script.notes if script else ()), *info.notes, *found.notes]
+    notes += [f"Calibrated with {calibration.name}."] if calibration else []
+    if isinstance(found.basis, Profiled):
+        profile_id = found.basis.profile_id
     else:
-        source = _stored(store, request, script)
-    info, device, job, notes = source.info, source.device, source.job, source.notes
-    framework = info.framework or job.target.framework
-    runtime = _with_calibration(store, request, source, default_runtime(device, framework, info.source))
-    job = replace(job, memory_limit_bytes=_memory_limit(request, source, runtime, needs_limit))
-    has_tower = any(block.role == "vision_layer" for block in info.blocks)
-    if has_tower and info.shape and source.images is None:
-        notes.append("MFU counts the text model alone: give --images and --image-size to add the tower.")
-    flops = step_flops(info.shape, job.seq_len, job.global_batch, source.images) if info.shape else None
-    peak = dict(device.peaks).get(info.dtype) if device else None
-    problem = Problem(info, source.curves, job, runtime, flops and float(flops), peak)
-    said = (*(script.notes if script else ()), *info.notes, *notes)
-    return Resolved(problem, source.profile_id, said, source.cluster, script, source.estimate)
+        assert built.estimate
+        profile_id = profile_id_of(built.estimate[0])
+    said = (*notes, *built.warnings, *built.notes)
+    return Resolved(problem, profile_id, said, cluster.name, script, built.estimate)
 
 
 def _read_script(request: PlanRequest) -> "ScriptJob | None":
@@ -111,155 +120,91 @@ def _required(name: str, value: T | None, script: "ScriptJob | None", example: s
     return value
 
 
-def _job(
-    request: PlanRequest,
-    script: "ScriptJob | None",
-    per_node: int | None,
-    seq_len: int | None,
-    target: Target,
-) -> Job:
+def _cluster(store: Store, request: PlanRequest, script: "ScriptJob | None", found: _Found) -> Cluster:
     """Options win over the script, and the script over the profile or the device."""
-    job = Job(
-        nodes=_required("nodes", request.size("nodes") or (script.nodes if script else None), script, "8"),
-        devices_per_node=request.devices_per_node
-        or (script.devices_per_node if script else None)
-        or per_node
-        or 8,
-        global_batch=_required(
-            "global_batch", request.global_batch or (script.global_batch if script else None), script, "512"
-        ),
-        seq_len=_required(
-            "seq_len", request.seq_len or (script.seq_len if script else None) or seq_len, script, "8192"
-        ),
-        memory_limit_bytes=NO_LIMIT_BYTES,
-        target=parse_target(request.target) if request.target else target,
-        imbalance=request.imbalance or 1.0,
-        extrapolate=bool(request.extrapolate),
+    per_node = request.devices_per_node or (script.devices_per_node if script else None)
+    limit, name = request.memory_limit, request.cluster or found.own_cluster
+    # A profile's own cluster need not have links beside those in the profile.
+    asked = request.cluster not in (None, found.own_cluster if request.profile else None)
+    return Cluster(
+        device=found.device,
+        nodes=_required("nodes", request.one("nodes") or (script.nodes if script else None), script, "8"),
+        devices_per_node=per_node or found.usual_devices_per_node or 8,
+        name=name,
+        links=cluster_links(store, name, asked),
+        memory_bytes=found.device.memory_bytes if found.device and request.device else None,
+        memory_limit_bytes=None if limit is None else parse_size_bytes(str(limit), "--memory-limit"),
     )
-    check_limit("The cluster", job.devices, MAX_DEVICES, "devices")
-    return job
 
 
-def _estimated(
-    store: Store,
-    request: PlanRequest,
-    script: "ScriptJob | None",
-    adjust: Callable[[Efficiency], Efficiency] | None,
-) -> _Source:
-    from pipeline.curves.derive import derive_curves
-    from pipeline.workflows.spot_estimate import estimate_for
-
+def _estimated(store: Store, request: PlanRequest, asked: Recipe, script: "ScriptJob | None") -> _Found:
     if request.model is None and script is None:
         raise InputError(
             "Say what to plan: --profile NAME, or --model M --device D --seq-len N, or "
             "--script FILE --device D."
         )
-    model = find_model(request.model) if request.model else script.model if script else None
-    model = _required("model", model, script, "llama3-70b")
+    recipe = asked.over(script.recipe) if script else asked
+    model = _required("model", recipe.model, script, "llama3-70b")
     device = find_device(
         _required("device", request.device, None, "h100-sxm-80gb (or a --profile)"), store.home
     )
-    job = _job(
-        request, script, device.devices_per_node, None, (script.target if script else None) or Target()
+    points = Points(
+        # Sequence parallelism does nothing at tp 1, so asking for it does not rule tp 1 out.
+        sp=() if request.sp is None else (False, True) if request.sp else (False,),
+        also=script.strategy.layout if script and script.strategy else None,
+        **{axis: request.sizes(axis) for axis in ("tp", "cp", "ep", "etp", "micro_batch")},
     )
-    efficiency = default_efficiency(device, job.target.framework)
-    efficiency = adjust(efficiency) if adjust else efficiency
-    cluster = request.cluster or device.cluster
-    measured = network.cluster_links(store, cluster, asked=request.cluster is not None)
-    device = network.as_measured(device, measured, efficiency, model.experts is not None)
-    images = images_from_options(model, vars(request))
-    profile = estimate_for(request, script, model, device, job, images, efficiency)
-    curves = derive_curves(profile)
-    links = network.with_cluster(curves.links, measured, elsewhere=True)
-    priced, notes = replace(curves, links=links.points), list(links.notes)
-    return _Source(
-        profile_id_of(profile), profile.info, priced, device, job, cluster, images, notes, (profile, curves)
-    )
+    recipe = replace(recipe, images=images_from_options(model, vars(request)))
+    return _Found(recipe, device, points, device.cluster, device.devices_per_node, [])
 
 
-def _stored(store: Store, request: PlanRequest, script: "ScriptJob | None") -> _Source:
+def _stored(store: Store, request: PlanRequest, asked: Recipe, script: "ScriptJob | None") -> _Found:
     assert request.profile is not None
     with store.read():
-        found = find_profile(store, request.profile)
-        curves, cluster = load_curves(store, found.profile_id), request.cluster or found.info.cluster
-        measured = network.cluster_links(
-            store, cluster, asked=request.cluster not in (None, found.info.cluster)
+        stored = find_profile(store, request.profile)
+        curves = load_curves(store, stored.profile_id)
+    info, notes, scripted = stored.info, list(stored.notices), script.recipe if script else Recipe()
+    if script and script.layers not in (None, info.layers):
+        raise InputError(
+            f"{script.path} has {script.layers} layers, but the profile {info.name} has {info.layers}."
         )
-    notes = list(found.notices)
-    info = with_shape(found.info, request, script, notes)
-    check_kernels(info, request, script, notes)
-    device = find_device(request.device, store.home) if request.device else known_device(info, store.home)
-    if request.device and info.device and device and device != known_device(info, store.home):
+    shape = asked.model or info.shape or scripted.model
+    info = with_shape(info, shape, None if shape else preset_model(info.model), notes)
+    recipe = recipe_on_profile(asked, scripted, info, curves, notes)
+    own = known_device(info.device, store.home)
+    device = find_device(request.device, store.home) if request.device else own
+    if info.device and device != own:
         notes.append(
             f"The times are those of {info.device}; --device gives only the memory, peak and missing links."
         )
-    lengths = text_lengths(info.blocks, curves.blocks)
-    if len(lengths) > 1 and not request.seq_len and not (script and script.seq_len):
-        raise InputError(
-            f"The profile has the lengths {', '.join(map(str, lengths))}: choose with --seq-len."
-        )
-    per_node = info.devices_per_node or (device.devices_per_node if device else None)
-    target = (
-        target_of(info, [] if request.target else notes) or (script.target if script else None) or Target()
-    )
-    if info.framework and not request.target and not is_target(info.framework):
-        notes.append(
-            f"The profile's framework, {info.framework}, is no launch target, so the rules and flags are "
-            f"those of {target}. Pin the axes that yours lacks, as with --zero 0,1."
-        )
-    job = _job(request, script, per_node, min(lengths, default=None), target)
-    links = network.with_cluster(curves.links, measured, elsewhere=cluster != info.cluster)
-    links = network.with_spec_sheet(links, device, default_efficiency(device) if device else None, job)
     if request.train_vision is not None:
         info = with_tower(info, request.train_vision)
-    images = profiled_images(request, info, notes)
-    curves = replace(curves, links=links.points)
-    return _Source(found.profile_id, info, curves, device, job, cluster, images, [*notes, *links.notes])
+    recipe = replace(recipe, images=_profiled_images(request, info, notes))
+    per_node = info.devices_per_node or (device.devices_per_node if device else None)
+    return _Found(recipe, device, Profiled(stored.profile_id, info, curves), info.cluster, per_node, notes)
 
 
-def _with_calibration(store: Store, request: PlanRequest, source: _Source, runtime: Runtime) -> Runtime:
-    if request.calibration is None:
-        return runtime
-    from pipeline.store.calibrations import load_calibration
-
-    calibration, info = load_calibration(store, request.calibration), source.info
-    source.notes.append(f"Calibrated with {calibration.name}.")
-    source.notes.extend(
-        calibration_warnings(
-            calibration,
-            device=info.device,
-            cluster=source.cluster,
-            framework=info.framework,
-            framework_version=info.framework_version,
-            profile_id=None if info.source == "estimated" else source.profile_id,
-        )
-    )
-    return calibrated(runtime, calibration)
+def known_device(label: str | None, home: Path) -> Device | None:
+    """A profile's device is a label: it may name nothing that we know, and is never followed as a path."""
+    try:
+        return find_device(label, home) if label and re.fullmatch(r"[\w -]+", label) else None
+    except InputError:
+        return None
 
 
-def _memory_limit(request: PlanRequest, source: _Source, runtime: Runtime, needed: bool) -> int:
-    info, device, notes = source.info, source.device, source.notes
-    sheet_bytes = device.memory_bytes if device else None
-    memory_bytes = (sheet_bytes if request.device else None) or info.device_memory_bytes or sheet_bytes
-    if request.memory_limit is not None:
-        limit_bytes = min(parse_size_bytes(str(request.memory_limit), "--memory-limit"), NO_LIMIT_BYTES)
-        if memory_bytes and limit_bytes > memory_bytes:
-            notes.append(f"Warning: --memory-limit is more than the device's {memory_bytes / GIB:.1f} GiB.")
-        return limit_bytes
-    if memory_bytes and (limit_bytes := runtime.allocatable_bytes(memory_bytes)) > 0:
-        outside = runtime.outside_torch_bytes
-        notes.append(
-            f"The memory limit is the device's {memory_bytes / GIB:.1f} GiB less a reserve: "
-            f"{outside / GIB:.1f} GiB "
-            f"outside torch and {(memory_bytes - outside - limit_bytes) / GIB:.1f} GiB of allocator slack."
-        )
-        return limit_bytes
-    if source.job.target.framework == "mindspeed" and not memory_bytes:
-        notes.append("The device's memory is unknown: Tinker's default, --memory-limit 57000MiB, is assumed.")
-        return _TINKER_LIMIT_BYTES
-    if needed:
+def _profiled_images(request: PlanRequest, info: ProfileInfo, notes: list[str]) -> Images | None:
+    """A profile's tower was run on its own images, so these count only towards MFU."""
+    if not (request.images or request.image_size or request.train_vision):
+        return None
+    tower = [block for block in info.blocks if block.role == "vision_layer"]
+    if not tower:
         raise InputError(
-            f"The memory to plan for is unknown in {info.name}. Give --memory-limit, as 57000MiB."
+            f"The profile {info.name} has no vision blocks. Profile or estimate one with --images."
         )
-    notes.append("The device's memory is unknown, so the fit was not checked: give --memory-limit.")
-    return NO_LIMIT_BYTES
+    if request.images or request.image_size:
+        notes.append(
+            f"Time and memory are for the images that {info.name} was made with: --images and --image-size "
+            "change only the MFU. Profile or estimate again for another load."
+        )
+    trained = not all(block.frozen for block in tower)
+    return images_from_options(info.shape, vars(request) | {"train_vision": trained}) if info.shape else None

@@ -8,10 +8,10 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 from pipeline.ingest.text import read_json
+from pipeline.planning.options import PlanRequest
 from pipeline.spec.checks import parse_sizes
 from pipeline.spec.errors import InputError, did_you_mean
 from pipeline.workflows.profile_plan import ProfileRequest
-from pipeline.workflows.request import PlanRequest
 
 _SECTIONS = ("profile", "search", "simulate")
 _RELEASES = {"1.0.rc1": "1.0", "1.0.rc2": "1.1", "1.0.rc3": "1.2"}

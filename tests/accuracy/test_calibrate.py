@@ -2,7 +2,7 @@
 
 import pytest
 
-from pipeline.accuracy.defaults import shipped_constants
+from pipeline.planning.constants import shipped_constants
 from tests.accuracy.tables import write_runs
 
 LAYOUTS = [

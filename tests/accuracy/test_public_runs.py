@@ -12,12 +12,13 @@ from statistics import fmean, median
 import pytest
 
 from pipeline.accuracy.calibration import Observation, fit_corrections
-from pipeline.accuracy.defaults import corrected, default_efficiency
 from pipeline.accuracy.prediction import predict
 from pipeline.accuracy.scoring import Scored, mean_regret, score_sources, summarise
 from pipeline.analytic.estimate import estimate_profile
 from pipeline.ingest.aceso import read_aceso
 from pipeline.ingest.reader import Hints
+from pipeline.planning.calibrated import corrected
+from pipeline.planning.constants import default_efficiency
 from pipeline.store.store import Store
 from pipeline.workflows.accuracy import RunsRequest, validate_runs
 from pipeline.workflows.catalog import find_device, find_model

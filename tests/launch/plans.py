@@ -4,12 +4,11 @@ import os
 import subprocess
 from pathlib import Path
 
-from pipeline.search.legality import leading_dense_layers, split_style
+from pipeline.frameworks.registry import launchable, parse_target
 from pipeline.spec.curves import Curves
 from pipeline.spec.problem import Job, Problem
 from pipeline.spec.profile import Block, ProfileInfo
 from pipeline.spec.strategy import Layout, Strategy
-from pipeline.spec.target import parse_target
 
 SCRIPTS = Path(__file__).parent / "scripts"
 TARGETS = [f"megatron@0.{minor}" for minor in (8, 10, 12, 13, 16)] + [
@@ -43,7 +42,7 @@ def _random_split(rng, layers, pp, vpp):
 
 def random_plan(rng, target, layers=None, dense=0, mtp=0):
     """Any plan whose split the target can be told."""
-    parsed = parse_target(target)
+    parsed = launchable(parse_target(target))
     while True:
         tp, pp = rng.choice([1, 2, 4, 8]), rng.choice([1, 2, 3, 4, 8])
         vpp = rng.choice([1, 1, 2, 4]) if pp > 1 else 1
@@ -69,7 +68,7 @@ def random_plan(rng, target, layers=None, dense=0, mtp=0):
         strategy = Strategy(layout, split, (0,) * pp if layout.selective else counts)
         if sum(split) == total > dense:
             problem = problem_for(strategy, target, dense, mtp)
-            if split_style(parsed, strategy, leading_dense_layers(problem.profile)):
+            if parsed.can_split(problem, strategy):
                 return problem, strategy
 
 

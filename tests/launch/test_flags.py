@@ -7,11 +7,12 @@ import sys
 
 import pytest
 
+from pipeline.frameworks.megatron import layout_string
+from pipeline.frameworks.registry import launchable, parse_target
 from pipeline.launch import per_stage
-from pipeline.launch.flags import flags_line, launch_environment, layout_string
+from pipeline.launch.flags import flags_line
 from pipeline.launch.launcher import launcher_script
 from pipeline.spec.strategy import Layout, Strategy
-from pipeline.spec.target import parse_target
 from pipeline.workflows.script import read_script
 from tests.launch.plans import TARGETS, problem_for, random_plan
 
@@ -34,9 +35,9 @@ def test_random_plans_read_back_the_same_with_each_layer_once(target, tmp_path):
         assert job.strategy.layout == strategy.layout
         assert job.strategy.layers_per_chunk == strategy.layers_per_chunk
         assert job.strategy.recompute_layers == strategy.recompute_layers
-        assert job.model.layers == sum(job.strategy.layers_per_chunk) == layers
-        assert not dense or job.model.experts.dense_layers == tuple(range(dense))
-        assert (job.nodes * job.devices_per_node, job.global_batch) == (problem.job.devices, 512)
+        assert job.recipe.model.layers == sum(job.strategy.layers_per_chunk) == layers
+        assert not dense or job.recipe.model.experts.dense_layers == tuple(range(dense))
+        assert (job.nodes * job.devices_per_node, job.recipe.global_batch) == (problem.job.devices, 512)
 
 
 def line(target, split, vpp=1, dense=0, mtp=0, counts=0, **layout):
@@ -94,7 +95,7 @@ def test_deepseek_on_sixteen_mindspeed_stages_is_padded():
     ],
 )
 def test_the_environment_follows_megatrons_check(layout, generation, expected):
-    assert list(launch_environment(parse_target("megatron"), layout, generation).values()) == expected
+    assert list(launchable(parse_target("megatron")).environment(layout, generation).values()) == expected
 
 
 @pytest.mark.parametrize(("rank", "count"), [(0, "4"), (7, "4"), (8, None), (23, "1")])

@@ -55,9 +55,9 @@ def read(tmp_path):
 def test_both_dialects_describe_deepseek(read, dialect, target, split):
     job, preset = read(f"{START} {DEEPSEEK} {dialect}"), find_model("deepseek-v3")
     for part in ("layers", "hidden", "heads", "head_dim", "vocab", "mla", "mtp_layers", "layer_names"):
-        assert getattr(job.model, part) == getattr(preset, part)
-    assert (job.model.experts.ffn_hidden, job.model.experts.shared_ffn_hidden) == (2048, 2048)
-    assert (job.target and job.target.framework) == target
+        assert getattr(job.recipe.model, part) == getattr(preset, part)
+    assert (job.recipe.model.experts.ffn_hidden, job.recipe.model.experts.shared_ffn_hidden) == (2048, 2048)
+    assert (job.recipe.target and job.recipe.target.framework) == target
     assert (job.strategy.layout.ep, job.strategy.layout.etp, job.strategy.layers_per_chunk) == (4, 1, split)
 
 
@@ -108,9 +108,9 @@ def test_a_plan_that_would_lose_layers_is_not_taken_for_one(read, flags, message
 def test_the_vocabulary_comes_from_a_preset_of_the_same_shape_or_is_asked_for(read):
     qwen = "--num-layers 36 --ffn-hidden-size 12288"
     job = read(f"{START} {LLAMA} {qwen}")
-    assert job.model.vocab == 151936
+    assert job.recipe.model.vocab == 151936
     assert "states no vocabulary" in job.notes[0]
-    assert read(f"{START} {LLAMA} --tokenizer-model /hf/Meta-Llama-3-8B").model.vocab == 128256
+    assert read(f"{START} {LLAMA} --tokenizer-model /hf/Meta-Llama-3-8B").recipe.model.vocab == 128256
     assert "--vocab-size" in read(f"{START} {LLAMA} --num-layers 5").missing["model"]
 
 
@@ -131,13 +131,17 @@ def test_unknowns_that_matter_are_named_and_taken_from_set(read):
     assert "PORT" not in str(job.missing) + str(job.notes)
 
     job = read(code, NODES="4", BATCH="32", EXTRA_ARGS="--sequence-parallel", TYPO="1", **{"2": "4"})
-    assert (job.nodes, job.global_batch, job.strategy.describe()) == (4, 64, "tp4 sp pp1 dp8 mb1 zero0")
+    assert (job.nodes, job.recipe.global_batch, job.strategy.describe()) == (
+        4,
+        64,
+        "tp4 sp pp1 dp8 mb1 zero0",
+    )
     assert "--set TYPO had no effect" in job.notes[0]
 
 
 def test_a_branch_on_an_unknown_matters_only_for_the_flags_that_it_sets(read):
     code = f'A="{LLAMA} --vocab-size 9"\nif [ $1 = yes ]; then A="$A FLAG"; fi\n{START} $A'
-    assert read(code.replace("FLAG", "--load here")).model.layers == 32
+    assert read(code.replace("FLAG", "--load here")).recipe.model.layers == 32
     with pytest.raises(InputError, match=r"line 2: whether --sequence-parallel is passed depends on \$1"):
         read(code.replace("FLAG", "--sequence-parallel"))
 

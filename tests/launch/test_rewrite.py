@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from pipeline.launch.flags import launch_environment, launch_flags
+from pipeline.frameworks.registry import launchable
+from pipeline.launch.flags import launch_flags
 from pipeline.launch.rewrite import rewrite_script
 from pipeline.launch.script import parse_script
 from pipeline.spec.errors import InputError
@@ -40,7 +41,7 @@ def others(words):
 
 def rewritten(code, strategy, target="megatron", variables=None, problem=None):
     problem = problem or problem_for(strategy, target, global_batch=256)
-    environment = launch_environment(problem.job.target, strategy.layout)
+    environment = launchable(problem.job.target).environment(strategy.layout)
     script = parse_script(code, "train.sh", variables or {})
     return rewrite_script(script, variables or {}, problem, strategy, environment)
 
@@ -52,8 +53,13 @@ def test_reads_what_bash_passes(name, tmp_path):
     entry = next(index for index, word in enumerate(words) if word.endswith("pretrain_gpt.py"))
     assert list(job.arguments) == words[entry + 1 :]
     assert replace(job.strategy, layout=job.strategy.layout._replace(overlap=False)) == TODAY
-    assert (job.nodes, job.devices_per_node, job.global_batch, job.seq_len) == (2, 8, 256, 4096)
-    assert (job.model.layers, job.model.ffn_hidden, job.model.vocab, job.dtype) == (32, 11008, 32000, "bf16")
+    assert (job.nodes, job.devices_per_node, job.recipe.global_batch, job.recipe.seq_len) == (2, 8, 256, 4096)
+    assert (
+        job.recipe.model.layers,
+        job.recipe.model.ffn_hidden,
+        job.recipe.model.vocab,
+        job.recipe.dtype,
+    ) == (32, 11008, 32000, "bf16")
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -77,7 +83,7 @@ def test_bash_shows_each_planned_flag_once_and_all_else_as_before(name, tmp_path
             assert [other for other, _ in passed].count(flag) == 1, (flag, was)
         assert list(filter(None, others(after))) == list(filter(None, others(before)))
         assert (dict(passed).get("--nnodes") or dict(passed)["--num_nodes"])[0] == str(problem.job.nodes)
-        needed = launch_environment(problem.job.target, strategy.layout)
+        needed = launchable(problem.job.target).environment(strategy.layout)
         assert not needed or (connections == "1") == ("1" in needed.values())
         assert "--overlap-param-gather" not in after or strategy.layout.zero
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from pipeline.frameworks.mindspeed import MINDSPEED_CORES
 from pipeline.profiler.worker.mindspeed_versions import PRETRAINING, entry_points_of, load_entry_point
 from pipeline.spec.profile import Sharding
-from pipeline.spec.target import MINDSPEED_CORES
 from tests.profiler.tiny import MOE, REPEATS, SEQ_LEN, check_contract, model_folder
 
 PATCH, INITIALIZE = "patch", "initialize_megatron"

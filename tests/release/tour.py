@@ -61,5 +61,5 @@ def take_tour(home):
     """The documents, by the tour's labels. It writes into the working folder; STAGEWISE_HOME names `home`."""
     thaw(home)
     shutil.copytree(INPUTS, Path.cwd(), dirs_exist_ok=True)
-    tinker_folder(Path("tinker"), layers=8, settings=((2, 1), (4, 1)))
+    tinker_folder(Path("tinker"), layers=8, shardings=((2, 1), (4, 1)))
     return {label: json.loads(run(f"{line} --json")) for label, line in TOUR.items()}

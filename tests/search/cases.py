@@ -6,15 +6,15 @@ from itertools import groupby, product
 
 import numpy as np
 
+from pipeline.frameworks.registry import launchable, parse_target
 from pipeline.search.chain import starts_of
 from pipeline.search.cost_model import CostModel
-from pipeline.search.legality import split_rule, split_style
+from pipeline.search.legality import split_rule
 from pipeline.search.load import rank_load, step_s_if_fits
 from pipeline.spec.curves import BlockPoint, Curves, LinkPoint
 from pipeline.spec.problem import Job, Problem
 from pipeline.spec.profile import Block, BlockCost, ProfileInfo, Sharding
 from pipeline.spec.strategy import Strategy
-from pipeline.spec.target import parse_target
 from pipeline.spec.units import MIB
 
 
@@ -72,7 +72,7 @@ def brute_force_s(problem, layout, per_stage=False):
     plans = []
     for split in compositions(layers, least):
         plain = Strategy(layout, split, ())
-        if split_style(problem.job.target, plain):
+        if launchable(problem.job.target).can_split(problem, plain):
             each = [range(max(plain.chunks_of(stage)) + 1) for stage in range(layout.pp)]
             shared = [(count,) * layout.pp for count in range(max(split) + 1)]
             plans += [(split, counts * layout.vpp) for counts in (product(*each) if per_stage else shared)]

@@ -8,6 +8,7 @@ import pytest
 from pipeline.curves.derive import derive_curves
 from pipeline.ingest.reader import Hints
 from pipeline.ingest.tinker import read_tinker
+from pipeline.planning.options import PlanRequest
 from pipeline.search.cost import price
 from pipeline.search.search import search
 from pipeline.spec.problem import Space
@@ -15,7 +16,6 @@ from pipeline.spec.strategy import Layout, Strategy
 from pipeline.spec.units import MIB
 from pipeline.store.profiles import save_profile
 from pipeline.store.store import Store
-from pipeline.workflows.request import PlanRequest
 from pipeline.workflows.resolve import resolve
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pipeline
 from pipeline.ingest.runs_csv import read_runs
+from pipeline.planning.options import PlanRequest
 from pipeline.report.plan_terms import step_terms
 from pipeline.search.cost import price
 from pipeline.spec.errors import InputError
@@ -17,7 +18,6 @@ from pipeline.store.store import Store
 from pipeline.workflows.accuracy import price_run
 from pipeline.workflows.export import export_plan
 from pipeline.workflows.plan import run_search
-from pipeline.workflows.request import PlanRequest
 from pipeline.workflows.simulate import run_simulate
 from tests.snapshot import cases
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from pipeline.planning.options import PlanRequest
 from pipeline.report.plan_json import candidate_json
 from pipeline.store.bundle_import import import_bundles
 from pipeline.store.links import save_links
@@ -10,7 +11,6 @@ from pipeline.store.searches import load_search
 from pipeline.workflows.bundle import export_bundle
 from pipeline.workflows.plan import rerun_search, run_search
 from pipeline.workflows.query import run_query
-from pipeline.workflows.request import PlanRequest
 from tests.store.values import add_profile, make_profile
 
 REQUEST = PlanRequest(

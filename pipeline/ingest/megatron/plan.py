@@ -2,14 +2,13 @@
 
 import re
 
+from pipeline.frameworks.megatron_family import SHARDING_STAGES
 from pipeline.ingest.megatron.arguments import Arguments
 from pipeline.ingest.megatron.model import has_experts, read_layers, real_layers
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_BLOCKS
 from pipeline.spec.strategy import Layout, Strategy
 
-SHARDING_STAGES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
-"""Megatron FSDP's name for each ZeRO stage."""
 _PP = ("pipeline_model_parallel_size",)
 _LAYOUT = ("pipeline_model_parallel_layout",)
 

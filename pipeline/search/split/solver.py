@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.frameworks.base import SplitRule
 from pipeline.search.chain import Floats, Ints
 from pipeline.search.layout_costs import LayoutCosts, Total
-from pipeline.search.legality import SplitRule
 from pipeline.search.load import PER_STAGE
 from pipeline.search.split import listed
 from pipeline.search.split.bounds import Bounds, Relaxed

@@ -1,0 +1,116 @@
+"""What a framework's module provides. `tests/frameworks/test_contract.py` holds every one to it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
+from typing import ClassVar, Literal, NamedTuple
+
+from pipeline.spec.kernels import Kernels
+from pipeline.spec.problem import Problem
+from pipeline.spec.profile import Sharding
+from pipeline.spec.strategy import Layout, Strategy
+from pipeline.spec.target import Target
+
+Environment = dict[str, str | None]
+"""None is a variable that must not be set."""
+
+
+class SplitRule(NamedTuple):
+    """The splits that a target can be told."""
+
+    form: Literal["any", "first_last", "even"]
+    least_first: int = 1
+    least_last: int = 1
+
+    def least_layers(self, chunks: int) -> list[int]:
+        """Per chunk. The search leaves no chunk empty but the two that hold the embedding and the head."""
+        return [1] if chunks == 1 else [self.least_first, *[1] * (chunks - 2), self.least_last]
+
+
+class Framework:
+    """What a framework does unless told otherwise. This is enough to price its measured runs."""
+
+    name: ClassVar[str] = "unknown"
+    """Also the name of its table in the shipped constants."""
+    names: ClassVar[str] = "unknown"
+    """A pattern for the whole of each name that means this very framework."""
+    relatives: ClassVar[str | None] = None
+    """A pattern for part of the name of a fork or a wrapper, which is priced alike but launched otherwise."""
+    kernels: ClassVar[Kernels] = Kernels()
+    older_attention: ClassVar[bool] = False
+    """Its flash attention predates Hopper, and leaves that generation's new instructions unused."""
+    dropout: ClassVar[bool] = False
+    """Its GPT-style models train with dropout."""
+    balances: ClassVar[Literal["layers", "flops"]] = "layers"
+    """What it evens out over pipeline stages."""
+    replicas_wait: ClassVar[bool] = False
+    """Its runs are known to lose time to stragglers beyond what a measured profile predicts."""
+    reported_stage: ClassVar[int | None] = None
+    """The only pipeline stage whose memory it logs; None if it logs them all."""
+    runtime: ClassVar[Mapping[str, float]] = MappingProxyType({})
+    """Fields of `Runtime`, such as the bytes of state, in which it differs from the defaults."""
+
+
+class Launchable(Framework, ABC):
+    """A framework that plans can be made for, at one version.
+
+    Each method that ends in `rejections` yields why this version would not launch a plan. The rules
+    that hold under any framework are in `search/legality.py`.
+    """
+
+    target_name: ClassVar[str]
+    usage: ClassVar[str]
+    """How `--target` spells it."""
+    usual_memory_limit_bytes: ClassVar[int | None] = None
+    """For a profile whose device is unknown."""
+
+    def __init__(self, version: str) -> None:
+        self.target = Target(self.target_name, version)
+
+    def __str__(self) -> str:
+        return str(self.target)
+
+    @classmethod
+    @abstractmethod
+    def read_version(cls, text: str | None) -> str:
+        """None means the newest. Raises InputError for what is no version of this framework."""
+
+    @classmethod
+    def profiled_version(cls, text: str, notes: list[str]) -> str | None:
+        """The version to plan for, from a profile's label; None if the label does not tell."""
+        return None
+
+    @property
+    def can_interleave(self) -> bool:
+        return True
+
+    def sharding_rejections(self, problem: Problem, sharding: Sharding, has_experts: bool) -> Iterator[str]:
+        """The rules that need only tp, sp, cp, ep and etp."""
+        return iter(())
+
+    def grid_rejections(self, problem: Problem, layout: Layout) -> Iterator[str]:
+        """The rules on pp, dp and the micro-batch."""
+        return iter(())
+
+    def zero_rejections(self, pp: int, zero: int, overlap: bool) -> Iterator[str]:
+        return iter(())
+
+    @abstractmethod
+    def split_rule(self, problem: Problem, pp: int, vpp: int) -> SplitRule:
+        """The splits that the search may try."""
+
+    @abstractmethod
+    def can_split(self, problem: Problem, strategy: Strategy) -> bool:
+        """Whether it can be told this very split. True of every split that `split_rule` allows."""
+
+    @abstractmethod
+    def flags(self, problem: Problem, strategy: Strategy) -> list[str]:
+        """The words that every rank is given."""
+
+    def environment(self, layout: Layout, generation: str = "") -> Environment:
+        """`generation` is the device's."""
+        return {}
+
+    def launch_notes(self, problem: Problem, strategy: Strategy) -> Iterator[str]:
+        """What the user must still do, since no flag does it."""
+        return iter(())

@@ -1,0 +1,140 @@
+"""The rules and flags that Megatron-LM shares with the frameworks that are built on it.
+
+Sources: A is Megatron-LM's training/arguments.py and T its core/transformer/transformer_config.py, at commit
+d98e8a64dd.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+
+from pipeline.frameworks.base import Environment, Launchable
+from pipeline.spec.errors import InputError
+from pipeline.spec.option import option_name
+from pipeline.spec.problem import Problem
+from pipeline.spec.profile import Sharding
+from pipeline.spec.strategy import Layout, Strategy
+
+Settings = dict[str, str | None]
+"""Megatron's arguments by name. A switch has the value None."""
+
+CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
+SHARDING_STAGES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
+"""Megatron FSDP's name for each ZeRO stage."""
+
+
+class MegatronFamily(Launchable):
+    @property
+    @abstractmethod
+    def core(self) -> tuple[int, int]:
+        """The version of Megatron core underneath."""
+
+    @property
+    def has_fsdp(self) -> bool:
+        return False
+
+    @abstractmethod
+    def split_settings(self, problem: Problem, strategy: Strategy) -> Settings | None:
+        """The arguments that tell this split; None if there are none that can."""
+
+    def sharding_rejections(self, problem: Problem, sharding: Sharding, has_experts: bool) -> Iterator[str]:
+        shape, tp = problem.profile.shape, sharding.tp
+        if shape and shape.kv_heads % tp and not tp % shape.kv_heads and self.core < (0, 16):  # T:1465
+            yield f"tp {tp} above {shape.kv_heads} KV groups needs core 0.16, not {self}"
+        if has_experts and sharding.etp != tp and self.core < (0, 10):  # The flag first ships in core 0.10.
+            yield f"{self} has no expert tp of its own"
+        if sharding.cp > 1 and not self.has_context_parallelism:
+            yield f"context parallelism is not known to work on {self}"
+
+    @property
+    def has_context_parallelism(self) -> bool:
+        return self.core >= (0, 5)
+
+    def grid_rejections(self, problem: Problem, layout: Layout) -> Iterator[str]:
+        if layout.dp % layout.ep and self.core < (0, 10):  # Experts got their own grid in core 0.10.
+            yield f"on {self}, ep {layout.ep} must divide dp {layout.dp}"
+
+    def zero_rejections(self, pp: int, zero: int, overlap: bool) -> Iterator[str]:
+        if zero > 1 and not self.has_fsdp:
+            yield f"ZeRO {zero} needs Megatron FSDP (core 0.14 or later), not {self}"
+        if zero > 1 and pp > 1:  # A:1032 for torch's FSDP2; Megatron FSDP is not known to work in a pipeline.
+            yield f"ZeRO {zero} needs pp 1"
+
+    def can_split(self, problem: Problem, strategy: Strategy) -> bool:
+        return self.split_settings(problem, strategy) is not None
+
+    def flags(self, problem: Problem, strategy: Strategy) -> list[str]:
+        pairs = self.settings(problem, strategy).items()
+        return [word for name, value in pairs for word in (option_name(name), value) if word is not None]
+
+    def settings(self, problem: Problem, strategy: Strategy) -> Settings:
+        layout, split = strategy.layout, self.split_settings(problem, strategy)
+        if split is None:
+            raise InputError(
+                f"{self} has no flags for the split {','.join(map(str, strategy.layers_per_chunk))}."
+            )
+        settings: Settings = {
+            "tensor_model_parallel_size": str(layout.tp),
+            "pipeline_model_parallel_size": str(layout.pp),
+        }
+        if layout.sp:
+            settings["sequence_parallel"] = None
+        if layout.cp > 1:
+            settings["context_parallel_size"] = str(layout.cp)
+        if layout.ep > 1:
+            settings["expert_model_parallel_size"] = str(layout.ep)
+        # Left out, expert tp becomes tp. Before core 0.10 there is no flag, and it always is.
+        if (layout.ep > 1 or layout.etp != layout.tp) and self.core >= (0, 10):
+            settings["expert_tensor_parallel_size"] = str(layout.etp)
+        settings |= split
+        settings |= {
+            "micro_batch_size": str(layout.micro_batch),
+            "global_batch_size": str(problem.job.global_batch),
+        }
+        return settings | _sharding(layout) | _recompute(problem, strategy) | self.overlap_settings(layout)
+
+    def overlap_settings(self, layout: Layout) -> Settings:
+        wanted = {"overlap_grad_reduce": True, "overlap_param_gather": layout.zero > 0}
+        return {name: None for name, applies in wanted.items() if layout.overlap and applies}
+
+    def environment(self, layout: Layout, generation: str = "") -> Environment:
+        """A:1166 and A:1477."""
+        if layout.zero > 1:
+            return {CONNECTIONS: None}
+        needs_one = self.core < (0, 12) or ((layout.tp > 1 or layout.cp > 1) and generation != "blackwell")
+        return {CONNECTIONS: "1"} if needs_one else {}
+
+
+def even_split(strategy: Strategy) -> Settings:
+    """For chunks that are all as large as the largest."""
+    largest = str(max(strategy.layers_per_chunk))
+    return {"num_layers_per_virtual_pipeline_stage": largest} if strategy.layout.vpp > 1 else {}
+
+
+def mtp_layers(problem: Problem) -> int:
+    return sum(block.count for block in problem.profile.blocks if block.role == "mtp")
+
+
+def _sharding(layout: Layout) -> Settings:
+    settings: Settings = {"use_distributed_optimizer": None} if layout.zero else {}
+    if layout.zero > 1:
+        settings |= {
+            "use_megatron_fsdp": None,
+            "data_parallel_sharding_strategy": list(SHARDING_STAGES)[layout.zero],
+            "ckpt_format": "fsdp_dtensor",
+        }
+    return settings
+
+
+def _recompute(problem: Problem, strategy: Strategy) -> Settings:
+    if strategy.layout.selective:
+        return {"recompute_granularity": "selective"}
+    count = strategy.shared_recompute_count
+    if not count:
+        return {}
+    # `uniform` would also recompute the MTP layers, which the plan does not pay for.
+    is_uniform = strategy.recompute == "full" and not mtp_layers(problem)
+    return {
+        "recompute_granularity": "full",
+        "recompute_method": "uniform" if is_uniform else "block",
+        "recompute_num_layers": "1" if is_uniform else str(count),
+    }

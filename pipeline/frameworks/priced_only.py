@@ -1,0 +1,42 @@
+"""The frameworks whose measured runs are priced, but which no plan is exported for."""
+
+from types import MappingProxyType
+
+from pipeline.frameworks.base import Framework
+from pipeline.spec.kernels import Kernels
+
+
+class MegatronLegacy(Framework):
+    """Megatron-LM's own model code, from before core and Transformer Engine."""
+
+    name = "megatron-lm"
+    names = r"megatron[-_ ]?(?:lm|legacy)"
+    kernels = Kernels("unfused", dispatch_by_node=False)
+    older_attention = True
+    dropout = True
+    runtime = MappingProxyType({"splits_sends": True})
+
+
+class MegatronDeepSpeed(MegatronLegacy):
+    name = names = "megatron-deepspeed"
+    relatives = r"deepspeed"
+    replicas_wait = True
+
+
+class Composer(Framework):
+    name = names = "composer"
+    relatives = r"composer|foundry|mosaic"
+    # FSDP reduces 16-bit gradients, and the model code pads no vocabulary.
+    kernels = Kernels(fused_cross_entropy=True, vocab_multiple=1)
+    older_attention = True
+    runtime = MappingProxyType({"gradient_bytes": 2, "optimizer_bytes": 12})
+
+
+class Nanotron(Framework):
+    name = names = relatives = "nanotron"
+    kernels = Kernels(vocab_multiple=1)
+    older_attention = True
+    balances = "flops"
+    reported_stage = 0
+    # Gradients are accumulated in fp32, and copied to 16-bit buckets for the all-reduce.
+    runtime = MappingProxyType({"replica_buffer_bytes": 2, "shard_buffer_bytes": 4})

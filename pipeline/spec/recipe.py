@@ -1,0 +1,74 @@
+"""What is trained and how. Options, a job file, a script, a log and a row of a runs file each state one."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Annotated, Any, Self, TypeVar
+
+from pipeline.spec.model import Model
+from pipeline.spec.option import PLANNING, Option
+from pipeline.spec.target import Target
+from pipeline.spec.vision import Images
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """The user's choices, which no search changes. None means not stated.
+
+    A field with an Option is also an option of `search` and `simulate`, and a key of the job file. A field of
+    the same name in `RunSetup` is read from measured runs.
+    """
+
+    dtype: Annotated[str | None, Option("The weights' type.", "bf16|fp16|fp32", commands=PLANNING)] = None
+    attention: Annotated[str | None, Option("The attention kernel.", "flash|unfused", commands=PLANNING)] = (
+        None
+    )
+    fused_cross_entropy: Annotated[
+        bool | None, Option("Estimate the loss as fused. Default: not.", commands=PLANNING)
+    ] = None
+    cross_entropy_fusion_impl: str | None = None
+    """As Megatron names it: te, or native."""
+    cp_type: str | None = None
+    """ring or all_to_all."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(Training):
+    """It is partial until `planning.defaults` has filled it."""
+
+    model: Model | None = None
+    seq_len: int | None = None
+    global_batch: int | None = None
+    images: Images | None = None
+    imbalance: float | None = None
+    """The busiest expert rank's tokens over the mean."""
+    target: Target | None = None
+    """What the plan must launch on."""
+    framework: str | None = None
+    """What a measured run ran on, which need not be a target. It outranks the target for the constants."""
+    framework_version: str | None = None
+
+    def over(self, base: "Recipe") -> Self:
+        """With `base` wherever this one is silent."""
+        silent = [field.name for field in fields(self) if getattr(self, field.name) is None]
+        if self.fused_cross_entropy is not None and self.cross_entropy_fusion_impl is None:
+            silent.remove("cross_entropy_fusion_impl")  # The two are one choice.
+        return replace(self, **{name: getattr(base, name) for name in silent})
+
+
+def training_of(source: object) -> dict[str, Any]:
+    """The fields of Training that `source` has, by name."""
+    return {
+        field.name: getattr(source, field.name) for field in fields(Training) if hasattr(source, field.name)
+    }
+
+
+class Assumed(dict[str, str]):
+    """By name, what stood in for a value that was not stated."""
+
+    def fill(self, name: str, stated: Value | None, default: Value, rule: str | None = None) -> Value:
+        """`rule` describes a default that differs from job to job."""
+        if stated is not None:
+            return stated
+        self[name] = rule or str(int(default) if isinstance(default, bool) else default)
+        return default

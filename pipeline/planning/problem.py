@@ -18,7 +18,7 @@ from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_DEVICES, check_limit
 from pipeline.spec.problem import NO_LIMIT_BYTES, Job, Problem
 from pipeline.spec.profile import Profile, ProfileInfo
-from pipeline.spec.recipe import Assumed, Recipe
+from pipeline.spec.recipe import Assumed, Recipe, Training, training_of
 from pipeline.spec.runtime import Runtime
 from pipeline.spec.target import Target
 from pipeline.spec.units import GIB, MIB
@@ -68,6 +68,7 @@ def build_problem(
     if isinstance(basis, Profiled):
         info, curves, assumed, estimate = basis.info, basis.curves, Assumed(), None
         links = with_cluster(curves.links, cluster.links, elsewhere=cluster.name != info.cluster)
+        recipe = Recipe(**training_of(info)).over(recipe)
         efficiency = constants.efficiency(device, framework_of(None)) if device else None
         links = with_spec_sheet(links, device, efficiency, job)
     else:
@@ -89,7 +90,8 @@ def build_problem(
             else None,
         )
     notes: list[str] = []
-    job = replace(job, memory_limit_bytes=_memory_limit(cluster, info, target, runtime, notes))
+    limit_bytes = _memory_limit(cluster, info, target, runtime, notes)
+    job = replace(job, memory_limit_bytes=limit_bytes, training=Training(**training_of(recipe)))
     if info.shape and recipe.images is None and any(block.role == "vision_layer" for block in info.blocks):
         notes.append("MFU counts the text model alone: give --images and --image-size to add the tower.")
     flops = step_flops(info.shape, job.seq_len, job.global_batch, recipe.images) if info.shape else None

@@ -27,7 +27,7 @@ def candidate_json(candidate: Candidate) -> dict[str, Any]:
 
 
 def job_json(job: Job) -> dict[str, Any]:
-    return {**vars(job), "devices": job.devices, "target": str(job.target)}
+    return {**job.as_options(), "devices": job.devices}
 
 
 def rejection_counts(search: Search) -> dict[str, int]:

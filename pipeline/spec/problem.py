@@ -1,10 +1,12 @@
 """The inputs of the cost model and the search, with every name and default resolved."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from pipeline.spec.curves import Curves
+from pipeline.spec.option import options_of
 from pipeline.spec.profile import ProfileInfo
+from pipeline.spec.recipe import Training
 from pipeline.spec.runtime import Runtime
 from pipeline.spec.strategy import Layout
 from pipeline.spec.target import Target
@@ -25,6 +27,17 @@ class Job:
     imbalance: float = 1.0
     """The busiest expert rank's tokens over the mean."""
     extrapolate: bool = False
+    training: Training = field(default_factory=Training)
+    """With its defaults for an estimate; for a profile, only what the profile or a script states."""
+
+    def as_options(self) -> dict[str, Any]:
+        """Flat, and by the names that options have."""
+        own = {name: value for name, value in vars(self).items() if name != "training"}
+        return (
+            own
+            | {"target": str(self.target)}
+            | {name: getattr(self.training, name) for name in options_of(Training)}
+        )
 
     @property
     def devices(self) -> int:

@@ -8,6 +8,7 @@ from pipeline.spec.curves import BlockPoint
 from pipeline.spec.model import model_from_dict, model_to_dict
 from pipeline.spec.problem import Job, Space
 from pipeline.spec.profile import Block, BlockCost, BlockSample, ProfileInfo, Sharding
+from pipeline.spec.recipe import Training
 from pipeline.spec.target import Target
 
 SAMPLE_COLUMNS = ("block", *Sharding._fields, "micro_batch", "seq_len", *BlockCost._fields)
@@ -47,11 +48,13 @@ def info_from_record(record: Mapping[str, Any]) -> ProfileInfo:
 
 
 def job_from_record(record: Mapping[str, Any]) -> Job:
-    return Job(**{**record, "target": Target(**record["target"])})
+    training = Training(**_with_tuples(record.get("training", {})))
+    return Job(**{**record, "target": Target(**record["target"]), "training": training})
 
 
 def space_from_record(record: Mapping[str, Any]) -> Space:
-    values: dict[str, Any] = {
-        name: tuple(value) if isinstance(value, list) else value for name, value in record.items()
-    }
-    return Space(**values)
+    return Space(**_with_tuples(record))
+
+
+def _with_tuples(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in record.items()}

@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
 from datetime import datetime, timedelta
 from functools import partial
 
@@ -46,7 +45,7 @@ def search_record(search: Search, report: Callable[[], str]) -> RunRecord:
         model=search.problem.profile.model,
         name=f"{title} on {job.nodes}x{job.devices_per_node}, batch {job.global_batch}",
         started_at=datetime.fromisoformat(search.created_at),
-        params=asdict(job) | {"target": job.target, "cost_model_version": search.cost_model_version},
+        params=job.as_options() | {"cost_model_version": search.cost_model_version},
         metrics={f"best_{name}": best.get(name) for name in _BEST_FIGURES}
         | {"candidates": len(candidates), "search_seconds": search.result.search_seconds},
         tags=_search_tags(search)

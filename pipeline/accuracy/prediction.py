@@ -4,13 +4,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pipeline.accuracy.assumptions import assume_model, need, stated_plan
-from pipeline.frameworks.megatron import Megatron
-from pipeline.frameworks.registry import framework_of
 from pipeline.planning.cluster import Cluster, StatedNetwork
 from pipeline.planning.constants import Constants
 from pipeline.planning.estimate import Points
 from pipeline.planning.links import NO_LINKS, Links
-from pipeline.planning.problem import Profiled, build_problem
+from pipeline.planning.problem import Profiled, build_problem, framework_for
 from pipeline.planning.strategy import build_strategy
 from pipeline.search.cost import price
 from pipeline.search.cost_model import CostModel
@@ -90,8 +88,11 @@ def build_case(
 ) -> Case:
     """Raises InputError, with the reason, for a run that cannot be priced."""
     assumed, profile = Assumed(), basis.profile and _with_shape(basis.profile, setup, basis.preset)
-    name = setup.framework or (profile.info.framework if profile else None)
-    framework = framework_of(assumed.fill("framework", name, Megatron.name))
+    ran_on = Recipe(framework=setup.framework, framework_version=setup.framework_version)
+    framework = framework_for(ran_on, profile.info if profile else None)
+    assumed.fill(
+        "framework", setup.framework or (profile.info.framework if profile else None), framework.name
+    )
     stated = stated_plan(setup, framework, assumed)
     layout = Layout(**stated.axes)
     cluster = _cluster(setup, basis, layout.devices, limit_bytes, assumed)
@@ -101,9 +102,7 @@ def build_case(
         attention={None: None, True: "flash", False: "unfused"}[setup.flash_attention],
         seq_len=need("seq_len", setup.seq_len or (lengths.pop() if len(lengths) == 1 else None)),
         global_batch=need("global_batch", setup.global_batch),
-        framework=setup.framework,
-        framework_version=setup.framework_version,
-    )
+    ).over(ran_on)
     if profile is None and basis.device:
         named = None if any(setup.widths) else basis.preset
         recipe = replace(recipe, model=setup.shape or named or assume_model(setup.widths, framework, assumed))

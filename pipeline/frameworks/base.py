@@ -36,6 +36,8 @@ class Framework:
     """A pattern for the whole of each name that means this very framework."""
     relatives: ClassVar[str | None] = None
     """A pattern for part of the name of a fork or a wrapper, which is priced alike but launched otherwise."""
+    versions: ClassVar[str | None] = None
+    """A pattern for 'NAME VERSION', where an old version of another name means this framework."""
     kernels: ClassVar[Kernels] = Kernels()
     older_attention: ClassVar[bool] = False
     """Its flash attention predates Hopper, and leaves that generation's new instructions unused."""

@@ -1,6 +1,7 @@
 """The frameworks whose measured runs are priced, but which no plan is exported for."""
 
 from types import MappingProxyType
+from typing import ClassVar
 
 from pipeline.frameworks.base import Framework
 from pipeline.spec.kernels import Kernels
@@ -9,8 +10,10 @@ from pipeline.spec.kernels import Kernels
 class MegatronLegacy(Framework):
     """Megatron-LM's own model code, from before core and Transformer Engine."""
 
-    name = "megatron-lm"
-    names = r"megatron[-_ ]?(?:lm|legacy)"
+    name = "megatron-legacy"
+    names = r"megatron[-_ ]?(?:lm[-_ ])?legacy"
+    # Megatron-LM's tags up to v3.0.2 and 23.08. Its later releases are those of core, as 0.4.
+    versions: ClassVar[str | None] = r"megatron(?:[-_ ]?lm)?[-_ @]+v?(?:[1-3]\.\d(?:\.\d)?|2[0-3]\.\d\d)"
     kernels = Kernels("unfused", dispatch_by_node=False)
     older_attention = True
     dropout = True
@@ -20,6 +23,7 @@ class MegatronLegacy(Framework):
 class MegatronDeepSpeed(MegatronLegacy):
     name = names = "megatron-deepspeed"
     relatives = r"deepspeed"
+    versions = None
     replicas_wait = True
 
 

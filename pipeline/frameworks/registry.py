@@ -22,14 +22,16 @@ FRAMEWORKS: tuple[type[Framework], ...] = (
 TARGETS = {known.target_name: known for known in FRAMEWORKS if issubclass(known, Launchable)}
 
 
-def framework_of(name: str | None) -> type[Framework]:
+def framework_of(name: str | None, version: str | None = None) -> type[Framework]:
     """What prices a run of that name. No name means Megatron, and an unknown one the base class."""
     if not name:
         return Megatron
     plain = name.strip().lower()
+    dated = f"{plain} {(version or '').lower()}".strip()
+    old = (known for known in FRAMEWORKS if known.versions and re.fullmatch(known.versions, dated))
     named = (known for known in FRAMEWORKS if re.fullmatch(known.names, plain))
     related = (known for known in FRAMEWORKS if known.relatives and re.search(known.relatives, plain))
-    return next(named, None) or next(related, Framework)
+    return next(old, None) or next(named, None) or next(related, Framework)
 
 
 def target_named(name: str) -> type[Launchable] | None:

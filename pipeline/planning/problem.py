@@ -62,8 +62,7 @@ def build_problem(
     job = Job(cluster.nodes, per_node, recipe.global_batch, recipe.seq_len, NO_LIMIT_BYTES, target)
     job = replace(job, imbalance=recipe.imbalance or 1.0, extrapolate=extrapolate)
     check_limit("The cluster", job.devices, MAX_DEVICES, "devices")
-    profiled_under = basis.info.framework if isinstance(basis, Profiled) else None
-    framework = framework_of(recipe.framework or profiled_under or target.framework)
+    framework = framework_for(recipe, basis.info if isinstance(basis, Profiled) else None)
 
     if isinstance(basis, Profiled):
         info, curves, assumed, estimate = basis.info, basis.curves, Assumed(), None
@@ -98,6 +97,15 @@ def build_problem(
     peak = dict(device.peaks).get(info.dtype) if device else None
     problem = Problem(info, replace(curves, links=links.points), job, runtime, flops and float(flops), peak)
     return Built(problem, framework, assumed, tuple(warnings), tuple(notes), estimate)
+
+
+def framework_for(recipe: Recipe, profile: ProfileInfo | None) -> type[Framework]:
+    """What a run ran on, else what the profile was measured under, else the target."""
+    if recipe.framework:
+        return framework_of(recipe.framework, recipe.framework_version)
+    if profile and profile.framework:
+        return framework_of(profile.framework, profile.framework_version)
+    return framework_of(recipe.target.framework if recipe.target else None)
 
 
 def _estimate(

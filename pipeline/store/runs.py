@@ -38,7 +38,10 @@ def run_ids(runs: Iterable[MeasuredRun]) -> list[str]:
     for run in runs:
         stated = {name: value for name, value in run.measured._asdict().items() if value is not None}
         said = [run.model, run.source, run.sweep, run.cluster, run.arguments]
-        content = content_id([_setup_record(run.setup), stated, said])
+        setup = _setup_record(run.setup)
+        if run.arguments and setup.get("framework") == "megatron-legacy":
+            setup["framework"] = "megatron-lm"  # As in format 1, so that the same log is not stored twice.
+        content = content_id([setup, stated, said])
         ids.append(content_id([content, seen[content]]))
         seen[content] += 1
     return ids

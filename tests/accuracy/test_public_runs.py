@@ -15,10 +15,11 @@ from pipeline.accuracy.calibration import Observation, fit_corrections
 from pipeline.accuracy.prediction import predict
 from pipeline.accuracy.scoring import Scored, mean_regret, score_sources, summarise
 from pipeline.analytic.estimate import estimate_profile
+from pipeline.frameworks.priced_only import MegatronLegacy
 from pipeline.ingest.aceso import read_aceso
 from pipeline.ingest.reader import Hints
 from pipeline.planning.calibrated import corrected
-from pipeline.planning.constants import default_efficiency
+from pipeline.planning.constants import shipped_constants
 from pipeline.store.store import Store
 from pipeline.workflows.accuracy import RunsRequest, validate_runs
 from pipeline.workflows.catalog import find_device, find_model
@@ -114,7 +115,7 @@ def test_a_generation_that_the_fit_never_saw(data):
     device, errors = find_device("v100-sxm-32gb"), []
     for block, setting, batch, seq_len, cost in profile.samples:
         if block == "layer" and cost:
-            efficiency = default_efficiency(device, "megatron-lm")
+            efficiency = shipped_constants().efficiency(device, MegatronLegacy)
             estimate = estimate_profile(
                 model,
                 device,

@@ -125,7 +125,7 @@ def test_a_stated_network_is_used(validate):
 
 
 def test_unknown_frameworks_and_generations_get_the_middle_of_the_known_ones(validate):
-    names = ("megatron-core", "nanotron", "composer", "megatron-lm", "torchtitan")
+    names = ("megatron-core", "nanotron", "composer", "megatron-legacy", "torchtitan")
     *known, unknown = (
         run["predicted_step_time_s"]
         for run in validate([{"framework": name, "flash_attention": 1} for name in names])["runs"]

@@ -12,7 +12,7 @@ from pipeline.spec.units import MIB
 from tests.accuracy.logs import dump, memory, steps
 
 SAMPLES = {
-    "2021_megatron_gpt18b_tp4_pp4": ((1, 4, 4, 1), (1, 4), 1380.6, 26204.56, "megatron-lm"),
+    "2021_megatron_gpt18b_tp4_pp4": ((1, 4, 4, 1), (1, 4), 1380.6, 26204.56, "megatron-legacy"),
     "2023_megds_gpt6.7b_dp16": ((16, 1, 1, 1), (2, 2048), 75182.4, 68581.81, "megatron-deepspeed"),
     "2026_mcore_llama1b_tp2_dp28": ((28, 2, 1, 1), (4, 336), 1340.45, 43480.89, "megatron-core"),
     "2026_megds_qwen7b_pp4_dp4": ((4, 1, 4, 1), (1, 16), 25806.15, 16504.18, "megatron-deepspeed"),

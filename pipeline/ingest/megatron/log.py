@@ -87,7 +87,7 @@ def _framework(args: Arguments) -> str:
     if any(name in args.values for name in ("use_mc2", "use_ascend_mc2", "use_fused_rotary_pos_emb")):
         return "mindspeed"
     core = not args.is_on("use_legacy_models", default=not args.is_on("use_mcore_models"))
-    return "megatron-core" if core else "megatron-lm"
+    return "megatron-core" if core else "megatron-legacy"
 
 
 def _measure(setup: RunSetup, launch: Launch, remarks: list[str]) -> tuple[RunSetup, Measurement]:

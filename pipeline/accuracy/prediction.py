@@ -4,6 +4,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pipeline.accuracy.assumptions import assume_model, need, stated_plan
+from pipeline.frameworks.base import Framework
+from pipeline.planning.calibrated import Calibrator
 from pipeline.planning.cluster import Cluster, StatedNetwork
 from pipeline.planning.constants import Constants
 from pipeline.planning.estimate import Points
@@ -12,7 +14,6 @@ from pipeline.planning.problem import Profiled, build_problem, framework_for
 from pipeline.planning.strategy import build_strategy
 from pipeline.search.cost import price
 from pipeline.search.cost_model import CostModel
-from pipeline.spec.calibration import Calibration
 from pipeline.spec.device import Device
 from pipeline.spec.errors import InputError
 from pipeline.spec.model import Model
@@ -42,7 +43,7 @@ class Case(NamedTuple):
     problem: Problem
     strategy: Strategy
     assumed: dict[str, str]
-    reported_stage: int | None = None
+    framework: type[Framework]
     warnings: tuple[str, ...] = ()
 
 
@@ -62,7 +63,7 @@ class Prediction(NamedTuple):
 
     def counter_bytes(self, kind: MemoryKind) -> float:
         """What that memory counter would show."""
-        stage, runtime = self.case.reported_stage, self.case.problem.runtime
+        stage, runtime = self.case.framework.reported_stage, self.case.problem.runtime
         used = (
             self.candidate.peak_memory_bytes if stage is None else self.candidate.stages[stage].memory_bytes
         )
@@ -83,7 +84,7 @@ def build_case(
     basis: Basis,
     constants: Constants | None = None,
     *,
-    calibration: Calibration | None = None,
+    calibrator: Calibrator | None = None,
     limit_bytes: int | None = None,
 ) -> Case:
     """Raises InputError, with the reason, for a run that cannot be priced."""
@@ -108,11 +109,11 @@ def build_case(
         recipe = replace(recipe, model=setup.shape or named or assume_model(setup.widths, framework, assumed))
     priced_from = profile or Points.at(layout.sharding, layout.micro_batch)
     built = build_problem(
-        recipe, cluster, priced_from, calibration=calibration, extrapolate=True, constants=constants
+        recipe, cluster, priced_from, calibrator=calibrator, extrapolate=True, constants=constants
     )
     assumed |= _by_column(built.assumed, layout)
     strategy = build_strategy(CostModel(built.problem), stated, framework, assumed=assumed)
-    return Case(built.problem, strategy, assumed, framework.reported_stage, built.warnings)
+    return Case(built.problem, strategy, assumed, framework, built.warnings)
 
 
 def _by_column(assumed: Assumed, layout: Layout) -> dict[str, str]:

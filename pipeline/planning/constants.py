@@ -1,14 +1,17 @@
 """The constants that ship with Stagewise, by device generation and framework."""
 
+import json
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
-from functools import cache
+from functools import cache, cached_property
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 from pipeline.frameworks.base import Framework
 from pipeline.frameworks.registry import framework_of
+from pipeline.search.cost_model import VERSION
 from pipeline.spec.device import Device
 from pipeline.spec.efficiency import Efficiency
 from pipeline.spec.profile import Source
@@ -78,6 +81,14 @@ class Constants:
             if by_kind := self.tables.get(error):
                 chosen[error] = by_kind.get(kind, by_kind[Framework.name])
         return Runtime(**{**framework.runtime, **chosen})
+
+    def fingerprint(self, framework: type[Framework]) -> str:
+        """It changes whenever the price of that framework's runs may have."""
+        return f"{framework.name}:{self._digest}"
+
+    @cached_property
+    def _digest(self) -> str:
+        return sha256(json.dumps([VERSION, self.tables], sort_keys=True).encode()).hexdigest()[:8]
 
     def unstated_network(self, framework: type[Framework]) -> float:
         """The share of a device's typical network that a run is taken to have had, if it does not say."""

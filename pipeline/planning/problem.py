@@ -6,13 +6,12 @@ from typing import NamedTuple
 from pipeline.analytic.flops import step_flops
 from pipeline.frameworks.base import Framework
 from pipeline.frameworks.registry import framework_of, launchable
-from pipeline.planning.calibrated import calibrated, calibration_warnings
+from pipeline.planning.calibrated import Calibrator, calibrated, calibration_warnings
 from pipeline.planning.cluster import Cluster
 from pipeline.planning.constants import Constants, shipped_constants
 from pipeline.planning.defaults import with_defaults
 from pipeline.planning.estimate import Points, curves_of, estimate_recipe
 from pipeline.planning.links import as_measured, with_cluster, with_spec_sheet
-from pipeline.spec.calibration import Calibration
 from pipeline.spec.curves import Curves
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_DEVICES, check_limit
@@ -51,7 +50,7 @@ def build_problem(
     cluster: Cluster,
     basis: Profiled | Points,
     *,
-    calibration: Calibration | None = None,
+    calibrator: Calibrator | None = None,
     extrapolate: bool = False,
     constants: Constants | None = None,
 ) -> Built:
@@ -76,10 +75,12 @@ def build_problem(
         links, estimate = with_cluster(curves.links, cluster.links, elsewhere=True), (profile, curves)
 
     runtime, warnings = constants.runtime(device, framework, info.source), list(links.notes)
-    if calibration:
+    if calibrator:
+        calibration = calibrator(framework)
         runtime = calibrated(runtime, calibration)
         warnings += calibration_warnings(
             calibration,
+            constants.fingerprint(framework),
             device=info.device,
             cluster=cluster.name,
             framework=recipe.framework or info.framework,

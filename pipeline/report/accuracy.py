@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
@@ -219,7 +218,11 @@ def _calibration_notes(result: CalibrationResult) -> list[str]:
 def calibration_json(result: CalibrationResult) -> dict[str, Any]:
     return {
         "kind": "training",
-        **asdict(result.calibration),
+        **{
+            name: value
+            for name, value in vars(result.calibration).items()
+            if name not in ("fitted_runs", "refitted")
+        },
         "corrections": result.calibration.corrections._asdict(),
         "outliers": [run.origin for run in result.outliers],
         "assumed": assumptions(result.before.scored),

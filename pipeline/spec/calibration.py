@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pipeline.spec.run import StoredRun
+
 
 class Corrections(NamedTuple):
     """The defaults change nothing."""
@@ -41,3 +43,9 @@ class Calibration:
     clusters: tuple[str, ...] = ()
     frameworks: tuple[str, ...] = ()
     framework_versions: tuple[str, ...] = ()
+    constants: tuple[str, ...] = ()
+    """What it corrects: for each framework of its runs, `Constants.fingerprint`. Empty in format 1."""
+    fitted_runs: tuple[StoredRun, ...] = ()
+    """Kept so that it can be fitted again over other constants. Empty in format 1."""
+    refitted: bool = False
+    """These corrections were fitted just now, for a job whose constants are not the stored ones."""

@@ -7,15 +7,17 @@ from pipeline.spec.calibration import Calibration, Corrections
 from pipeline.spec.errors import did_you_mean
 from pipeline.store.names import UnknownName
 from pipeline.store.rows import content_id, has_row, insert_records, select_records, utc_now
+from pipeline.store.runs import run_as_json, run_from_json
 from pipeline.store.store import Store
 
-_FIELDS = tuple(field.name for field in fields(Calibration))
+_FIELDS = tuple(field.name for field in fields(Calibration) if field.name != "refitted")
 
 
 def save_calibration(store: Store, calibration: Calibration) -> bool:
     """Returns whether it takes the name over from an earlier one."""
     record = {name: getattr(calibration, name) for name in _FIELDS}
     record["corrections"] = calibration.corrections._asdict()
+    record["fitted_runs"] = [run_as_json(run) for run in calibration.fitted_runs]
     calibration_id = content_id(record)
     with store.write() as connection:
         replaces = has_row(connection, "raw.calibrations", "name", calibration.name)
@@ -34,6 +36,7 @@ def load_calibration(store: Store, name: str) -> Calibration:
         if record["name"] == name:
             record |= {key: tuple(value) for key, value in record.items() if isinstance(value, list)}
             record["corrections"] = Corrections(**json.loads(record["corrections"]))
+            record["fitted_runs"] = tuple(map(run_from_json, json.loads(record["fitted_runs"])))
             return Calibration(**record)
     near = did_you_mean(name, (record["name"] for record in records))
     raise UnknownName(

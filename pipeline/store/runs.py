@@ -135,3 +135,15 @@ def _stored_run(record: dict[str, Any]) -> StoredRun:
     run = MeasuredRun(RunSetup(**values), Measurement(*(record[name] for name in Measurement._fields)))
     run = replace(run, **{name: record[name] for name in (*_RUN_LABELS, *_AS_READ, "arguments", "tags")})
     return StoredRun(record["run_id"], run, record["search_id"], record["rank"], record["profile_id"])
+
+
+def run_as_json(stored: StoredRun) -> dict[str, Any]:
+    """What prices and scores a run, for a calibration to keep. A log's dump and the notes are left out."""
+    record = _record(replace(stored.run, arguments={}, note=None))
+    return record | {"run_id": stored.run_id, "profile_id": stored.profile_id, "tags": {}}
+
+
+def run_from_json(document: dict[str, Any]) -> StoredRun:
+    shape = document["shape"] and json.dumps(document["shape"])
+    later = Measurement()._asdict()
+    return _stored_run(later | document | {"setup": json.dumps(document["setup"]), "shape": shape})

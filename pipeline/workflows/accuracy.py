@@ -13,6 +13,7 @@ from pipeline.ingest.megatron.log import read_log
 from pipeline.ingest.megatron.log_scan import has_log_marks
 from pipeline.ingest.runs_csv import read_runs
 from pipeline.ingest.text import read_head
+from pipeline.planning.constants import shipped_constants
 from pipeline.spec.calibration import Calibration
 from pipeline.spec.errors import InputError, did_you_mean
 from pipeline.spec.problem import Problem
@@ -24,6 +25,7 @@ from pipeline.store.labels import Labels
 from pipeline.store.profiles import find_profile
 from pipeline.store.runs import list_runs
 from pipeline.store.store import Store
+from pipeline.workflows.calibrator import calibrator_for
 from pipeline.workflows.catalog import find_device, find_model
 from pipeline.workflows.run_pricing import RunPricer
 from pipeline.workflows.runs import with_labels
@@ -67,7 +69,7 @@ def price_run(
     store: Store, run: StoredRun, calibration: str | None = None, notices: list[str] | None = None
 ) -> tuple[Problem, Strategy]:
     """A stored run as the cost model takes it; `notices` gains any warnings. InputError if it cannot be."""
-    pricer = RunPricer(store, calibration)
+    pricer = RunPricer(store, calibrator_for(store, calibration))
     case = pricer.case(run)
     if notices is not None:
         notices += pricer.notices
@@ -75,7 +77,7 @@ def price_run(
 
 
 def validate_runs(store: Store, request: RunsRequest, calibration: str | None = None) -> Validation:
-    pricer = RunPricer(store, calibration, request.memory_limit)
+    pricer = RunPricer(store, calibrator_for(store, calibration), request.memory_limit)
     runs, notices = _select(store, request)
     scored = [pricer.score(run) for run in runs]
     return Validation(scored, list(dict.fromkeys(notices + pricer.notices)), calibration)
@@ -107,6 +109,8 @@ def calibrate_runs(store: Store, request: RunsRequest, name: str) -> Calibration
         framework_versions=_distinct(
             setup.framework_version or info.framework_version for _, setup, info in pairs
         ),
+        constants=_distinct(shipped_constants().fingerprint(one.case.framework) for _, one in timed),
+        fitted_runs=tuple(stored for stored, _ in priced),
     )
     if save_calibration(store, calibration):
         notices.append(f"The name {name!r} now means this calibration, and no longer the earlier one.")

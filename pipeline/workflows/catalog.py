@@ -136,6 +136,14 @@ def find_device(text: str, home: Path | None = None) -> Device:
     )
 
 
+def known_device(label: str | None, home: Path) -> Device | None:
+    """A profile's device is a label: it may name nothing that we know, and is never followed as a path."""
+    try:
+        return find_device(label, home) if label and re.fullmatch(r"[\w -]+", label) else None
+    except InputError:
+        return None
+
+
 def list_devices(home: Path | None = None) -> tuple[list[Device], list[str]]:
     """The presets and then the home's own, with a warning for each file that cannot be used by its name."""
     devices = [build_device(name, values) for name, values in _presets("devices").items()]

@@ -9,15 +9,19 @@ from pipeline.history.environment import differences, profile_facts, run_differe
 from pipeline.history.profiles import SampleChanges, compare_samples
 from pipeline.history.step import Plan, measured_change, observed_change, priced_change
 from pipeline.planning.calibrated import calibrated, calibration_warnings
+from pipeline.planning.constants import shipped_constants
+from pipeline.planning.problem import framework_for
 from pipeline.report.terminal import short_id
 from pipeline.search.cost import price
 from pipeline.spec.errors import InputError
+from pipeline.spec.recipe import Recipe
 from pipeline.spec.result import Search
 from pipeline.spec.run import StoredRun
 from pipeline.store.calibrations import load_calibration
 from pipeline.store.runs import find_run
 from pipeline.store.searches import load_candidate
 from pipeline.store.store import Store
+from pipeline.workflows.calibrator import calibrator_for
 
 
 class _Chosen(NamedTuple):
@@ -58,9 +62,13 @@ def _chosen(store: Store, reference: str, calibration_name: str | None) -> _Chos
             raise InputError(
                 f"Search {reference} was calibrated with {search.calibration}; two do not add up."
             )
-        calibration, info = load_calibration(store, calibration_name), problem.profile
+        calibrator, info = calibrator_for(store, calibration_name), problem.profile
+        assert calibrator
+        framework = framework_for(Recipe(target=problem.job.target), info)
+        calibration = calibrator(framework)
         notes = calibration_warnings(
             calibration,
+            shipped_constants().fingerprint(framework),
             device=info.device,
             cluster=search.cluster,
             framework=info.framework,

@@ -1,6 +1,5 @@
 """Looks up the names in a request, and has `planning` build its problem."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,11 +22,17 @@ from pipeline.spec.profile import Profile, ProfileInfo
 from pipeline.spec.recipe import Recipe, training_of
 from pipeline.spec.units import parse_size_bytes
 from pipeline.spec.vision import Images
-from pipeline.store.calibrations import load_calibration
 from pipeline.store.profile_id import profile_id_of
 from pipeline.store.profiles import find_profile, load_curves
 from pipeline.store.store import Store
-from pipeline.workflows.catalog import find_device, find_model, images_from_options, preset_model
+from pipeline.workflows.calibrator import calibrator_for
+from pipeline.workflows.catalog import (
+    find_device,
+    find_model,
+    images_from_options,
+    known_device,
+    preset_model,
+)
 from pipeline.workflows.network import cluster_links
 
 if TYPE_CHECKING:
@@ -78,12 +83,11 @@ def resolve(
     cluster = _cluster(store, request, script, found)
     _required("global_batch", found.recipe.global_batch, script, "512")
     _required("seq_len", found.recipe.seq_len, script, "8192")
-    calibration = None if request.calibration is None else load_calibration(store, request.calibration)
     built = build_problem(
         found.recipe,
         cluster,
         found.basis,
-        calibration=calibration,
+        calibrator=calibrator_for(store, request.calibration),
         extrapolate=bool(request.extrapolate),
         constants=replace(shipped_constants(), adjust=efficiency),
     )
@@ -93,7 +97,7 @@ def resolve(
             f"The memory to plan for is unknown in {info.name}. Give --memory-limit, as 57000MiB."
         )
     notes = [*(script.notes if script else ()), *info.notes, *found.notes]
-    notes += [f"Calibrated with {calibration.name}."] if calibration else []
+    notes += [f"Calibrated with {request.calibration}."] if request.calibration else []
     if isinstance(found.basis, Profiled):
         profile_id = found.basis.profile_id
     else:
@@ -182,14 +186,6 @@ def _stored(store: Store, request: PlanRequest, asked: Recipe, script: "ScriptJo
     recipe = replace(recipe, images=_profiled_images(request, info, notes))
     per_node = info.devices_per_node or (device.devices_per_node if device else None)
     return _Found(recipe, device, Profiled(stored.profile_id, info, curves), info.cluster, per_node, notes)
-
-
-def known_device(label: str | None, home: Path) -> Device | None:
-    """A profile's device is a label: it may name nothing that we know, and is never followed as a path."""
-    try:
-        return find_device(label, home) if label and re.fullmatch(r"[\w -]+", label) else None
-    except InputError:
-        return None
 
 
 def _profiled_images(request: PlanRequest, info: ProfileInfo, notes: list[str]) -> Images | None:

@@ -4,24 +4,25 @@ from functools import cache
 
 from pipeline.accuracy.prediction import Basis, Case, build_case, predict
 from pipeline.accuracy.scoring import Scored
+from pipeline.planning.calibrated import Calibrator
 from pipeline.planning.problem import Profiled
 from pipeline.spec.errors import InputError
 from pipeline.spec.run import StoredRun
 from pipeline.spec.units import parse_size_bytes
-from pipeline.store.calibrations import load_calibration
 from pipeline.store.profiles import find_profile, load_curves
 from pipeline.store.store import Store
-from pipeline.workflows.catalog import find_device, preset_model
+from pipeline.workflows.catalog import find_device, known_device, preset_model
 from pipeline.workflows.network import cluster_links
-from pipeline.workflows.resolve import known_device
 
 
 class RunPricer:
     """Looks up each profile, device and cluster once, and collects what the user should be told."""
 
-    def __init__(self, store: Store, calibration: str | None = None, memory_limit: str | None = None) -> None:
+    def __init__(
+        self, store: Store, calibrator: Calibrator | None = None, memory_limit: str | None = None
+    ) -> None:
         self._store = store
-        self._calibration = None if calibration is None else load_calibration(store, calibration)
+        self._calibrator = calibrator
         self._limit_bytes = None if memory_limit is None else parse_size_bytes(memory_limit, "--memory-limit")
         self._basis = cache(self._load_basis)
         self.notices: list[str] = []
@@ -35,7 +36,7 @@ class RunPricer:
     def case(self, stored: StoredRun) -> Case:
         run = stored.run
         basis = self._basis(stored.profile_id, run.setup.device, run.cluster, run.model)
-        case = build_case(run.setup, basis, calibration=self._calibration, limit_bytes=self._limit_bytes)
+        case = build_case(run.setup, basis, calibrator=self._calibrator, limit_bytes=self._limit_bytes)
         self.notices += case.warnings
         return case
 

@@ -11,5 +11,6 @@ SELECT
     devices,  -- The devices of its runs.
     clusters,  -- Their clusters.
     frameworks,  -- Their frameworks.
-    framework_versions  -- Their framework versions.
+    framework_versions,  -- Their framework versions.
+    constants  -- What it corrects: each framework, with a hash of the shipped constants.
 FROM raw.calibrations

@@ -33,8 +33,8 @@ def test_a_row_and_a_target_of_one_name_have_one_price(cli, tmp_path):
         "--model llama3-8b --device h100-sxm-80gb --seq-len 4096 --nodes 2 --global-batch 64 --tp 2 --zero 1"
     )
     simulated = cli("simulate", *job.split(), "--target", "Megatron-LM", "--json").json
-    assert current["predicted_s"] == pytest.approx(simulated["step_time_s"])
-    assert legacy["predicted_s"] != pytest.approx(simulated["step_time_s"], rel=0.02)
+    assert current["predicted_step_time_s"] == pytest.approx(simulated["step_time_s"])
+    assert legacy["predicted_step_time_s"] != pytest.approx(simulated["step_time_s"], rel=0.02)
 
 
 def test_runs_stored_under_the_old_meaning_keep_it():

@@ -3,7 +3,6 @@
 from typing import TypeVar
 
 from pipeline.frameworks.base import Framework
-from pipeline.frameworks.megatron import Megatron
 from pipeline.planning.strategy import StatedPlan
 from pipeline.search.chain import level_split
 from pipeline.spec.errors import InputError
@@ -89,7 +88,7 @@ def _experts(widths: Widths, ffn_hidden: int, assumed: Assumed) -> Experts | Non
     )
 
 
-def stated_plan(setup: RunSetup, framework: type[Framework], assumed: Assumed) -> StatedPlan:
+def stated_plan(setup: RunSetup, assumed: Assumed) -> StatedPlan:
     """A degree of parallelism that is not stated is 1, and a switch is off. Neither is worth a mention."""
     tp, cp, ep, pp, vpp = (size or 1 for size in (setup.tp, setup.cp, setup.ep, setup.pp, setup.vpp))
     devices = setup.devices or tp * cp * pp * need("devices", setup.dp)
@@ -98,13 +97,10 @@ def stated_plan(setup: RunSetup, framework: type[Framework], assumed: Assumed) -
     dp, rest = divmod(devices, tp * cp * pp)
     if rest or setup.dp not in (None, dp):
         raise InputError(f"tp {tp} x cp {cp} x pp {pp} x dp {setup.dp or 'any'} is not {devices} devices.")
-    etp = setup.etp or tp
-    if ep > 1 and tp > 1:
-        # Current recipes leave experts whole, and so must any run whose experts would not fit its stage.
-        whole = framework is Megatron or devices % (tp * ep * pp) > 0
-        etp = assumed.fill("etp", setup.etp, 1 if whole else tp, "1" if whole else "tp")
-    if devices % (etp * ep * pp):
-        raise InputError(f"etp {etp} x ep {ep} x pp {pp} does not divide {devices} devices.")
+    # The experts of a run that took place had room, so where the default etp leaves none, they were whole.
+    etp = assumed.fill("etp", setup.etp, 1) if tp > 1 and devices % (tp * ep * pp) else setup.etp
+    if devices % ((etp or tp) * ep * pp):
+        raise InputError(f"etp {etp or tp} x ep {ep} x pp {pp} does not divide {devices} devices.")
     micro_batch = assumed.fill("micro_batch", setup.micro_batch, 1)
     if need("global_batch", setup.global_batch) % (dp * micro_batch):
         raise InputError(
@@ -113,10 +109,9 @@ def stated_plan(setup: RunSetup, framework: type[Framework], assumed: Assumed) -
     axes = {axis: value for axis in Layout._fields if (value := getattr(setup, axis, None)) is not None}
     axes |= {
         "tp": tp,
-        "sp": tp > 1 and assumed.fill("sp", setup.sp, ep > 1),
         "cp": cp,
         "ep": ep,
-        "etp": etp,
+        **({"etp": etp} if etp else {}),
         "pp": pp,
         "vpp": vpp if pp > 1 else 1,
         "dp": dp,

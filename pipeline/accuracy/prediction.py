@@ -11,7 +11,7 @@ from pipeline.planning.constants import Constants
 from pipeline.planning.estimate import Points
 from pipeline.planning.links import NO_LINKS, Links
 from pipeline.planning.problem import Profiled, build_problem, framework_for
-from pipeline.planning.strategy import build_strategy
+from pipeline.planning.strategy import build_strategy, shardings_in_order
 from pipeline.search.cost import price
 from pipeline.search.cost_model import CostModel
 from pipeline.spec.device import Device
@@ -94,7 +94,7 @@ def build_case(
     assumed.fill(
         "framework", setup.framework or (profile.info.framework if profile else None), framework.name
     )
-    stated = stated_plan(setup, framework, assumed)
+    stated = stated_plan(setup, assumed)
     layout = Layout(**stated.axes)
     cluster = _cluster(setup, basis, layout.devices, limit_bytes, assumed)
     lengths = {point.seq_len for point in profile.curves.blocks} if profile else set()
@@ -107,12 +107,21 @@ def build_case(
     if profile is None and basis.device:
         named = None if any(setup.widths) else basis.preset
         recipe = replace(recipe, model=setup.shape or named or assume_model(setup.widths, framework, assumed))
-    priced_from = profile or Points.at(layout.sharding, layout.micro_batch)
+    has_experts = bool(recipe.model and recipe.model.experts)
+    choices = shardings_in_order(
+        layout.tp, setup.sp, layout.cp, layout.ep, stated.axes.get("etp"), has_experts
+    )
+    priced_from = profile or Points.at(next(choices), layout.micro_batch)
     built = build_problem(
         recipe, cluster, priced_from, calibrator=calibrator, extrapolate=True, constants=constants
     )
     assumed |= _by_column(built.assumed, layout)
     strategy = build_strategy(CostModel(built.problem), stated, framework, assumed=assumed)
+    chosen = strategy.layout
+    if chosen.tp > 1:
+        assumed.fill("sp", setup.sp, chosen.sp)
+    if chosen.tp > 1 and chosen.ep > 1:
+        assumed.fill("etp", setup.etp, chosen.etp, "tp" if chosen.etp == chosen.tp else None)
     return Case(built.problem, strategy, assumed, framework, built.warnings)
 
 

@@ -11,6 +11,7 @@ from pipeline.planning.constants import Constants
 from pipeline.planning.estimate import Points
 from pipeline.planning.links import NO_LINKS, Links
 from pipeline.planning.problem import Profiled, build_problem, framework_for
+from pipeline.planning.profiled import check_shape
 from pipeline.planning.strategy import build_strategy, shardings_in_order
 from pipeline.search.cost import price
 from pipeline.search.cost_model import CostModel
@@ -158,11 +159,8 @@ def _cluster(
 
 def _with_shape(profile: Profiled, setup: RunSetup, preset: Model | None) -> Profiled:
     """The shape says whether the embedding is tied, which changes memory and traffic."""
-    info, stated = profile.info, setup.shape or setup.widths
+    info = profile.info
     if info.shape is None and (shape := setup.shape or preset) and shape.layers == info.layers:
         info = replace(info, shape=shape)
-    hidden = info.shape.hidden if info.shape else None
-    for name, ran, profiled in (("layers", stated.layers, info.layers), ("hidden", stated.hidden, hidden)):
-        if ran and profiled and ran != profiled:
-            raise InputError(f"The run has {name} {ran}, but the profile {info.name} has {profiled}.")
+    check_shape("The run", setup.shape or setup.widths, info)
     return profile._replace(info=info)

@@ -2,15 +2,25 @@
 
 from dataclasses import replace
 
+from pipeline.analytic.operations import block_table
+from pipeline.analytic.shardings import sharding_fault
+from pipeline.analytic.table import Work
 from pipeline.curves.blocks import text_lengths
 from pipeline.frameworks.registry import target_named
 from pipeline.spec.curves import Curves
 from pipeline.spec.errors import InputError
 from pipeline.spec.model import Model
 from pipeline.spec.option import option_name, options_of
-from pipeline.spec.profile import ProfileInfo
+from pipeline.spec.profile import LAYER_ROLES, ProfileInfo
 from pipeline.spec.recipe import Recipe, Training
+from pipeline.spec.run import Widths, widths_of
 from pipeline.spec.target import Target
+from pipeline.spec.units import DTYPE_BYTES
+
+_OTHER_MODEL = "Profile that model, or leave out --profile to estimate it."
+_MOST_VOCAB_PADDING = 8192
+_MOST_WEIGHT_RATIO = 1.25
+_ANY_LENGTH = 2**13
 
 
 def recipe_on_profile(
@@ -46,16 +56,64 @@ def _target(info: ProfileInfo, otherwise: Target, notes: list[str]) -> Target:
     return otherwise
 
 
-def with_shape(info: ProfileInfo, shape: Model | None, preset: Model | None, notes: list[str]) -> ProfileInfo:
+def with_shape(
+    info: ProfileInfo, curves: Curves, stated: Model | None, preset: Model | None, notes: list[str]
+) -> ProfileInfo:
     """`preset` has the name of the profile's model. It serves if nothing else gives a shape."""
-    if shape and shape.layers != info.layers:
-        raise InputError(
-            f"{shape.name} has {shape.layers} layers, but the profile {info.name} has {info.layers}."
-        )
-    if shape is None and preset and preset.layers == info.layers:
+    if stated:
+        check_shape(stated.name, stated, info)
+        if info.shape is None:
+            _check_weights(stated, info, curves)
+    elif info.shape is None and preset and preset.layers == info.layers:
         notes.append(f"MFU and the launch rules take the shape of the preset {preset.name}.")
-        shape = preset
-    return replace(info, shape=shape)
+        return replace(info, shape=preset)
+    return replace(info, shape=info.shape or stated)
+
+
+def check_shape(name: str, stated: Model | Widths, info: ProfileInfo) -> None:
+    """A profile's times and memory are those of its own model, whatever else is named beside it."""
+    own = _all_widths(info.shape) if info.shape else Widths(layers=info.layers)
+    wanted = _all_widths(stated) if isinstance(stated, Model) else stated
+    if wanted.vocab and own.vocab and abs(wanted.vocab - own.vocab) <= _MOST_VOCAB_PADDING:
+        own = own._replace(vocab=None)
+    if (own.experts or 1) > 1 and not own.dense_layers:
+        own = own._replace(ffn_hidden=None)
+    for field, value, had in zip(Widths._fields, wanted, own, strict=True):
+        if None not in (value, had) and value != had:
+            what = f"{value} layers" if field == "layers" else f"{field} {value}"
+            raise InputError(f"{name} has {what}, but the profile {info.name} has {had}. {_OTHER_MODEL}")
+
+
+def _all_widths(model: Model) -> Widths:
+    """What a whole model lacks is known to be absent."""
+    widths = widths_of(model)
+    return widths._replace(experts=widths.experts or 1, kv_lora_rank=widths.kv_lora_rank or 0)
+
+
+def _check_weights(model: Model, info: ProfileInfo, curves: Curves) -> None:
+    """A profile without a shape still tells how much its layers weigh."""
+    counts = {block.name: block.count for block in info.blocks if block.role in LAYER_ROLES}
+    weights = {
+        (p.block, p.sharding): p.cost.weight_bytes for p in curves.blocks if p.cost and p.block in counts
+    }
+    for sharding in sorted({sharding for _, sharding in weights}):
+        sizes = [weights.get((name, sharding)) or weights.get((name, sharding.dense)) for name in counts]
+        if None in sizes or sharding_fault(model, sharding, _ANY_LENGTH):
+            continue
+        profiled = sum(count * (size or 0) for count, size in zip(counts.values(), sizes, strict=True))
+        tables = (
+            (block.count, block_table(model, block, Work(1, _ANY_LENGTH, sharding)))
+            for block in model.blocks()
+            if block.role in LAYER_ROLES
+        )
+        parameters = sum(count * op.parameters for count, table in tables for op in table.operations)
+        ratio = parameters * DTYPE_BYTES[info.dtype] / profiled
+        if not 1 / _MOST_WEIGHT_RATIO <= ratio <= _MOST_WEIGHT_RATIO:
+            raise InputError(
+                f"The layers of {model.name} have {ratio:.2g} times the weights of those in the profile "
+                f"{info.name}. {_OTHER_MODEL}"
+            )
+        return
 
 
 def with_tower(info: ProfileInfo, trained: bool) -> ProfileInfo:

@@ -77,6 +77,15 @@ def assumptions(model: CostModel, layouts: Sequence[Layout]) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
+def impossible_mfu(candidate: Candidate) -> list[str]:
+    if candidate.mfu is None or candidate.mfu <= 1:
+        return []
+    return [
+        f"Warning: an MFU of {candidate.mfu:.0%} is impossible. The profile is of a smaller model or a "
+        "faster device than the one named, or its times are in another unit."
+    ]
+
+
 def _on_placement(problem: Problem, layouts: Sequence[Layout]) -> Iterator[str]:
     job, profiled = problem.job, problem.profile.devices_per_node or _USUAL_DEVICES_PER_NODE
     widths = {width for layout in layouts for width in (layout.tp * layout.cp, layout.etp * layout.ep)}
@@ -122,7 +131,7 @@ def on_the_best(
 ) -> list[str]:
     notes = assumptions(model, [candidate.strategy.layout for candidate in candidates[:_LEADERS]])
     first, problem = candidates[0], model.problem
-    notes += sensitivities(problem, first)
+    notes = [*impossible_mfu(first), *notes, *sensitivities(problem, first)]
     if space.recompute == "auto":
         notes.append(_per_stage_gain(problem, pool, best, first))
     plain = next((c for c in candidates if c.strategy.layout.zero < 2), None)

@@ -11,7 +11,7 @@ from pipeline.planning.constants import shipped_constants
 from pipeline.planning.estimate import Points
 from pipeline.planning.options import PlanRequest
 from pipeline.planning.problem import Profiled, build_problem
-from pipeline.planning.profiled import recipe_on_profile, with_shape, with_tower
+from pipeline.planning.profiled import check_shape, recipe_on_profile, with_shape, with_tower
 from pipeline.spec.curves import Curves
 from pipeline.spec.device import Device
 from pipeline.spec.efficiency import Efficiency
@@ -172,8 +172,10 @@ def _stored(store: Store, request: PlanRequest, asked: Recipe, script: "ScriptJo
         raise InputError(
             f"{script.path} has {script.layers} layers, but the profile {info.name} has {info.layers}."
         )
-    shape = asked.model or info.shape or scripted.model
-    info = with_shape(info, shape, None if shape else preset_model(info.model), notes)
+    if asked.model and info.shape:  # It may add what the profile's own shape lacks.
+        check_shape(asked.model.name, asked.model, info)
+        info = replace(info, shape=asked.model)
+    info = with_shape(info, curves, asked.model or scripted.model, preset_model(info.model), notes)
     recipe = recipe_on_profile(asked, scripted, info, curves, notes)
     own = known_device(info.device, store.home)
     device = find_device(request.device, store.home) if request.device else own

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from pipeline.planning.options import PlanRequest
 from pipeline.planning.strategy import StatedPlan, build_strategy, checked, with_stated_mode
-from pipeline.search.advice import assumptions
+from pipeline.search.advice import assumptions, impossible_mfu
 from pipeline.search.cost import price
 from pipeline.search.cost_model import CostModel
 from pipeline.spec.efficiency import Efficiency
@@ -42,9 +42,10 @@ def run_simulate(
     strategy = stated_strategy(resolved, model, stated, notes)
     refusals = checked(model, strategy, strict=request.target is not None)
     strategy = with_stated_mode(model, strategy, stated.recompute)
-    notes += assumptions(model, [strategy.layout])
+    candidate = price(problem, strategy)
+    notes += [*impossible_mfu(candidate), *assumptions(model, [strategy.layout])]
     notes += [f"Warning: this would not launch as it is: {refusal}." for refusal in refusals]
-    return Simulation(problem, resolved.profile_id, price(problem, strategy), tuple(notes), refusals)
+    return Simulation(problem, resolved.profile_id, candidate, tuple(notes), refusals)
 
 
 def stated_strategy(resolved: Resolved, model: CostModel, stated: StatedPlan, notes: list[str]) -> Strategy:

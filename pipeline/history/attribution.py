@@ -35,7 +35,7 @@ STRUCTURE = "dtype and model structure"
 
 _TERMS_OF_FIELDS: dict[tuple[str, ...], tuple[Term, ...]] = {
     ("forward_us",): ("forward", "recompute"),
-    ("backward_us",): ("backward",),
+    ("backward_us", "weight_gradient_us"): ("backward",),
     ("selective_us",): ("recompute",),
     ("expert_us", "overlap_us"): ("forward", "backward"),
     ("optimizer_us",): ("optimizer",),

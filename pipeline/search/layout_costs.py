@@ -29,6 +29,8 @@ class CostTerm(IntEnum):
     """Rebuilt at once under selective recompute. A stage needs the largest, not the sum."""
     WORKSPACE_BYTES = 11
     """A stage needs the largest, not the sum."""
+    WEIGHT_GRADIENT_S = 12
+    """The part of BACKWARD_S that a zero-bubble schedule can put off."""
 
 
 class Total(IntEnum):

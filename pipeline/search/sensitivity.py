@@ -18,6 +18,7 @@ _PER_IMAGE = (
     "selective_us",
     "selective_bytes",
     "overlap_us",
+    "weight_gradient_us",
 )
 
 

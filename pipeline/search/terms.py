@@ -11,7 +11,7 @@ import numpy as np
 from pipeline.search.chain import Chain, Floats
 from pipeline.search.layout_costs import BYTE_TERMS, CostTerm
 from pipeline.spec.problem import Problem
-from pipeline.spec.profile import LEADING_ROLES
+from pipeline.spec.profile import LEADING_ROLES, WEIGHT_GRADIENT_SHARE
 from pipeline.spec.runtime import Runtime
 from pipeline.spec.units import DTYPE_BYTES
 
@@ -37,6 +37,7 @@ class Blocks(NamedTuple):
     expert_us: Floats
     expert_activation_bytes: Floats
     overlap_us: Floats
+    weight_gradient_us: Floats
 
 
 class Layouts(NamedTuple):
@@ -114,12 +115,18 @@ def block_terms(
     _add_gathered(terms, problem, layouts, parameters, trained)
     if problem.runtime.placeholder_gradients and problem.profile.source == "estimated":
         _add_placeholders(terms, chain, blocks)
+    terms[..., CostTerm.WEIGHT_GRADIENT_S] = terms[..., CostTerm.BACKWARD_S] * _weight_gradient_share(blocks)
     terms[..., BYTE_TERMS] = np.rint(terms[..., BYTE_TERMS])
     return terms
 
 
 def _given(values: Floats) -> Floats:
     return np.where(np.isnan(values), 0.0, values)
+
+
+def _weight_gradient_share(blocks: Blocks) -> Floats:
+    share = np.minimum(blocks.weight_gradient_us / np.maximum(blocks.backward_us, 1e-12), 1)
+    return np.where(np.isnan(share), WEIGHT_GRADIENT_SHARE, share)
 
 
 def _extra_routed(problem: Problem, layouts: Layouts) -> Floats:

@@ -88,6 +88,12 @@ class BlockCost(NamedTuple):
     """The part of `activation_bytes` that grows likewise."""
     overlap_us: float | None = None
     """The part of forward plus backward that overlapping its tp and cp traffic would hide."""
+    weight_gradient_us: float | None = None
+    """The part of `backward_us` that computes the weights' gradients. The rest gives the input's gradient."""
+
+
+WEIGHT_GRADIENT_SHARE = 0.4
+"""Of the backward pass, where a profile does not tell: half of each matrix's time, none of attention's."""
 
 
 class BlockSample(NamedTuple):

@@ -23,5 +23,6 @@ SELECT
     selective_bytes,  -- The part of activation_bytes that selective recompute drops.
     expert_us,  -- The part of both passes that grows with the tokens routed to the device.
     expert_activation_bytes,  -- The part of activation_bytes that grows likewise.
-    overlap_us  -- The part of both passes that overlapping the block's traffic would hide.
+    overlap_us,  -- The part of both passes that overlapping the block's traffic would hide.
+    weight_gradient_us  -- The weight gradients' part of backward_us.
 FROM raw.block_samples JOIN raw.profiles AS p USING (profile_id)

@@ -24,6 +24,7 @@ SELECT
     expert_us,  -- The part of both passes that grows with the tokens routed to the device.
     expert_activation_bytes,  -- The part of activation_bytes that grows likewise.
     overlap_us,  -- The part of both passes that overlapping the block's traffic would hide.
+    weight_gradient_us,  -- The weight gradients' part of backward_us.
     repeats,  -- How many samples the point rests on.
     forward_spread_us,  -- How far the repeats of forward_us lie from their median.
     backward_spread_us,  -- Likewise for backward_us.

@@ -8,7 +8,7 @@ from pipeline.analytic.attention import add_attention
 from pipeline.analytic.mlp import add_experts, add_mlp
 from pipeline.analytic.table import FP32_BYTES, Table, Transfer, Work, share
 from pipeline.analytic.vision import vision_table
-from pipeline.spec.model import LayerKind, Model
+from pipeline.spec.model import Layer, Model
 from pipeline.spec.profile import Block
 
 
@@ -64,7 +64,7 @@ def _add_embedding(table: Table, model: Model) -> None:
         table.norm("embedding_norm", model.norm, model.hidden)
 
 
-def _add_layer(table: Table, model: Model, kind: LayerKind) -> None:
+def _add_layer(table: Table, model: Model, kind: Layer) -> None:
     hidden = model.hidden
     table.norm("attention_norm", model.norm, hidden)
     add_attention(table, model, kind.window)

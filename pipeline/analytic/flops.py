@@ -46,7 +46,7 @@ def count_flops(model: Model, sequences: Mapping[int, int], images: Images | Non
         work = Work(batch, length, kernels=UNPADDED, images=images)
         for block in blocks:
             for op in block_table(model, block, work).operations:
-                if op.flops:
+                if op.flops and op.in_model_flops:
                     part = "mtp" if block.role == "mtp" else op.part
                     forward[part] += block.count * op.flops
                     backward[part] += 0 if block.frozen else block.count * op.backward_flops

@@ -6,6 +6,8 @@ What is kept for the backward pass follows megatron-core with Transformer Engine
 
 from pipeline.analytic.attention import add_attention
 from pipeline.analytic.mlp import add_experts, add_mlp
+from pipeline.analytic.recurrent import add_delta_net, add_mamba
+from pipeline.analytic.streams import add_residual, read_streams
 from pipeline.analytic.table import FP32_BYTES, Table, Transfer, Work, share
 from pipeline.analytic.vision import vision_table
 from pipeline.spec.model import Layer, Model
@@ -19,6 +21,8 @@ def block_table(model: Model, block: Block, work: Work) -> Table:
         return vision_table(model.vision, model.hidden, block, work, work.images)
     table = Table(work, work.batch * share(work.tokens, work.sharding.cp))
     table.output_bytes = table.local_rows * model.hidden * work.element_bytes
+    if block.role != "final_norm":
+        table.output_bytes *= model.residual_streams
     if block.role == "embedding":
         _add_embedding(table, model)
     elif block.role == "mtp":
@@ -29,7 +33,7 @@ def block_table(model: Model, block: Block, work: Work) -> Table:
         _add_head(table, model)
         table.output_bytes = table.rows * FP32_BYTES
     else:
-        _add_layer(table, model, model.layer_kind(block.name))
+        add_layer(table, model, model.layer_kind(block.name))
     return table
 
 
@@ -64,22 +68,46 @@ def _add_embedding(table: Table, model: Model) -> None:
         table.norm("embedding_norm", model.norm, model.hidden)
 
 
-def _add_layer(table: Table, model: Model, kind: Layer) -> None:
-    hidden = model.hidden
+def add_layer(table: Table, model: Model, layer: Layer) -> None:
+    if layer.moe and model.experts and model.experts.shortcut:
+        for _ in range(2):
+            add_layer(table, model, layer._replace(feed_forward="mlp"))
+        add_experts(table, model, model.experts)
+        return
+    if layer.mixer != "none":
+        _add_mixer(table, model, layer)
+    if layer.feed_forward != "none":
+        _add_feed_forward(table, model, layer)
+
+
+def _add_mixer(table: Table, model: Model, layer: Layer) -> None:
+    hidden, streams = model.hidden, model.residual_streams
+    read_streams(table, "attention", hidden, streams)
     table.norm("attention_norm", model.norm, hidden)
-    add_attention(table, model, kind.window)
-    table.residual("attention_residual", hidden, model.hidden_dropout)
+    if layer.mixer == "mamba" and model.mamba:
+        add_mamba(table, hidden, model.mamba)
+    elif layer.mixer == "delta_net" and model.delta_net:
+        add_delta_net(table, hidden, model.delta_net)
+    else:
+        add_attention(table, model, layer)
+    add_residual(table, "attention_residual", hidden, streams, model.hidden_dropout)
+
+
+def _add_feed_forward(table: Table, model: Model, layer: Layer) -> None:
+    hidden, streams = model.hidden, model.residual_streams
+    read_streams(table, "mlp", hidden, streams)
     # A layer with one norm feeds attention and the MLP side by side; one with four norms their outputs too.
     for index in range(1, model.norms_per_layer):
         table.norm("mlp_norm" if index == 1 else "output_norm", model.norm, hidden)
-    if kind.moe and model.experts:
+    if layer.moe and model.experts:
         add_experts(table, model, model.experts)
     else:
         add_mlp(table, "mlp", "mlp", hidden, model.ffn_hidden, model.gated_mlp, model.mlp_bias)
-    table.residual("mlp_residual", hidden, model.hidden_dropout)
+    add_residual(table, "mlp_residual", hidden, streams, model.hidden_dropout)
 
 
 def _add_final_norm(table: Table, model: Model) -> None:
+    read_streams(table, "final", model.hidden, model.residual_streams, writes=False)
     if model.final_norm:
         table.norm("final_norm", model.norm, model.hidden)
     if model.embedding_dim:
@@ -119,6 +147,7 @@ def _add_mtp(table: Table, model: Model) -> None:
     )
     size = table.rows * hidden * table.work.element_bytes
     table.transfer(Transfer("mtp_projection", "tp", "all_gather", table.work.sharding.tp, 1, size, 1, 1))
-    _add_layer(table, model, model.layer_kind("mtp"))
+    add_layer(table, model, model.mtp_layer)
+    read_streams(table, "final", hidden, model.residual_streams, writes=False)
     table.norm("final_norm", model.norm, hidden)
     _add_head(table, model, owns_table=False)

@@ -40,5 +40,5 @@ def count_parameters(model: Model) -> Parameters:
                 parts[op.part] += block.count * count
     active = dict(parts)
     if model.experts and "routed_experts" in active:
-        active["routed_experts"] = active["routed_experts"] // model.experts.count * model.experts.top_k
+        active["routed_experts"] = active["routed_experts"] * model.experts.top_k // model.experts.choices
     return Parameters(parts.total(), sum(active.values()), mtp, dict(parts), active)

@@ -8,9 +8,10 @@ from pipeline.spec.vision import Images
 
 Part = Literal[
     "vision", "projector", "embedding", "attention_projections", "attention_core", "mlp", "router",
-    "routed_experts", "shared_experts", "mtp_projection", "norm", "residual", "head",
+    "routed_experts", "shared_experts", "mtp_projection", "norm", "residual", "head", "recurrent", "indexer",
+    "expert_projections",
 ]  # fmt: skip
-Kind = Literal["matmul", "attention", "elementwise"]
+Kind = Literal["matmul", "attention", "elementwise", "scan"]
 Axis = Literal["tp", "cp", "ep", "etp"]
 Split = Literal["column", "row", "replicated"]
 
@@ -62,7 +63,17 @@ class Op(NamedTuple):
     workspace_bytes: float = 0
     """Needed only while it runs, in the pass that needs more."""
     cache_elements: int = 0
-    """The keys and values that inference keeps, and reads at each step, for the whole batch."""
+    """The keys and values that inference keeps, for the whole batch."""
+    cache_read_elements: int | None = None
+    """Those that a step reads, where that is not all of them."""
+    state_bytes: float = 0
+    """The recurrent state that inference keeps for the whole batch, and reads and writes at each step."""
+    in_model_flops: bool = True
+    """False for arithmetic that a kernel adds to the model's own: it takes time, but is not in MFU."""
+
+    @property
+    def cache_elements_read(self) -> int:
+        return self.cache_elements if self.cache_read_elements is None else self.cache_read_elements
 
 
 class Transfer(NamedTuple):

@@ -2,6 +2,7 @@
 
 from pipeline.analytic.attention import Scores, add_core
 from pipeline.analytic.images import PatchGrid, patch_grid
+from pipeline.analytic.masks import squared_runs
 from pipeline.analytic.mlp import add_activation, add_mlp
 from pipeline.analytic.table import Table, Work, share
 from pipeline.spec.profile import Block
@@ -46,12 +47,6 @@ def _add_embedding(table: Table, vision: Vision) -> None:
         table.norm("vision_final_norm", vision.norm, vision.hidden, part="vision")
 
 
-def _squared_runs(length: int, window: int) -> int:
-    """The sum of the squared lengths of the windows along one side; the last may be shorter."""
-    whole, rest = divmod(length, window)
-    return whole * window**2 + rest**2
-
-
 def _add_layer(table: Table, vision: Vision, images: int, grid: PatchGrid, window_patches: int) -> None:
     hidden, head_dim = vision.hidden, vision.hidden // vision.heads
     heads = share(vision.heads, table.work.sharding.tp)
@@ -59,7 +54,7 @@ def _add_layer(table: Table, vision: Vision, images: int, grid: PatchGrid, windo
     pairs = queries * keys
     if window_patches:
         keys = min(grid.rows, window_patches) * min(grid.columns, window_patches)
-        pairs = _squared_runs(grid.rows, window_patches) * _squared_runs(grid.columns, window_patches)
+        pairs = squared_runs(grid.rows, window_patches) * squared_runs(grid.columns, window_patches)
     table.norm("attention_norm", vision.norm, hidden, part="vision")
     table.enter("qkv", hidden)
     table.linear("qkv", "vision", hidden, 3 * heads * head_dim, "column", True)

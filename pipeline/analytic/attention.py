@@ -48,6 +48,8 @@ def add_attention(table: Table, model: Model, layer: Layer) -> None:
 
 def _add_projections(table: Table, model: Model, layer: Layer, heads: Heads) -> None:
     table.enter("qkv", model.hidden)
+    if layer.mixer == "shared_kv":
+        heads = heads._replace(kv=0)
     own_values = 0 if model.keys_as_values and not layer.window else heads.kv
     gates = heads.query if model.attention_gate else 0
     width = (heads.query + heads.kv) * heads.dim + (own_values + gates) * heads.value_dim
@@ -56,10 +58,10 @@ def _add_projections(table: Table, model: Model, layer: Layer, heads: Heads) -> 
         return  # Llama 4's full layers neither norm nor rotate.
     if model.qk_norm != "none":
         kind = "no_weights" if model.qk_norm == "no_weights" else model.norm
-        for name, count in (("q_norm", heads.query), ("k_norm", heads.kv)):
+        for name, count in (("q_norm", heads.query), ("k_norm", heads.kv))[: 1 + (heads.kv > 0)]:
             together = count if model.qk_norm == "full" else 1
             table.norm(name, kind, together * heads.dim, table.rows * count // together)
-    if model.value_norm:
+    if model.value_norm and heads.kv:
         table.norm("v_norm", "no_weights", heads.value_dim, table.rows * heads.kv)
     if model.position == "rope":
         _add_rotary(table, "rotary", (heads.query + heads.kv) * heads.dim)
@@ -120,6 +122,8 @@ def _add_causal_core(table: Table, model: Model, layer: Layer, heads: Heads) -> 
     length = work.cached_tokens + work.tokens
     half_pairs = sum(mask.half_pairs(length) - mask.half_pairs(work.cached_tokens) for mask in masks)
     kept, read = sum(mask.keys_kept(length) for mask in masks), sum(mask.keys_read(length) for mask in masks)
+    if layer.mixer == "shared_kv":
+        kept = 0
     keys = min(sum(length // mask.ratio for mask in masks), read + work.tokens - 1)
     scores = Scores(work.batch, *heads, work.tokens, keys, half_pairs)
     cache_width = heads.dim if model.compression else heads.kv * (heads.dim + heads.value_dim)
@@ -144,7 +148,8 @@ def _add_absorbed(table: Table, scores: Scores, latent_width: int) -> None:
     if extra > 0:
         flops = count * scores.half_pairs * extra
         table.operations.append(
-            Op("absorbed_attention", "attention_core", "attention", 0, 0, flops=flops, backward_flops=2 * flops,
+            Op("absorbed_attention", "attention_core", "attention", 0, 0, flops=flops,
+               backward_flops=2 * flops,
                shape=Shape(count, scores.queries, scores.head_dim, scores.keys), in_model_flops=False)
         )  # fmt: skip
 

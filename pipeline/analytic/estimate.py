@@ -140,4 +140,4 @@ def _notes(model: Model, device: Device, work: Work, dtype: str) -> tuple[str, .
             f"{model.name} has {model.max_positions:,} learned positions; to train on {work.tokens:,} tokens "
             "its table must grow, which is not counted."
         )
-    return (*notes, *image_notes(model.vision, work.images, work.tokens))
+    return (*model.warnings, *notes, *image_notes(model.vision, work.images, work.tokens))

@@ -27,6 +27,8 @@ def patch_grid(vision: Vision, images: Images) -> PatchGrid:
         rows = columns = vision.image_size // vision.patch
     elif vision.resize == "kimi":
         columns, rows = _kimi_sides(vision, *_kimi_clamp(vision, images, least, most))
+    elif vision.resize == "gemma":
+        columns, rows = _gemma_sides(vision, images, most)
     else:
         columns, rows = _qwen_sides(vision, images, least, most)
     return PatchGrid(rows, columns, (rows // vision.merge) * (columns // vision.merge))
@@ -71,6 +73,14 @@ def _kimi_sides(vision: Vision, width: int, height: int) -> tuple[int, int]:
         for side in _scaled(width, height, scale)
     )
     return columns, rows
+
+
+def _gemma_sides(vision: Vision, images: Images, area: int) -> tuple[int, int]:
+    """Gemma 4 scales every image, up or down, to the same area, and cuts each side to whole tokens."""
+    token = vision.patch * vision.merge
+    scale, most = math.sqrt(area / (images.width * images.height)), max(1, area // token**2)
+    columns, rows = (min(most, max(1, int(side * scale / token))) for side in (images.width, images.height))
+    return vision.merge * columns, vision.merge * rows
 
 
 def _qwen_sides(vision: Vision, images: Images, least: int, most: int) -> tuple[int, int]:

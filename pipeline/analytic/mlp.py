@@ -85,7 +85,7 @@ def _add_router(table: Table, model: Model, experts: Experts) -> None:
 
 def _add_grouped(table: Table, name: str, shape: Shape, rows: int, held: int, model: Model) -> None:
     size, k, n = table.work.element_bytes, shape.k, shape.n
-    width = model.experts and model.experts.latent or model.hidden
+    width = (model.experts and model.experts.latent) or model.hidden
     each, moved, flops = k * n + n * model.mlp_bias, rows * (k + n) * size, 2 * rows * k * n
     table.operations.append(
         Op(name, "routed_experts", "matmul", moved, 2 * moved, rows * k * size, held * each,

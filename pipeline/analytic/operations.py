@@ -5,7 +5,7 @@ What is kept for the backward pass follows megatron-core with Transformer Engine
 """
 
 from pipeline.analytic.attention import add_attention
-from pipeline.analytic.mlp import add_experts, add_mlp
+from pipeline.analytic.mlp import add_activation, add_experts, add_mlp
 from pipeline.analytic.recurrent import add_delta_net, add_mamba
 from pipeline.analytic.streams import add_residual, read_streams
 from pipeline.analytic.table import FP32_BYTES, Table, Transfer, Work, share
@@ -66,6 +66,19 @@ def _add_embedding(table: Table, model: Model) -> None:
         table.amend(parameters=(model.max_positions + model.extra_positions) * model.hidden)
     if model.embedding_norm:
         table.norm("embedding_norm", model.norm, model.hidden)
+    if model.layer_input_dim:
+        _add_layer_inputs(table, model)
+
+
+def _add_layer_inputs(table: Table, model: Model) -> None:
+    """Each layer's own input: a row of a second table, plus a projection of the token's embedding."""
+    width = model.layers * model.layer_input_dim
+    entries, looked_up = share(model.layer_input_vocab, table.work.sharding.tp) * width, table.rows * width
+    table.elementwise("layer_lookup", "embedding", looked_up, looked_up + 2 * entries)
+    table.amend(parameters=entries, parameters_read=min(entries, looked_up))
+    table.leave("layer_lookup", width)
+    table.linear("layer_inputs", "embedding", model.hidden, width, "replicated")
+    table.norm("layer_inputs_norm", model.norm, model.layer_input_dim, table.local_rows * model.layers)
 
 
 def add_layer(table: Table, model: Model, layer: Layer) -> None:
@@ -78,6 +91,12 @@ def add_layer(table: Table, model: Model, layer: Layer) -> None:
         _add_mixer(table, model, layer)
     if layer.feed_forward != "none":
         _add_feed_forward(table, model, layer)
+    if model.layer_input_dim:
+        table.linear("layer_input_gate", "mlp", model.hidden, model.layer_input_dim, "replicated")
+        add_activation(table, "layer_input", "mlp", table.local_rows * model.layer_input_dim, gated=True)
+        table.linear("layer_input", "mlp", model.layer_input_dim, model.hidden, "replicated")
+        table.norm("layer_input_norm", model.norm, model.hidden)
+        table.residual("layer_input_residual", model.hidden, False)
 
 
 def _add_mixer(table: Table, model: Model, layer: Layer) -> None:
@@ -102,7 +121,8 @@ def _add_feed_forward(table: Table, model: Model, layer: Layer) -> None:
     if layer.moe and model.experts:
         add_experts(table, model, model.experts)
     else:
-        add_mlp(table, "mlp", "mlp", hidden, model.ffn_hidden, model.gated_mlp, model.mlp_bias)
+        width = (layer.mixer == "shared_kv" and model.shared_kv_ffn_hidden) or model.ffn_hidden
+        add_mlp(table, "mlp", "mlp", hidden, width, model.gated_mlp, model.mlp_bias)
     add_residual(table, "mlp_residual", hidden, streams, model.hidden_dropout)
 
 

@@ -2,8 +2,8 @@
 
 Training cuts the sequence into chunks. Within a chunk the mixer is a small causal attention, and a state
 passes from chunk to chunk. The `scan` operations are the Triton kernels of mamba-ssm and of
-flash-linear-attention, one for one. They wait for memory, not for arithmetic, so what matters is what each reads
-and writes. What is kept for the backward pass follows megatron-core's MambaMixer and GatedDeltaNet.
+flash-linear-attention, one for one. They wait for memory, not for arithmetic, so what matters is what each
+reads and writes. What is kept for the backward pass follows megatron-core's MambaMixer and GatedDeltaNet.
 """
 
 from pipeline.analytic.masks import squared_runs

@@ -6,6 +6,7 @@ from itertools import product
 from pipeline.spec.checks import check_size, divisors
 from pipeline.spec.errors import InputError
 from pipeline.spec.kernels import Kernels
+from pipeline.spec.mixer_rules import mixer_fault
 from pipeline.spec.model import Model
 from pipeline.spec.profile import Sharding
 
@@ -23,8 +24,12 @@ def _tp_fault(model: Model, tp: int) -> str | None:
         return f"tp {tp} does not divide the {model.heads} attention heads of {model.name}."
     if model.kv_heads % tp and tp % model.kv_heads:
         return f"tp {tp} is no divisor or multiple of the {model.kv_heads} KV heads of {model.name}."
-    dense = not model.experts or model.experts.dense_layers
-    for width in (model.ffn_hidden if dense else 0, model.experts.shared_ffn_hidden if model.experts else 0):
+    if fault := mixer_fault(model, tp):
+        return f"{fault} of {model.name}."
+    for width in (
+        model.ffn_hidden * model.has_plain_mlp,
+        model.experts.shared_ffn_hidden if model.experts else 0,
+    ):
         if width % tp:
             return f"tp {tp} does not divide the MLP width of {model.name}, {width}."
     return None
@@ -57,6 +62,8 @@ def _sequence_fault(model: Model, sharding: Sharding, seq_len: int, kernels: Ker
         return f"cp {cp} needs a sequence length that {2 * cp} divides, and {seq_len} is not one."
     if cp > 1 and kernels.cp_type == "all_to_all" and model.heads % (tp * cp):
         return f"All-to-all cp needs tp x cp ({tp} x {cp}) to divide the {model.heads} attention heads."
+    if fault := mixer_fault(model, tp, cp):
+        return f"{fault} of {model.name}. Use a smaller cp."
     if sp and tp == 1:
         return "Sequence parallelism needs tp above 1. Raise tp, or use --no-sp."
     if sp and seq_len // cp % tp:

@@ -53,7 +53,8 @@ def add_indexer(table: Table, model: Model, indexer: Indexer, ratio: int) -> Non
 
 
 def _add_scores(table: Table, indexer: Indexer, ratio: int) -> None:
-    """Every earlier key is scored. The indexer learns from a loss of its own, over the keys that it picked."""
+    """Every earlier key is scored. The indexer learns from a loss of its own, over the keys that it
+    picked."""
     work, cp = table.work, table.work.sharding.cp
     length, queries = work.cached_tokens + work.tokens, share(work.tokens, cp)
     scored, picked = (

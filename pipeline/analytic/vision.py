@@ -1,5 +1,7 @@
 """The operations of a vision tower and its projector. Their tokens are the images' patches."""
 
+from itertools import pairwise
+
 from pipeline.analytic.attention import Scores, add_core
 from pipeline.analytic.images import PatchGrid, patch_grid
 from pipeline.analytic.masks import squared_runs
@@ -57,24 +59,35 @@ def _add_layer(table: Table, vision: Vision, images: int, grid: PatchGrid, windo
         pairs = squared_runs(grid.rows, window_patches) * squared_runs(grid.columns, window_patches)
     table.norm("attention_norm", vision.norm, hidden, part="vision")
     table.enter("qkv", hidden)
-    table.linear("qkv", "vision", hidden, 3 * heads * head_dim, "column", True)
+    table.linear("qkv", "vision", hidden, 3 * heads * head_dim, "column", vision.bias)
+    if vision.extra_norms:
+        for name, kind in (("q_norm", vision.norm), ("k_norm", vision.norm), ("v_norm", "no_weights")):
+            table.norm(name, kind, head_dim, table.rows * heads, "vision")
+        for _ in range(2):
+            table.norm("output_norm", vision.norm, hidden, part="vision")
     scores = Scores(images, heads, heads, head_dim, head_dim, queries, keys, 2 * pairs)
     add_core(table, "vision", scores)
-    table.linear("attention_output", "vision", heads * head_dim, hidden, "row", True)
+    table.linear("attention_output", "vision", heads * head_dim, hidden, "row", vision.bias)
     table.leave("attention_output", hidden)
     table.residual("attention_residual", hidden, False, "vision")
     table.norm("mlp_norm", vision.norm, hidden, part="vision")
-    add_mlp(table, "mlp", "vision", hidden, vision.ffn_hidden, vision.gated_mlp, True)
+    add_mlp(table, "mlp", "vision", hidden, vision.ffn_hidden, vision.gated_mlp, vision.bias)
     table.residual("mlp_residual", hidden, False, "vision")
 
 
 def _add_projector(table: Table, vision: Vision, text_hidden: int, patches: int, tower_trained: bool) -> None:
-    if vision.projector == "pooled":
+    if vision.projector in ("pooled", "pooled_plain"):
         table.elementwise("pooling", "projector", patches * vision.hidden, patches * vision.hidden)
-        table.norm("projector_norm", "rmsnorm", vision.hidden, part="projector")
+        kind = "rmsnorm" if vision.projector == "pooled" else "no_weights"
+        table.norm("projector_norm", kind, vision.hidden, part="projector")
         table.linear("projector", "projector", vision.hidden, text_hidden, "replicated")
         return
     merged = vision.merge**2 * vision.hidden
+    if vision.projector == "shuffled":
+        widths = (merged, vision.projector_hidden, vision.projector_hidden, text_hidden)
+        for inputs, outputs in pairwise(widths):
+            table.linear("projector", "projector", inputs, outputs, "replicated")
+        return
     if vision.projector == "merger":
         # The first merger norms each patch; DeepStack's further ones norm the merged patches.
         width = merged if table.operations else vision.hidden

@@ -1,6 +1,7 @@
 """The output of `models` and `devices`."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pipeline.analytic.parameters import count_parameters
@@ -23,18 +24,21 @@ def model_json(model: Model) -> dict[str, Any]:
             {"name": block.name, "role": block.role, "count": block.count} for block in model.blocks(Images())
         ],
         "shape": model_to_dict(model),
+        "warnings": list(model.warnings),
     }
 
 
 def _attention_kind(model: Model) -> str:
-    if model.mla:
-        return "MLA"
+    if model.mla or model.compression:
+        return "MLA" if model.mla else "compressed"
     return "MHA" if model.kv_heads == model.heads else "MQA" if model.kv_heads == 1 else "GQA"
 
 
 def _features(model: Model) -> str:
     experts = model.experts and f"{model.experts.top_k} of {model.experts.count} experts"
-    features = (experts, model.window and "window", model.mtp_layers and "MTP", model.vision and "vision")
+    window = model.window and ("chunks" if model.window.chunked else "window")
+    mixer = "Mamba" if model.mamba else "delta net" if model.delta_net else model.indexer and "sparse"
+    features = (mixer, experts, window, model.mtp_layers and "MTP", model.vision and "vision")
     return ", ".join([_attention_kind(model), *(feature for feature in features if feature)])
 
 
@@ -58,28 +62,63 @@ def print_models(models: Sequence[Model]) -> None:
     say("--model also takes a config.json, its folder, or a Hugging Face id. Details: stagewise models NAME")
 
 
-def _description(model: Model) -> list[tuple[str, str]]:
+def _attention_lines(model: Model) -> Iterator[tuple[str, str]]:
     attention = f"{_attention_kind(model)}, {model.heads} heads of {model.head_dim}"
+    attention += f" (values {model.v_head_dim})" if model.mla or model.value_head_dim else ""
     if model.mla:
-        attention += f" (values {model.v_head_dim}), KV rank {model.mla.kv_lora_rank}"
+        attention += f", KV rank {model.mla.kv_lora_rank}"
         attention += f", query rank {model.mla.q_lora_rank}" if model.mla.q_lora_rank else ""
     else:
         attention += f", {model.kv_heads} for keys and values"
-    lines = [
-        ("Width", f"{model.hidden}, with {model.norm} and {model.position} positions"),
-        ("Attention", attention),
-    ]
+    yield "Attention", attention + ", gated output" * model.attention_gate
     if window := model.window:
-        windowed = sum(model.layer_kind(name).window is not None for name in model.layer_names)
-        lines.append(("Window", f"{window.size} tokens, in {windowed} of {model.layers} layers"))
-    gated = "gated" if model.gated_mlp else "plain"
-    if not model.experts or model.experts.dense_layers:
-        lines.append(("MLP", f"{gated}, {model.ffn_hidden} wide"))
-    if experts := model.experts:
-        shared = f"; shared experts {experts.shared_ffn_hidden} wide" if experts.shared_ffn_hidden else ""
-        lines.append(
-            ("Experts", f"{experts.top_k} of {experts.count}, {gated}, {experts.ffn_hidden} wide{shared}")
+        windowed = [layer for layer in model.stack if layer.window] or model.stack
+        heads = model.heads_of(windowed[0])
+        own = f", with {heads.kv} KV heads of {heads.dim}" if window.kv_heads or window.head_dim else ""
+        text = f"{window.size} tokens, in {len(windowed)} of {model.layers} layers{own}"
+        yield "Chunks" if window.chunked else "Window", text
+    if compression := model.compression:
+        yield "Summaries", f"one for {compression.sparse_ratio} or for {compression.ratio} tokens"
+    if indexer := model.indexer:
+        yield "Indexer", f"{indexer.heads} heads of {indexer.head_dim}; a query reads {indexer.top_k} keys"
+
+
+def _recurrent_lines(model: Model) -> Iterator[tuple[str, str]]:
+    counts = Counter(layer.mixer for layer in model.stack)
+    if mamba := model.mamba:
+        sizes = f"{mamba.heads} heads of {mamba.head_dim}, state {mamba.state}, {mamba.groups} groups"
+        yield "Mamba-2", f"{sizes}, in {counts['mamba']} of {model.layers} layers"
+    if net := model.delta_net:
+        sizes = f"{net.key_heads} key and {net.value_heads} value heads"
+        sizes += f" of {net.key_head_dim} x {net.value_head_dim}"
+        yield "Delta net", f"{sizes}, in {counts['delta_net']} of {model.layers} layers"
+
+
+def _feed_forward_lines(model: Model) -> Iterator[tuple[str, str]]:
+    gated, experts = "gated" if model.gated_mlp else "plain", model.experts
+    if model.has_plain_mlp:
+        yield "MLP", f"{gated}, {model.ffn_hidden} wide"
+    if experts:
+        text = f"{experts.top_k} of {experts.count}"
+        text += f" and {experts.zero_count} that compute nothing" * bool(experts.zero_count)
+        text += f", {gated}, {experts.ffn_hidden} wide" + f", on a latent of {experts.latent}" * bool(
+            experts.latent
         )
+        yield (
+            "Experts",
+            text + f"; shared experts {experts.shared_ffn_hidden} wide" * bool(experts.shared_ffn_hidden),
+        )
+
+
+def _description(model: Model) -> list[tuple[str, str]]:
+    positions = "no" if model.position == "none" else model.position
+    streams = f", in {model.residual_streams} residual streams" if model.residual_streams > 1 else ""
+    lines = [
+        ("Width", f"{model.hidden}{streams}, with {model.norm} and {positions} positions"),
+        *_recurrent_lines(model),
+        *(_attention_lines(model) if any(layer.attends for layer in model.stack) else ()),
+        *_feed_forward_lines(model),
+    ]
     lines.append(("Vocabulary", f"{model.vocab}, {'tied' if model.tied_embeddings else 'untied'} head"))
     if vision := model.vision:
         lines.append(
@@ -93,6 +132,8 @@ def _description(model: Model) -> list[tuple[str, str]]:
 
 
 def print_model(model: Model) -> None:
+    for warning in model.warnings:
+        say(warning)
     parameters = count_parameters(model)
     say(f"{model.name}: {parameters.total:,} parameters, {parameters.active:,} active for each token")
     if parameters.mtp:

@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+OTHER_MODEL = "Warning: priced as another model"
+"""How a note starts when the input asks for something of the model that the price leaves out."""
+
 
 class StagewiseError(Exception):
     """A failure that is not the input's fault, such as a full disk. Exits with 1."""

@@ -7,11 +7,13 @@ from pipeline.spec.checks import check_fields
 from pipeline.spec.errors import InputError
 
 Mixer = Literal[
-    "attention", "sparse", "shared_index", "compressed", "compressed_sparse", "delta_net", "mamba", "none"
-]
-"""`sparse` attention reads only the keys that its indexer picks, and `shared_index` those that an earlier
-layer picked. `compressed` attention reads a window, and summaries of the tokens before it;
-`compressed_sparse` lets an indexer pick among the summaries."""
+    "attention", "shared_kv", "sparse", "shared_index", "compressed", "compressed_sparse", "delta_net",
+    "mamba", "none",
+]  # fmt: skip
+"""`shared_kv` attention reads an earlier layer's keys and values. `sparse` attention reads only the keys that
+its indexer picks, and `shared_index` those that an earlier layer picked. `compressed` attention reads a
+window, and summaries of the tokens before it; `compressed_sparse` lets an indexer pick among the
+summaries."""
 
 RECURRENT: tuple[Mixer, ...] = ("delta_net", "mamba")
 """These carry a state of a fixed size, so their work grows only linearly with the sequence."""

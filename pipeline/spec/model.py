@@ -167,6 +167,11 @@ class Model:
     """Layers without a window have one projection for keys and values (Gemma 4)."""
     residual_streams: int = 1
     """Copies of the residual stream, mixed by hyper-connections (DeepSeek-V4)."""
+    shared_kv_ffn_hidden: int = 0
+    """The MLP's width in `shared_kv` layers, where it differs."""
+    layer_input_dim: int = 0
+    layer_input_vocab: int = 0
+    """A second token table, which gives each layer an input of its own (the small Gemma 4 models)."""
     warnings: tuple[str, ...] = field(default=(), compare=False)
     """What its source said that is not modelled. Results repeat them; they are no part of its identity."""
 
@@ -195,6 +200,10 @@ class Model:
         if self.compression and self.heads % self.compression.output_groups:
             raise InputError(
                 f"{self.compression.output_groups} output groups do not divide {self.heads} heads."
+            )
+        if self.window and self.heads % (self.window.kv_heads or 1):
+            raise InputError(
+                f"The window's {self.window.kv_heads} KV heads do not divide {self.heads} heads."
             )
         if self.compression and not self.window:
             raise InputError("Compressed attention needs the size of its window.")
@@ -227,6 +236,11 @@ class Model:
         parts = [layer.feed_forward for layer in self.stack if layer.feed_forward != "none"]
         mixer: Mixer = "sparse" if attending.mixer in ("sparse", "shared_index") else "attention"
         return Layer(mixer, parts[-1] if parts else "mlp", attending.window)
+
+    @cached_property
+    def has_plain_mlp(self) -> bool:
+        shortcut = self.experts is not None and self.experts.shortcut
+        return shortcut or any(layer.feed_forward == "mlp" for layer in self.stack)
 
     def heads_of(self, layer: Layer) -> Heads:
         window = self.window if layer.window else None
@@ -346,6 +360,11 @@ def model_to_dict(model: Model) -> dict[str, Any]:
 
 
 def model_from_dict(values: Mapping[str, Any]) -> Model:
+    """A hybrid's layers may also be stated as one `layer_pattern`."""
+    pattern = values.get("layer_pattern") if isinstance(values, Mapping) else None
+    if isinstance(pattern, str):
+        rest = model_from_dict({key: values[key] for key in values if key != "layer_pattern"} | {"layers": 1})
+        return replace(rest, **pattern_fields(pattern, rest.experts))
     model: Model = _from_dict(Model, values, "the model's shape")
     return model
 

@@ -17,13 +17,14 @@ class Vision:
     ffn_hidden: int
     patch: int
     """Pixels along a patch's side."""
-    resize: Literal["kimi", "qwen", "fixed"]
+    resize: Literal["kimi", "qwen", "gemma", "fixed"]
     """Whose rule turns an image's size into patches. `fixed` makes every image `image_size` square."""
     merge: int = 1
     """Patches along the side of one text token."""
-    projector: Literal["merger", "pooled", "mlp"] = "merger"
+    projector: Literal["merger", "pooled", "pooled_plain", "mlp", "shuffled"] = "merger"
     """merger: a norm and two matrices over merged patches. pooled: averaging, a norm and one matrix.
-    mlp: two matrices at the text width."""
+    pooled_plain: the same, but the norm has no weights. mlp: two matrices at the text width. shuffled: three
+    matrices over merged patches, by way of `projector_hidden`."""
     image_size: int = 0
     min_pixels: int = 0
     max_pixels: int = 0
@@ -46,6 +47,11 @@ class Vision:
     full_layers: tuple[int, ...] = ()
     extra_mergers: int = 0
     """Further projectors, each fed by an inner layer (DeepStack)."""
+    projector_hidden: int = 0
+    bias: bool = True
+    """In the layers' matrices."""
+    extra_norms: bool = False
+    """A layer also norms its queries, keys and values, and the outputs of its two parts (Gemma 4)."""
 
     def __post_init__(self) -> None:
         check_fields(self, "vision.")

@@ -50,7 +50,13 @@ def model_names() -> list[str]:
 
 def preset_model(text: str) -> Model | None:
     """A preset only: this never looks at a path or the network."""
-    name = _match(text, model_names())
+    # The sizes at the end of a name may be left out: qwen3.5-122b, nemotron-3-nano.
+    short = {
+        re.sub(end, "", name): name
+        for name in model_names()
+        for end in (r"-a\d+b$", r"(?<=[a-z]{4})-\d+b-a\d+b$")
+    }
+    name = _match(text, model_names()) or short.get(_match(text, short) or "")
     return model_from_dict(_model_values(name)) if name else None
 
 

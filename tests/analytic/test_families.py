@@ -1,6 +1,7 @@
 """Each family's parameter count and windows against the real transformers model, on the meta device."""
 
 import json
+import re
 
 import pytest
 
@@ -52,6 +53,20 @@ VARIANTS = [
     ("llava", {"text_config": {**TEXT, "model_type": "qwen2"},
                "vision_config": {**TOWER, "model_type": "siglip_vision_model"}}),
     ("kimi_k25", {"tie_word_embeddings": False, "text_config": {**DEEPSEEK, "model_type": "kimi_k2"}}),
+    ("qwen3_next", {"full_attention_interval": 2, "mlp_only_layers": [1], "linear_conv_kernel_dim": 3}),
+    ("qwen3_5_text", {"attention_bias": True, "tie_word_embeddings": True}),
+    ("nemotron_h", {"moe_latent_size": 48, "use_conv_bias": False, "use_bias": True}),
+    ("nemotron_h", {"hybrid_override_pattern": "M-M-*-", "mlp_bias": True}),
+    ("granitemoehybrid", {"num_local_experts": 0, "num_experts_per_tok": 0, "mamba_proj_bias": True}),
+    ("glm_moe_dsa", {"index_topk_freq": 2, "first_k_dense_replace": 1}),
+    ("glm_moe_dsa", {"index_topk_pattern": "FSSF"}),
+    ("deepseek_v4", {"compress_ratios": [0, 4, 128, 4, 0], "hc_mult": 2}),
+    ("llama4_text", {"moe_layers": [0, 3], "no_rope_layer_interval": 2, "use_qk_norm": False}),
+    ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "enable_moe_block": True,
+                     "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 24}),
+    ("gemma4_text", {"hidden_size_per_layer_input": 12, "vocab_size_per_layer_input": 90,
+                     "num_kv_shared_layers": 2, "use_double_wide_mlp": True}),
+    ("mimo_v2_flash", {"attention_bias": True}),
 ]  # fmt: skip
 WITH_THEIR_OWN_CODE = {
     "kimi_k2",
@@ -62,6 +77,8 @@ WITH_THEIR_OWN_CODE = {
     "baichuan",
     "RefinedWeb",
     "RefinedWebModel",
+    "mimo",
+    "minimax_m3",
 }
 
 
@@ -81,4 +98,7 @@ def test_shape_equals_the_real_model(family, changes):
         assert count_parameters(model).total == expected
         if kinds := getattr(real.config.get_text_config(), "layer_types", None):
             windowed = [model.layer_kind(name).window is not None for name in model.layer_names]
-            assert windowed == [kind == "sliding_attention" for kind in kinds]
+            assert windowed == [bool(re.search("sliding|chunked|compressed", kind)) for kind in kinds]
+        if not changes:
+            # A key that a later transformers adds shows up here, until it is classified.
+            assert model.warnings == ()

@@ -57,8 +57,19 @@ def with_masked_half(flops):
         ("gpt_oss", {"head_dim": 8}),
         ("deepseek_v3", {**LATENT, "first_k_dense_replace": 1}),
         ("deepseek_v3", {**LATENT, "q_lora_rank": None, "n_shared_experts": 2}),
+        ("mimo_v2_flash", {}),
+        ("longcat_flash", {**LATENT, "head_dim": 4, "zero_expert_num": 0}),
+        ("gemma4_text", {"sliding_window": 16, "attention_k_eq_v": True, "num_global_key_value_heads": 2,
+                         "enable_moe_block": True, "num_experts": 6, "top_k_experts": 2,
+                         "moe_intermediate_size": 24}),
+        ("gemma4_text", {"sliding_window": 16, "hidden_size_per_layer_input": 12, "num_kv_shared_layers": 2,
+                         "vocab_size_per_layer_input": 101, "use_double_wide_mlp": True}),
+        # transformers runs each of Llama 4's experts on every token, so there is only one here.
+        ("llama4_text", {"attention_chunk_size": 16, "num_local_experts": 1}),
+        ("nemotron_h", {"hybrid_override_pattern": "*E*-E*", "moe_latent_size": 48}),
+        ("qwen3_next", {"full_attention_interval": 1}),
     ],
-)
+)  # fmt: skip
 def test_text_models_with_unequal_sequences(family, changes):
     config, sequences = tiny_config(family, **changes), {13: 2, 6: 1}
     real = eager(config)

@@ -17,6 +17,15 @@ ROUTED = {**TEXT, "moe_intermediate_size": 24, "num_experts_per_tok": 2}
 DEEPSEEK = {**ROUTED, "num_key_value_heads": 32, "n_routed_experts": 8, "n_group": 1, "topk_group": 1}
 TOWER = {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 40}
 QWEN_TOWER = {"depth": 4, "hidden_size": 32, "num_heads": 2, "intermediate_size": 40, "out_hidden_size": 256}
+LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8,
+          "linear_value_head_dim": 6, "head_dim": 16}  # fmt: skip
+MAMBA = {"mamba_n_heads": 16, "mamba_n_groups": 2, "mamba_d_state": 8, "mamba_chunk_size": 8}
+INDEXED = {**DEEPSEEK, "index_n_heads": 2, "index_head_dim": 16, "index_topk": 5, "q_lora_rank": 24,
+           "kv_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 6}  # fmt: skip
+LLAMA4 = {**TEXT, "num_local_experts": 3, "intermediate_size_mlp": 88, "interleave_moe_layer_step": 2,
+          "attention_chunk_size": 5, "head_dim": 8}  # fmt: skip
+GEMMA4 = {**TEXT, "num_hidden_layers": 8, "head_dim": 8, "global_head_dim": 16, "sliding_window": 5,
+          "hidden_size_per_layer_input": 0}  # fmt: skip
 
 CONFIGS = {
     **dict.fromkeys(
@@ -48,6 +57,39 @@ CONFIGS = {
     "llava": {"text_config": {"model_type": "llama", "num_hidden_layers": 2},
               "vision_config": {**TOWER, "model_type": "clip_vision_model"}},
     "kimi_k25": {"text_config": DEEPSEEK, "vision_config": TOWER, "projection_hidden_size": 32},
+    "nemotron": {**TEXT, "num_key_value_heads": 4},
+    "qwen3_next": {**ROUTED, **LINEAR, "num_experts": 6},
+    "qwen3_5_text": {**TEXT, **LINEAR},
+    "qwen3_5_moe_text": {**NO_FFN, **LINEAR, "num_experts": 9, "moe_intermediate_size": 24},
+    "qwen3_5": {"text_config": {**TEXT, **LINEAR}, "vision_config": QWEN_TOWER},
+    "qwen3_5_moe": {"text_config": {**NO_FFN, **LINEAR}, "vision_config": QWEN_TOWER},
+    "nemotron_h": {**ROUTED, "num_hidden_layers": 6, "hybrid_override_pattern": "ME*-ME", "head_dim": 8,
+                   "mamba_num_heads": 4, "mamba_head_dim": 6, "n_groups": 2, "ssm_state_size": 10,
+                   "chunk_size": 8, "moe_shared_expert_intermediate_size": 40},
+    "bamba": {**TEXT, **MAMBA, "attn_layer_indices": [2]},
+    "granitemoehybrid": {**MIXTRAL, **MAMBA, "layer_types": ["mamba", "attention", "mamba", "mamba"]},
+    "deepseek_v32": INDEXED,
+    "glm_moe_dsa": INDEXED,
+    "deepseek_v4": {**NO_FFN, "moe_intermediate_size": 24, "n_routed_experts": 8, "head_dim": 16,
+                    "q_lora_rank": 24, "o_groups": 4, "o_lora_rank": 12, "index_n_heads": 2,
+                    "index_head_dim": 8, "index_topk": 3, "sliding_window": 5, "num_hash_layers": 1},
+    "llama4_text": LLAMA4,
+    "llama4": {"text_config": LLAMA4,
+               "vision_config": {**TOWER, "intermediate_size": 128, "image_size": 56,
+                                 "projector_input_dim": 48,
+                                 "projector_output_dim": 48, "vision_output_dim": 48}},
+    "gemma4_text": GEMMA4,
+    "gemma4": {"text_config": GEMMA4, "vision_config": {**TOWER, "num_key_value_heads": 2, "head_dim": 16}},
+    "mimo_v2_flash": {**ROUTED, "num_hidden_layers": 7, "n_routed_experts": 6, "head_dim": 24,
+                      "v_head_dim": 8, "sliding_window": 16},
+    "minimax_m3_vl_text": {**MIXTRAL, "head_dim": 16, "rotary_dim": 8, "dense_intermediate_size": 88,
+                           "shared_intermediate_size": 40, "moe_layer_freq": [0, 1, 1, 1],
+                           "sparse_attention_config": {"sparse_attention_freq": [0, 1, 1, 1],
+                                                       "sparse_index_dim": 16,
+                                                       "sparse_block_size": 2, "sparse_topk_blocks": 3}},
+    "longcat_flash": {"num_layers": 2, "hidden_size": 256, "num_attention_heads": 4, "ffn_hidden_size": 72,
+                      "vocab_size": 101, "n_routed_experts": 6, "zero_expert_num": 3, "moe_topk": 3,
+                      "expert_ffn_hidden_size": 24},
 }  # fmt: skip
 
 

@@ -87,7 +87,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         (tiny_config("gpt2", add_cross_attention=True), "cross-attention"),
         (tiny_config("qwen3", layer_types=["linear_attention"] * 4), "linear_attention"),
         (tiny_config("kimi_k25", vision_config={"vt_hidden_size": 0}), "vision_config.vt_hidden_size"),
-        (tiny_config("llama", model_type="mamba", state_size=16), "not understood: state_size."),
+        (tiny_config("llama", model_type="mamba", state_size=16), "state-space layers (state_size)"),
         ({"hidden_size": 8}, "no model_type"),
     ],
 )

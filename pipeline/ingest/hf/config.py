@@ -2,24 +2,22 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pipeline.ingest.hf.families import FAMILIES, Family
-from pipeline.ingest.hf.keys import OTHER_NAMES, Config
+from pipeline.ingest.hf.families import FAMILIES
+from pipeline.ingest.hf.family import Family
+from pipeline.ingest.hf.keys import Config
 from pipeline.ingest.hf.rules import Rule
-from pipeline.ingest.hf.vision import VISION_FAMILIES
+from pipeline.ingest.hf.unread import key_warnings, lacked_features, unread_keys
+from pipeline.ingest.hf.vision import VISION_FAMILIES, VisionFamily
 from pipeline.ingest.text import read_json
 from pipeline.spec.errors import InputError
 from pipeline.spec.model import Model
 
 CONFIG_NAME = "config.json"
 _KNOWN = (*FAMILIES, *VISION_FAMILIES)
-_COMMON_KEYS = {"model_type", "architectures", "num_key_value_heads", "tie_word_embeddings"}
-_NO_EFFECT_ON_SHAPE = re.compile(
-    r"^_|token_id|dtype|eps|drop|version|initializer|^rope_|^use_cache$|^auto_map$|^hidden_act$"
-)
-_MOST_KEYS_SHOWN = 40
 
 
 def _head_dim(config: Config) -> int:
@@ -60,31 +58,49 @@ def read_config(path: Path, name: str | None = None) -> Model:
 
 
 def model_from_config(values: Mapping[str, Any], name: str) -> Model:
-    kind = _family_name(values, _KNOWN)
+    """No key is dropped in silence: the model names those that are neither modelled nor harmless."""
+    kind, whole = _family_name(values, _KNOWN), Config(values, {})
     if kind in FAMILIES:
         if values.get("vision_config"):
             raise InputError(
                 f"The config has a vision_config, but the family {kind} is known without a tower."
             )
         family = FAMILIES[kind]
-        return Model(name, family=kind, **_text_fields(family, Config(values, family.defaults)))
-    whole, multimodal = Config(values, {}), VISION_FAMILIES[kind]
-    nested = values.get("text_config") is not None
+        fields = _text_fields(family, whole.with_defaults(family.defaults))
+    else:
+        family, fields = _multimodal_fields(VISION_FAMILIES[kind], whole)
+    model = Model(name, family=kind, **fields)
+    text = values.get("text_config")
+    # Some multimodal configs repeat the text model's keys at the top.
+    unread = [
+        (path, value)
+        for path, value in unread_keys(values, whole.read)
+        if not (kind in VISION_FAMILIES and isinstance(text, dict) and path in text)
+    ]
+    return replace(model, warnings=key_warnings(unread, model, family.harmless, family.implied))
+
+
+def _multimodal_fields(multimodal: VisionFamily, whole: Config) -> tuple[Family, dict[str, Any]]:
+    nested = whole.values.get("text_config") is not None
     text = whole.section("text_config", {}) if nested else whole
     family = FAMILIES[
         multimodal.text or _family_name({"model_type": "llama", **text.values}, tuple(FAMILIES))
     ]
-    text = Config(text.values, {**family.defaults, **(family.nested_defaults if nested else {})}, text.place)
-    fields = _text_fields(family, text)
-    stated = Config(text.values, {}).flag("tie_word_embeddings", multimodal.tied)
+    fields = _text_fields(
+        family, text.with_defaults({**family.defaults, **(family.nested_defaults if nested else {})})
+    )
+    stated = text.flag("tie_word_embeddings", multimodal.tied)
     fields["tied_embeddings"] = whole.flag("tie_word_embeddings", stated)
-    return Model(name, family=kind, vision=multimodal.read(whole), **fields)
+    if whole.values.get("vision_config") is not None or not multimodal.optional:
+        fields["vision"] = multimodal.read(whole)
+    return family.knowing(*multimodal.harmless), fields
 
 
 def _text_fields(family: Family, config: Config) -> dict[str, Any]:
     for key, what in family.refused.items():
         config.refuse(key, what)
-    rules = {**_LLAMA_FIELDS, **family.fields}
+    joint = family.joint(config)
+    rules = {**_LLAMA_FIELDS, **family.fields, **joint}
     if "experts" not in rules and config.size("num_experts", 0) > 1:
         raise InputError(
             f"The config has {config.find('num_experts')[0]}, but its family is known without experts."
@@ -101,12 +117,11 @@ def _family_name(values: Mapping[str, Any], known: tuple[str, ...]) -> str:
     for name in known:
         if str(stated).lower().replace("_", "") == name.lower().replace("_", ""):
             return name
-    understood = _COMMON_KEYS.union(OTHER_NAMES, *OTHER_NAMES.values())
-    strange = sorted(key for key in values if key not in understood and not _NO_EFFECT_ON_SHAPE.search(key))
-    shown = ", ".join(strange[:_MOST_KEYS_SHOWN]) + (", ..." if len(strange) > _MOST_KEYS_SHOWN else "")
+    lacked = lacked_features(values)
     raise InputError(
         (f"The model_type {stated!r} is not a known family" if stated else "The config has no model_type")
         + ", and an architecture is never guessed. "
-        + (f"Keys that were not understood: {shown}. " if strange else "")
-        + f"If it is built like a known family, set model_type to that in a copy: {', '.join(sorted(known))}."
+        + (f"Beyond a Llama's shape, it asks for: {lacked}. " if lacked else "")
+        + "If it is built like a known family, set model_type to that in a copy; a warning then names each "
+        f"key that the family lacks. Known: {', '.join(sorted(known))}."
     )

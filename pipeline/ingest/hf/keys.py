@@ -1,11 +1,13 @@
 """The keys of a config.json, each under all the names that families give it."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from pipeline.spec.checks import check_size, unquoted
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_BLOCKS, check_limit
+
+T = TypeVar("T")
 
 OTHER_NAMES = {
     "num_hidden_layers": ("n_layer", "num_layers", "depth", "vt_num_hidden_layers"),
@@ -17,7 +19,15 @@ OTHER_NAMES = {
     "max_position_embeddings": ("n_positions", "seq_length", "model_max_length"),
     "num_experts": ("num_local_experts", "n_routed_experts"),
     "num_experts_per_tok": ("experts_per_token",),
-    "num_nextn_predict_layers": ("num_mtp_layers",),
+    "num_nextn_predict_layers": ("num_mtp_layers", "mtp_num_hidden_layers"),
+    "layers_block_type": ("layer_types",),
+    "mamba_num_heads": ("mamba_n_heads",),
+    "mamba_head_dim": ("mamba_d_head",),
+    "ssm_state_size": ("mamba_d_state",),
+    "n_groups": ("mamba_n_groups",),
+    "conv_kernel": ("mamba_d_conv",),
+    "chunk_size": ("mamba_chunk_size",),
+    "use_conv_bias": ("mamba_conv_bias",),
     "num_kv_heads": ("n_head_kv",),
     "num_channels": ("in_channels", "in_chans"),
     "pos_emb_height": ("init_pos_emb_height",),
@@ -30,12 +40,24 @@ OTHER_NAMES = {
 class Config:
     """One level of a config. An absent key takes its family's default; a null one means that it is off."""
 
-    def __init__(self, values: Mapping[str, Any], defaults: Mapping[str, Any], place: str = "") -> None:
+    def __init__(
+        self,
+        values: Mapping[str, Any],
+        defaults: Mapping[str, Any],
+        place: str = "",
+        read: set[str] | None = None,
+    ) -> None:
         self.values, self.defaults, self.place = values, defaults, place
+        self.read = set() if read is None else read
+        """The paths of the keys that were asked for, at any level. A table that was entered ends in a dot."""
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        return Config(self.values, defaults, self.place, self.read)
 
     def find(self, key: str) -> tuple[str, Any]:
         """The key as the file spells it, and its value."""
         present = [name for name in (key, *OTHER_NAMES.get(key, ())) if name in self.values]
+        self.read.update(self.place + name for name in present)
         if not present:
             return self.place + key, self.defaults.get(key)
         name = next((name for name in present if self.values[name] is not None), present[0])
@@ -77,11 +99,24 @@ class Config:
             raise InputError(f"{name} must be a list, not {value!r}.")
         return tuple(value or ())
 
-    def section(self, key: str, defaults: Mapping[str, Any]) -> "Config":
+    def choices(self, key: str, meanings: Mapping[Any, T]) -> tuple[T, ...]:
+        """What each entry of a list, or each letter of a string, means."""
         name, value = self.find(key)
-        if not isinstance(value, dict):
+        entries = tuple(value) if isinstance(value, str) else self.items(key)
+        for entry in entries:
+            if not isinstance(entry, str | int) or entry not in meanings:
+                modelled = ", ".join(map(str, meanings))
+                raise InputError(
+                    f"{name} holds {entry!r}. For this family, only these are modelled: {modelled}."
+                )
+        return tuple(meanings[entry] for entry in entries)
+
+    def section(self, key: str, defaults: Mapping[str, Any], required: bool = True) -> "Config":
+        name, value = self.find(key)
+        if not isinstance(value, dict) and (required or value is not None):
             raise InputError(f"The key {name} is missing, or is not an object in braces.")
-        return Config(value, defaults, f"{name}.")
+        self.read.add(f"{name}.")
+        return Config(value or {}, defaults, f"{name}.", self.read)
 
     def refuse(self, key: str, what: str) -> None:
         """Stop at a switch that changes the architecture in a way that `Model` cannot describe."""

@@ -1,6 +1,6 @@
 """The rules by which a family reads a field of `Model` from its config."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pipeline.ingest.hf.keys import Config
@@ -18,24 +18,27 @@ def biases(rule: Rule | bool, mlp: bool = True) -> dict[str, Any]:
     return dict.fromkeys(("qkv_bias", "output_bias", "mlp_bias")[: 2 + mlp], rule)
 
 
+def by_layer(
+    config: Config, key: str, meanings: Mapping[Any, Any], otherwise: Callable[[int], Any]
+) -> tuple[Any, ...]:
+    """What the list under `key` says of each layer. Entries for MTP layers may follow, and are left out."""
+    listed, layers = config.choices(key, meanings), config.layers
+    if 0 < len(listed) < layers:
+        raise InputError(f"{config.find(key)[0]} has {len(listed)} entries for {layers} layers.")
+    return listed[:layers] or tuple(map(otherwise, range(layers)))
+
+
 def window_rule(slides: Callable[[Config, int], bool] = lambda config, layer: True, switch: str = "") -> Rule:
     """`slides` says which layers have the window, in a config without `layer_types`."""
 
     def read(config: Config) -> Window | None:
-        size = config.size("sliding_window", 0) if not switch or config.flag(switch) else 0
-        layers, kinds = range(config.layers), config.items("layer_types")
-        if unknown := [kind for kind in kinds if kind not in ("sliding_attention", "full_attention")]:
-            raise InputError(
-                f"layer_types holds {unknown[0]!r}; only full and sliding attention are modelled."
-            )
-        if size and 0 < len(kinds) < len(layers):
-            raise InputError(f"layer_types has {len(kinds)} entries for {len(layers)} layers.")
-        full = tuple(
-            i
-            for i in layers
-            if not (size and (kinds[i] == "sliding_attention" if kinds else slides(config, i)))
-        )
-        return Window(size, full) if len(full) < len(layers) else None
+        size, kinds = config.size("sliding_window", 0), {"sliding_attention": True, "full_attention": False}
+        if (switch and not config.flag(switch)) or not size:
+            config.choices("layer_types", kinds)
+            return None
+        windowed = by_layer(config, "layer_types", kinds, lambda layer: slides(config, layer))
+        full = tuple(layer for layer, is_windowed in enumerate(windowed) if not is_windowed)
+        return Window(size, full) if any(windowed) else None
 
     return read
 
@@ -50,26 +53,45 @@ def mixtral_experts(config: Config, router_bias: bool = False) -> Experts:
     return Experts(count, top_k, config.size("intermediate_size"), router_bias=router_bias)
 
 
-def _routed(config: Config, shared: int, dense: Callable[[int], bool], gate: bool = False) -> Experts | None:
+def routed_experts(
+    config: Config, shared: int, dense: Callable[[int], bool], gate: bool = False, width: int = 0
+) -> Experts | None:
     dense_layers = tuple(filter(dense, range(config.layers)))
     if not config.size("num_experts", 0) or len(dense_layers) == config.layers:
+        for key in ("num_experts_per_tok", "moe_intermediate_size"):
+            config.find(key)
         return None
     count, top_k = config.size("num_experts"), config.size("num_experts_per_tok")
-    return Experts(count, top_k, config.size("moe_intermediate_size"), shared, dense_layers, gate)
+    return Experts(count, top_k, width or config.size("moe_intermediate_size"), shared, dense_layers, gate)
 
 
 def qwen_experts(config: Config, shared: bool = False) -> Experts | None:
     step, plain = config.size("decoder_sparse_step", 1), config.items("mlp_only_layers")
     width = config.size("shared_expert_intermediate_size", 0) if shared else 0
-    return _routed(config, width, lambda layer: layer in plain or (layer + 1) % step > 0, shared)
+    return routed_experts(config, width, lambda layer: layer in plain or (layer + 1) % step > 0, shared)
+
+
+def dense_layer_rule(config: Config) -> Callable[[int], bool]:
+    """By `mlp_layer_types`, else by a list under `moe_layer_freq`, else by DeepSeek's two numbers."""
+    first = config.size("first_k_dense_replace", 0)
+    if isinstance(config.find("moe_layer_freq")[1], list):
+        dense = by_layer(config, "moe_layer_freq", {0: True, 1: False}, lambda layer: layer < first)
+    else:
+        step = config.size("moe_layer_freq", 1)
+        dense = tuple(layer < first or layer % step > 0 for layer in range(config.layers))
+    return by_layer(
+        config, "mlp_layer_types", {"dense": True, "sparse": False}, dense.__getitem__
+    ).__getitem__
 
 
 def deepseek_experts(config: Config) -> Experts | None:
-    first, step = config.size("first_k_dense_replace", 0), config.size("moe_layer_freq", 1)
     shared = config.size("n_shared_experts", 0) * config.size("moe_intermediate_size", 0)
-    if kinds := config.items("mlp_layer_types"):
-        return _routed(config, shared, lambda layer: "dense" in kinds[layer : layer + 1])
-    return _routed(config, shared, lambda layer: layer < first or layer % step > 0)
+    return routed_experts(config, shared, dense_layer_rule(config))
+
+
+def minimax_experts(config: Config) -> Experts | None:
+    shared, width = config.size("shared_intermediate_size"), config.size("intermediate_size")
+    return routed_experts(config, shared, dense_layer_rule(config), width=width)
 
 
 def latent_attention(config: Config) -> LatentAttention:

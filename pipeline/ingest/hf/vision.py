@@ -15,6 +15,10 @@ class VisionFamily(NamedTuple):
     read: Callable[[Config], Vision]
     """From the whole config."""
     tied: bool = False
+    harmless: tuple[str, ...] = ()
+    """Keys that restate a width, or that change no cost."""
+    optional: bool = False
+    """A config without a `vision_config` is the text model alone."""
 
 
 def _tower(config: Config, layers: int, hidden: int, heads: int, ffn: int, patch: int, **more: Any) -> Config:
@@ -77,8 +81,8 @@ def _qwen2_5(config: Config) -> Vision:
     )
 
 
-def _qwen3(config: Config) -> Vision:
-    tower = _tower(config, 27, 1152, 16, 4304, 16, deepstack_visual_indexes=(8, 16, 24))
+def _qwen3(config: Config, deepstack: tuple[int, ...] = (8, 16, 24)) -> Vision:
+    tower = _tower(config, 27, 1152, 16, 4304, 16, deepstack_visual_indexes=deepstack)
     mergers = len(tower.items("deepstack_visual_indexes"))
     return _qwen(tower, 64, positions=tower.size("num_position_embeddings", 2304), extra_mergers=mergers)
 
@@ -115,14 +119,92 @@ def _llava(config: Config) -> Vision:
     return _fixed(config, "clip_vision_model", projector="mlp")
 
 
+def _llama4(config: Config) -> Vision:
+    tower = _tower(config, 34, 1408, 16, 5632, 14, pixel_shuffle_ratio=0.5)
+    widths = {
+        tower.size(key, 4096) for key in ("projector_input_dim", "projector_output_dim", "vision_output_dim")
+    }
+    halved = tower.number("pixel_shuffle_ratio") == 0.5
+    if len(widths) > 1 or not halved or tower.size("intermediate_size") != 4 * tower.size("hidden_size"):
+        raise InputError("Only Llama 4's usual projector is modelled: 2 x 2 patches, and one inner width.")
+    size = tower.size("image_size", 448)
+    return _vision(
+        tower,
+        resize="fixed",
+        image_size=size,
+        merge=2,
+        projector="shuffled",
+        projector_hidden=widths.pop(),
+        positions=(size // tower.size("patch_size")) ** 2 + 1,
+        final_norm=True,
+        patch_bias=False,
+        class_token=True,
+    )
+
+
+def _gemma4(config: Config) -> Vision:
+    tower = _tower(config, 16, 768, 12, 3072, 16)
+    heads, merge = tower.size("num_attention_heads"), tower.size("pooling_kernel_size", 3)
+    if (tower.size("num_key_value_heads", 12), tower.size("head_dim", 64) * heads) != (
+        heads,
+        tower.size("hidden_size"),
+    ):
+        raise InputError(
+            "A vision tower is modelled only with a KV head for each head, which fill its width."
+        )
+    return _vision(
+        tower,
+        resize="gemma",
+        merge=merge,
+        max_pixels=config.size("vision_soft_tokens_per_image", 280) * (tower.size("patch_size") * merge) ** 2,
+        projector="pooled_plain",
+        positions=2 * tower.size("position_embedding_size", 10240),
+        gated_mlp=True,
+        norm="rmsnorm",
+        patch_bias=False,
+        bias=False,
+        extra_norms=True,
+    )
+
+
+_QWEN_KEYS = ("out_hidden_size", "spatial_patch_size")
+_KIMI_KEYS = ("init_pos_emb_time", "pos_emb_time", "merge_type", "mm_hidden_size", "mm_projector_type",
+              "pos_emb_type",
+              "text_hidden_size", "video_attn_type", "projection_hidden_size")  # fmt: skip
+_FEATURE_KEYS = (
+    "vision_feature_layer",
+    "vision_feature_select_strategy",
+    "image_seq_length",
+    "projection_dim",
+)
+_QWEN3_5 = VisionFamily("qwen3_5_text", lambda config: _qwen3(config, ()), harmless=_QWEN_KEYS, optional=True)
+
 VISION_FAMILIES = {
-    "kimi_k25": VisionFamily("deepseek_v3", _kimi, tied=True),
-    "qwen2_vl": VisionFamily("qwen2", _qwen2),
-    "qwen2_5_vl": VisionFamily("qwen2", _qwen2_5),
-    "qwen3_vl": VisionFamily("qwen3", _qwen3),
-    "qwen3_vl_moe": VisionFamily("qwen3_moe", _qwen3),
+    "kimi_k25": VisionFamily("deepseek_v3", _kimi, tied=True, harmless=_KIMI_KEYS),
+    "qwen2_vl": VisionFamily("qwen2", _qwen2, harmless=_QWEN_KEYS),
+    "qwen2_5_vl": VisionFamily("qwen2", _qwen2_5, harmless=_QWEN_KEYS),
+    "qwen3_vl": VisionFamily("qwen3", _qwen3, harmless=_QWEN_KEYS),
+    "qwen3_vl_moe": VisionFamily("qwen3_moe", _qwen3, harmless=_QWEN_KEYS),
     "gemma3": VisionFamily(
         "gemma3_text", lambda config: _fixed(config, "siglip_vision_model", projector="pooled"), tied=True
     ),
-    "llava": VisionFamily(None, _llava),
+    "llava": VisionFamily(None, _llava, harmless=(*_FEATURE_KEYS, "vocab_size")),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5._replace(text="qwen3_5_moe_text"),
+    "llama4": VisionFamily("llama4_text", _llama4, harmless=_FEATURE_KEYS, optional=True),
+    "gemma4": VisionFamily(
+        "gemma4_text",
+        _gemma4,
+        tied=True,
+        optional=True,
+        harmless=(
+            "global_head_dim",
+            "default_output_length",
+            "image_seq_length",
+            "video_seq_length",
+            "standardize",
+            "use_clipped_linears",
+            "max_position_embeddings",
+        ),
+    ),
 }

@@ -51,7 +51,7 @@ _FEATURES = {
     "zero-compute experts": r"zero_expert",
     "experts": r"expert|moe|first_k_dense|decoder_sparse_step|mlp_only_layers|shared_intermediate",
     "windowed or chunked attention": r"window|^swa_|attention_chunk|hybrid_layer_pattern",
-    "layers that differ from each other": r"layer_types|block_type|block_configs|per_layer|attn_layer|^global_",
+    "layers of several kinds": r"layer_types|block_type|block_configs|per_layer|attn_layer|^global_",
     "attention gates": r"output_gate|attn_gate",
     "attention sinks": r"sink",
     "shared keys and values": r"kv_shared|k_eq_v",

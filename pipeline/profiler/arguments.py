@@ -36,7 +36,13 @@ def _flags(words: Sequence[str]) -> list[tuple[str, list[str]]]:
 
 
 def _shape_arguments(model: Model, seq_len: int) -> list[str]:
-    if model.mla or model.mtp_layers or model.window or (model.experts and model.experts.dense_layers):
+    if (
+        model.mla
+        or model.mtp_layers
+        or model.window
+        or model.mixers
+        or (model.experts and model.experts.dense_layers)
+    ):
         raise InputError(
             f"MindSpeed's versions spell the features of {model.name} differently. Give its launch script "
             "with --script."

@@ -29,6 +29,11 @@ class Workload(NamedTuple):
 class Adapter:
     """One instance lives in each worker process."""
 
+    builds_mixed_layers = False
+    """Whether `build` honours `BlockShape.parts`. If not, such layers are refused."""
+    precisions: tuple[str, ...] = ()
+    """The values of `Plan.precision` that it honours. Others are refused."""
+
     def __init__(self, plan: Plan, hardware: Hardware) -> None:
         """Import the framework here. The process group does not exist yet."""
         self.plan = plan

@@ -9,9 +9,16 @@ from pathlib import Path
 from typing import Any, Iterable, Iterator
 
 from pipeline.profiler.worker.journal import Journal
-from pipeline.profiler.worker.plan import Plan, Point, Transfer
+from pipeline.profiler.worker.plan import KernelPoint, Plan, Point, Transfer
 
-TIME_COLUMNS = ("forward_us", "backward_us", "optimizer_us", "selective_us", "expert_us")
+TIME_COLUMNS = (
+    "forward_us",
+    "backward_us",
+    "optimizer_us",
+    "selective_us",
+    "expert_us",
+    "weight_gradient_us",
+)
 SIZE_COLUMNS = (
     "output_bytes",
     "weight_bytes",
@@ -57,9 +64,9 @@ def _block_rows(journal: Journal) -> Iterator[dict[str, Any]]:
             yield {**row, **record["sizes"], **dict(zip(times, values))}
 
 
-def _link_rows(journal: Journal) -> Iterator[dict[str, Any]]:
+def _timed_rows(journal: Journal, kind: type[Transfer] | type[KernelPoint]) -> Iterator[dict[str, Any]]:
     for task, record in journal.results.items():
-        if isinstance(task, Transfer) and record["status"] == "ok":
+        if isinstance(task, kind) and record["status"] == "ok":
             for time_us in record["times"]["time_us"]:
                 yield {**task._asdict(), "time_us": time_us}
 
@@ -78,22 +85,36 @@ def _replace_file(path: Path, text: str) -> None:
     partial.replace(path)
 
 
+def _kernels_left_out(journal: Journal) -> list[str]:
+    """The kinds of kernel of which no size could be timed."""
+    records = {task: one for task, one in journal.results.items() if isinstance(task, KernelPoint)}
+    timed = {task[:2] for task, one in records.items() if one["status"] == "ok"}
+    missing = {task[:2]: one["detail"] for task, one in records.items() if task[:2] not in timed}
+    return [f"{kernel} in {dtype} was not timed: {detail}" for (kernel, dtype), detail in missing.items()]
+
+
 def profile_document(plan: Plan, journal: Journal) -> dict[str, Any]:
     """The plan's word wins over the worker's, since the user typed it."""
     found = journal.environment
     document = {"format": 1, "source": "measured", **found, **plan.info}
     document["tags"] = {**found["tags"], **plan.info.get("tags", {})}
-    document["notes"] = [*plan.info.get("notes", []), *found["notes"]]
+    document["notes"] = [*plan.info.get("notes", []), *found["notes"], *_kernels_left_out(journal)]
+    if plan.kernels:
+        device = "-".join(str(document["device"]).lower().split())
+        document.setdefault("name", f"{device}-kernels")
     return document
 
 
 def write_profile_folder(plan: Plan, journal: Journal) -> None:
     folder = journal.path.parent
-    blocks, links = list(_block_rows(journal)), list(_link_rows(journal))
+    blocks, links = list(_block_rows(journal)), list(_timed_rows(journal, Transfer))
+    kernels = list(_timed_rows(journal, KernelPoint))
     if blocks:
         columns = (*Point._fields, "status", *TIME_COLUMNS, *SIZE_COLUMNS, "detail")
         _replace_file(folder / "blocks.csv", _csv_text(columns, blocks))
     if links:
         _replace_file(folder / "links.csv", _csv_text((*Transfer._fields, "time_us"), links))
-    if blocks or links:
+    if kernels:
+        _replace_file(folder / "kernels.csv", _csv_text((*KernelPoint._fields, "time_us"), kernels))
+    if blocks or links or kernels:
         _replace_file(folder / "profile.json", json.dumps(profile_document(plan, journal), indent=2) + "\n")

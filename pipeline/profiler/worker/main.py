@@ -56,10 +56,14 @@ def _lead_sweep(plan: Plan, team: Team, program: Path, folder: Path) -> None:
 
 
 def worker_main(plan_values: dict[str, Any], program: Path) -> int:
-    parser = argparse.ArgumentParser(description="Measure blocks and links, and write a Stagewise profile.")
+    parser = argparse.ArgumentParser(
+        description="Measure blocks or kernels, and links, and write a Stagewise profile."
+    )
     parser.add_argument("--output", type=Path, default=Path("stagewise-profile"), help="the folder to write")
     parser.add_argument("--only", choices=["blocks", "links"], help="measure just these")
-    parser.add_argument("--devices", type=int, help="how many to use, without a launcher (default: all)")
+    parser.add_argument(
+        "--devices", type=int, help="how many to use, without a launcher (default: all, or 1 for kernels)"
+    )
     parser.add_argument("--order", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     plan = plan_from_json(plan_values)
@@ -69,12 +73,14 @@ def worker_main(plan_values: dict[str, Any], program: Path) -> int:
         parser.error("--devices must be at least 1")
     if arguments.only:
         plan = (
-            plan._replace(links=True, settings={})
+            plan._replace(links=True, settings={}, kernels=False)
             if arguments.only == "links"
             else plan._replace(links=False)
         )
     try:
-        team = launched_team(device_kind()) or machine_team(arguments.devices)
+        team = launched_team(device_kind()) or machine_team(
+            arguments.devices or (1 if plan.kernels and not arguments.only else None)
+        )
         if 0 in team.own:
             _lead_sweep(plan, team, program, arguments.output)
         else:

@@ -34,7 +34,7 @@ class BlockShape(NamedTuple):
     ffn_hidden: int = 0
     gated_mlp: bool = True
     experts: dict[str, int] | None = None
-    """count, top_k, ffn_hidden and shared_ffn_hidden."""
+    """count, top_k, ffn_hidden, shared_ffn_hidden and, if the experts have one, their latent width."""
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
@@ -45,6 +45,12 @@ class BlockShape(NamedTuple):
     patches: int = 0
     widths: tuple[int, ...] = ()
     """The input, inner and output widths of a chain of matrices: the patch embedding or the projector."""
+    parts: tuple[str, ...] = ()
+    """For a layer that is not plain attention and one feed-forward part: each of mixer, mlp or experts."""
+    mixer: dict[str, Any] | None = None
+    """Where transformers has its mixer: a `model_type`, its `config`, the keys that are `sharded` by tp, and
+    the layer's `attribute`. None for plain attention and MLA."""
+    streams: int = 1
 
 
 class Point(NamedTuple):
@@ -92,11 +98,27 @@ class Transfer(NamedTuple):
         return f"{self.op} of {self.bytes:,} bytes, {self.ranks} ranks on {self.nodes} node(s)"
 
 
-Task = Union[Point, Transfer]
+class KernelPoint(NamedTuple):
+    """The sizes mean what they do in kernels.csv."""
+
+    kernel: str
+    dtype: str
+    count: int  # type: ignore[assignment]
+    m: int
+    k: int
+    n: int
+
+    def describe(self) -> str:
+        return f"{self.kernel} in {self.dtype}, {self.count} x {self.m} x {self.k} x {self.n}"
+
+
+Task = Union[Point, Transfer, KernelPoint]
 
 
 def task_from_json(values: list[Any]) -> Task:
-    return Transfer(*values) if len(values) == len(Transfer._fields) else Point(*values)
+    kinds: dict[int, Any] = {len(kind._fields): kind for kind in (Point, Transfer, KernelPoint)}
+    task: Task = kinds[len(values)](*values)
+    return task
 
 
 def least_common_multiple(first: int, second: int) -> int:
@@ -123,6 +145,9 @@ class Plan(NamedTuple):
     warmup: int = 3
     timeout_s: float = 600.0
     memory_limit_bytes: int | None = None
+    kernels: bool = False
+    precision: str | None = None
+    """A low-precision recipe, as `--precision` names it. None runs every product in `dtype`."""
 
     def points(self) -> list[Point]:
         """Within a setting the smallest come first, so that running out of memory prunes the rest."""
@@ -139,7 +164,7 @@ class Plan(NamedTuple):
     def digest(self) -> str:
         """Equal for plans whose measurements may share a profile."""
         same = [self.framework, self.shapes, self.options, self.dtype, self.attention, self.trace]
-        text = json.dumps([*same, self.memory_limit_bytes], sort_keys=True)
+        text = json.dumps([*same, self.memory_limit_bytes, self.precision], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

@@ -21,10 +21,11 @@ import torch
 from pipeline.profiler.worker.adapter import Adapter
 from pipeline.profiler.worker.hardware import Hardware, is_out_of_memory
 from pipeline.profiler.worker.journal import Journal
+from pipeline.profiler.worker.kernels import time_kernel
 from pipeline.profiler.worker.links import time_transfer
 from pipeline.profiler.worker.memory import measure_sizes
 from pipeline.profiler.worker.passes import Passes
-from pipeline.profiler.worker.plan import Plan, Point, SweepError, Task, Transfer, task_from_json
+from pipeline.profiler.worker.plan import KernelPoint, Plan, Point, SweepError, Task, Transfer, task_from_json
 from pipeline.profiler.worker.registry import find_adapter
 from pipeline.profiler.worker.timing import time_optimizer, time_passes
 from pipeline.profiler.worker.trace import fake_tensors, join_fake_world, trace_sizes
@@ -46,6 +47,7 @@ def merge_ranks(results: list[dict[str, Any]]) -> dict[str, Any]:
     timed = [result["times"] for result in results if result["times"]]
     columns = [column for column in (timed[0] if timed else ()) if all(column in times for times in timed)]
     return {
+        **results[0],
         "times": {
             column: [round(statistics.mean(repeat), 3) for repeat in zip(*(one[column] for one in timed))]
             for column in columns
@@ -82,7 +84,7 @@ class Rank:
     def _start(self) -> Adapter:
         dist, order, first = torch.distributed, self.order, self.tasks[0]
         hardware = Hardware(order["kind"], int(os.environ["LOCAL_RANK"]), order["per_node"], self.plan.dtype)
-        # Links need no framework, so they can be measured where torch alone is installed.
+        # Links and kernels need no framework, so they can be measured where torch alone is installed.
         kind = find_adapter(self.plan.framework) if isinstance(first, Point) else Adapter
         adapter = kind(self.plan, hardware)
         # Longer than the supervisor's patience, so that it is the one to name a hang.
@@ -125,6 +127,9 @@ class Rank:
         self.phase = "run"
         if isinstance(task, Transfer):
             return {"times": time_transfer(task, self.plan, adapter.hardware), "sizes": {}}
+        if isinstance(task, KernelPoint):
+            adapter.hardware.limit_memory(self.plan.memory_limit_bytes)
+            return time_kernel(task, self.plan, adapter.hardware)
         self.phase = "build"
         if task.setting != self._setting:
             adapter.enter(task)

@@ -10,10 +10,12 @@ import time
 from pathlib import Path
 from typing import Any, Callable, Hashable, Iterator
 
+from pipeline.profiler.worker.adapter import Adapter
 from pipeline.profiler.worker.folder import write_profile_folder
 from pipeline.profiler.worker.journal import Journal
+from pipeline.profiler.worker.kernels import plan_kernels
 from pipeline.profiler.worker.links import plan_transfers
-from pipeline.profiler.worker.plan import Plan, Point, SweepError, Task, least_common_multiple
+from pipeline.profiler.worker.plan import KernelPoint, Plan, Point, SweepError, Task, least_common_multiple
 from pipeline.profiler.worker.progress import Forecast, Progress
 from pipeline.profiler.worker.registry import find_adapter
 from pipeline.profiler.worker.team import Team, Workers, free_port, running_workers
@@ -25,13 +27,22 @@ _GRACE_S = 0.5
 """A rank's death makes its peers fail too. Wait for all the reports, so as to name the cause."""
 
 
+def _lacking(adapter: type[Adapter], plan: Plan, point: Point) -> str | None:
+    """An adapter that does not know of a feature would measure another model in silence."""
+    if plan.shapes[point.block].parts and not adapter.builds_mixed_layers:
+        return f"the {plan.framework} adapter does not build this kind of layer; --framework torch does"
+    if plan.precision and plan.precision not in adapter.precisions:
+        return f"the {plan.framework} adapter does not run in {plan.precision}; --framework megatron does"
+    return None
+
+
 def refusals(plan: Plan, team: Team) -> dict[Point, str]:
     """The plan's points that this team cannot measure, and why."""
     adapter = find_adapter(plan.framework)
     reasons = {
         point: f"it needs {point.ranks} devices, and the sweep has {team.ranks}"
         if point.ranks > team.ranks and not plan.trace
-        else adapter.refusal(plan, point, team.kind)
+        else _lacking(adapter, plan, point) or adapter.refusal(plan, point, team.kind)
         for point in plan.points()
     }
     return {point: reason for point, reason in reasons.items() if reason}
@@ -87,6 +98,8 @@ class Sweep:
             own = [point for point in plan.points() if point.block == block]
             if all(point in refused for point in own):
                 raise SweepError(f"The block {block} cannot be measured: {refused[own[0]]}.")
+        if plan.kernels:
+            self.tasks += plan_kernels(team.kind, plan.dtype)
         if plan.links:
             self.tasks += plan_transfers(team.ranks, team.per_node, team.kind, plan.memory_limit_bytes)
         if not self.tasks:
@@ -121,6 +134,8 @@ class Sweep:
 
     def _processes(self, task: Task) -> tuple[int, Hashable]:
         """How many ranks run a task, and which tasks they share. Copies fill a node, as in training."""
+        if isinstance(task, KernelPoint):
+            return 1, "kernels"
         if not isinstance(task, Point):
             return self.team.ranks, ("links", self.team.kind != "cpu" and (task.ranks, task.nodes))
         ranks = 1 if self.plan.trace else max(1, self.team.per_node // task.ranks) * task.ranks
@@ -139,7 +154,7 @@ class Sweep:
         if self.plan.trace:
             ranks = 1
             for task in tasks:
-                ranks = least_common_multiple(ranks, task.ranks)
+                ranks = least_common_multiple(ranks, task.ranks if isinstance(task, Point) else 1)
             order["pretended_ranks"] = ranks
         return order
 

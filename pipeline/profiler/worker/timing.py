@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from pipeline.profiler.worker.adapter import Adapter
 from pipeline.profiler.worker.hardware import is_out_of_memory
 from pipeline.profiler.worker.passes import Passes
 
+_FROZEN_REPEATS = 5
 _SPANS = {
     "forward_us": ("forward",),
     "backward_us": ("backward",),
@@ -38,7 +40,30 @@ def time_pass(passes: Passes) -> dict[str, float]:
 
 def time_passes(passes: Passes, repeats: int) -> dict[str, list[float]]:
     times = [time_pass(passes) for _ in range(repeats)]
-    return {column: [one[column] for one in times] for column in times[0]}
+    columns = {column: [one[column] for one in times] for column in times[0]}
+    input_gradient_us = None if passes.frozen else _time_input_gradient(passes, min(repeats, _FROZEN_REPEATS))
+    if input_gradient_us is not None:
+        columns["weight_gradient_us"] = [max(0.0, us - input_gradient_us) for us in columns["backward_us"]]
+    return columns
+
+
+def _time_input_gradient(passes: Passes, repeats: int) -> float | None:
+    """The backward pass with the weights frozen, as under LoRA. None if the framework cannot run that."""
+    if passes.workload.input_shape is None:
+        return 0.0
+    weights = [weight for weight in passes.workload.module.parameters() if weight.requires_grad]
+    try:
+        for weight in weights:
+            weight.requires_grad_(False)
+        # The first pass may compile kernels anew.
+        return statistics.median([time_pass(passes)["backward_us"] for _ in range(1 + repeats)][1:])
+    except (RuntimeError, AttributeError, AssertionError) as error:
+        if is_out_of_memory(error):
+            raise
+        return None
+    finally:
+        for weight in weights:
+            weight.requires_grad_(True)
 
 
 def time_optimizer(adapter: Adapter, module: Any) -> list[float] | None:

@@ -7,13 +7,16 @@ from typing import Any
 import torch
 
 from pipeline.profiler.worker.adapter import Adapter, Workload
-from pipeline.profiler.worker.hardware import Hardware
+from pipeline.profiler.worker.hardware import Hardware, is_installed
+from pipeline.profiler.worker.mixed_layers import mixer_notes
 from pipeline.profiler.worker.plan import BlockShape, Plan, Point
 from pipeline.profiler.worker.torch_blocks import TorchBlock, strided_group
 from pipeline.profiler.worker.transformers_layers import load_transformers, transformers_version
 
 
 class TorchAdapter(Adapter):
+    builds_mixed_layers = True
+
     def __init__(self, plan: Plan, hardware: Hardware) -> None:
         super().__init__(plan, hardware)
         if transformers_version():
@@ -26,8 +29,10 @@ class TorchAdapter(Adapter):
             return "the torch adapter has no context parallelism; Megatron with Transformer Engine has"
         if point.etp != point.tp:
             return "the torch adapter cuts experts by tp; the megatron adapter can vary etp"
-        if not transformers_version() and (shape.experts or shape.mla or plan.attention == "unfused"):
-            return "experts, latent attention and unfused attention need transformers 5 or later"
+        if not transformers_version() and (
+            shape.experts or shape.mla or shape.parts or plan.attention == "unfused"
+        ):
+            return "all but dense layers with flash attention need transformers 5 or later"
         if shape.experts and plan.trace and plan.dtype != "bf16":
             return "torch traces grouped experts in bf16 only"
         return None
@@ -39,6 +44,7 @@ class TorchAdapter(Adapter):
         falls_back = real_cpu and any(shape.attention_dropout for shape in shapes)
         unfused = self.plan.attention == "unfused" or falls_back
         notes = ["These are plain torch layers. Megatron's fused kernels take less time and memory."]
+        notes += mixer_notes(list(shapes), is_installed, self.hardware.kind == "cuda")
         if not version:
             notes.append("transformers 5 was not installed, so the layers are Stagewise's own.")
         return {

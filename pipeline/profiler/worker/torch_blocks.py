@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import Any, Callable
 
 import torch
+from torch.utils._pytree import tree_flatten
 
 from pipeline.profiler.worker.adapter import Workload, tensor_bytes
 from pipeline.profiler.worker.hardware import Hardware
 from pipeline.profiler.worker.links import own_group
+from pipeline.profiler.worker.mixed_layers import Part, cut_mixer, hyper_connection, one_layer_model
 from pipeline.profiler.worker.plain_layers import PlainLayer, plain_norm
 from pipeline.profiler.worker.plan import BlockShape, Plan, Point
 from pipeline.profiler.worker.torch_sharding import (
@@ -19,9 +21,12 @@ from pipeline.profiler.worker.torch_sharding import (
     sharded_loss,
 )
 from pipeline.profiler.worker.transformers_layers import (
+    transformers_attention,
     transformers_layer,
+    transformers_mlp,
     transformers_norm,
     transformers_version,
+    with_core,
 )
 
 
@@ -110,23 +115,30 @@ class TorchBlock:
             head, lambda hidden: sharded_loss(head, hidden, labels, self.tensor), self.hidden_shape
         )
 
-    def _local_layer(self) -> Any:
-        shape, share, ep = self.shape, self.tensor.share, self.point.ep
+    def _local_shape(self) -> BlockShape:
+        shape, share = self.shape, self.tensor.share
         widths = {key: share(value) for key, value in (shape.experts or {}).items() if key.endswith("hidden")}
-        local = shape._replace(
+        return shape._replace(
             heads=share(shape.heads),
             kv_heads=share(shape.kv_heads),
             ffn_hidden=share(shape.ffn_hidden),
             experts={**shape.experts, **widths} if shape.experts else None,
         )
+
+    def _local_experts(self) -> int:
+        return self.shape.experts["count"] // self.point.ep if self.shape.experts else 0
+
+    def _routed_evenly(self, mlp: Any) -> Any:
+        group = strided_group(self.point.ep, self.point.tp)
+        mlp.experts = EvenExperts(mlp.experts, self._local_experts(), group, self.point.ep)
+        return mlp
+
+    def _local_layer(self) -> Any:
         if not transformers_version():
-            return PlainLayer(local)
-        local_experts = shape.experts["count"] // ep if shape.experts else 0
-        layer = transformers_layer(local, local_experts, self.flash, self.plan.trace)
-        if shape.experts:
-            layer.mlp.experts = EvenExperts(
-                layer.mlp.experts, local_experts, strided_group(ep, self.point.tp), ep
-            )
+            return PlainLayer(self._local_shape())
+        layer = transformers_layer(self._local_shape(), self._local_experts(), self.flash, self.plan.trace)
+        if self.shape.experts:
+            self._routed_evenly(layer.mlp)
         return layer
 
     def _mask(self) -> Any:
@@ -149,7 +161,46 @@ class TorchBlock:
         )
         return cos, sin
 
+    def _mixer(self) -> tuple[Any, dict[str, Any]]:
+        """With the arguments that it takes beside the hidden states."""
+        shape, traced = self.shape, self.plan.trace
+        if shape.mixer is None:
+            attention = self._made(lambda: transformers_attention(self._local_shape(), self.flash, traced))
+            return attention, {"attention_mask": self._mask(), "position_embeddings": self._rotation()}
+        model = self._made(lambda: one_layer_model(shape, self.tensor.share, self.flash))
+        mixer, arguments = cut_mixer(model, shape, self._random(self.batch, self.tokens, shape.hidden))
+        if shape.mixer["attribute"] == "self_attn" and not shape.mixer.get("own_mask"):
+            return with_core(mixer, self.flash, traced), {**arguments, "attention_mask": self._mask()}
+        return mixer, arguments
+
+    def _part(self, kind: str) -> Any:
+        shape, local = self.shape, self._local_shape()
+        arguments: dict[str, Any] = {}
+        if kind == "mixer":
+            inner, arguments = self._mixer()
+        elif kind == "mlp":
+            inner = self._made(lambda: transformers_mlp(local._replace(experts=None), 0))
+        else:
+            inner = self._made(lambda: self._routed_evenly(transformers_mlp(local, self._local_experts())))
+        shares_norm = kind == "experts" and "mlp" in shape.parts  # LongCat's experts read the first MLP's.
+        norm = torch.nn.Identity() if shares_norm else self._made(lambda: self._norm(shape.hidden))
+        connection = self._made(lambda: hyper_connection(shape)) if shape.streams > 1 else None
+        return Part(norm, Sharded(inner, self.tensor), arguments, connection)
+
+    def _mixed_layer(self) -> Workload:
+        shape = self.shape
+        layer = torch.nn.Sequential(*map(self._part, shape.parts))
+        inner = {kind: part.inner.inner for kind, part in zip(shape.parts, layer)}
+        attention = getattr(inner.get("mixer"), "core", None)
+        experts = inner["experts"].experts.local if "experts" in inner else None
+        shared = tree_flatten(layer[0].arguments)[0]
+        held_bytes = tensor_bytes(*(value for value in shared if isinstance(value, torch.Tensor)))
+        sizes = (*self.hidden_shape[:2], *[shape.streams] * (shape.streams > 1), shape.hidden)
+        return Workload(layer, layer, sizes, attention, experts, lambda: held_bytes)
+
     def layer(self) -> Workload:
+        if self.shape.parts:
+            return self._mixed_layer()
         shape, layer = self.shape, self._made(self._local_layer)
         attention, experts = layer.self_attn.core, layer.mlp.experts.local if shape.experts else None
         layer.self_attn, layer.mlp = Sharded(layer.self_attn, self.tensor), Sharded(layer.mlp, self.tensor)
@@ -172,8 +223,12 @@ class TorchBlock:
         mix = self._made(lambda: torch.nn.Linear(2 * width, width, bias=False))
 
         def forward(hidden: Any) -> Any:
-            mixed = mix(torch.cat((norms[0](embedding.forward(None)), norms[1](hidden)), dim=-1))
-            return hidden + head.forward(norms[2](layer.forward(mixed))).mean().to(hidden.dtype)
+            token, streams = norms[0](embedding.forward(None)), self.shape.streams > 1
+            token = token.unsqueeze(2).expand_as(hidden) if streams else token
+            output = layer.forward(mix(torch.cat((token, norms[1](hidden)), dim=-1)))
+            return hidden + head.forward(norms[2](output.mean(2) if streams else output)).mean().to(
+                hidden.dtype
+            )
 
         return layer._replace(module=torch.nn.ModuleList([norms, mix, layer.module]), forward=forward)
 

@@ -11,7 +11,7 @@ import torch
 from pipeline.profiler.worker.plain_layers import Region, plain_norm
 from pipeline.profiler.worker.plan import BlockShape
 
-_ATTENTION_NAME = "stagewise"
+ATTENTION_NAME = "stagewise"
 
 
 def transformers_version() -> str | None:
@@ -23,7 +23,7 @@ def transformers_version() -> str | None:
     return version if int(version.split(".")[0]) >= 5 else None
 
 
-def _family(name: str) -> Any:
+def family_module(name: str) -> Any:
     return importlib.import_module(f"transformers.models.{name}.modeling_{name}")
 
 
@@ -31,20 +31,20 @@ def load_transformers() -> None:
     from transformers import AttentionInterface
 
     for name in ("llama", "qwen3", "qwen3_moe", "deepseek_v3", "siglip"):
-        _family(name)
+        family_module(name)
     # Each attention module calls its own `core`, where the profiler can hook in.
     AttentionInterface.register(
-        _ATTENTION_NAME, lambda module, *args, **kwargs: module.core(module, *args, **kwargs)
+        ATTENTION_NAME, lambda module, *args, **kwargs: module.core(module, *args, **kwargs)
     )
 
 
 def transformers_norm(kind: str, width: int) -> Any:
-    return _family("llama").LlamaRMSNorm(width) if kind == "rmsnorm" else plain_norm(kind, width)
+    return family_module("llama").LlamaRMSNorm(width) if kind == "rmsnorm" else plain_norm(kind, width)
 
 
 def _config(shape: BlockShape) -> Any:
     """One config for the parts of all families. Fields are set afterwards, as a shard fails its checks."""
-    config = _family("llama").LlamaConfig()
+    config = family_module("llama").LlamaConfig()
     values = {
         "hidden_size": shape.hidden,
         "num_attention_heads": shape.heads,
@@ -57,7 +57,7 @@ def _config(shape: BlockShape) -> Any:
         "attention_dropout": shape.attention_dropout,
         "layer_types": ["full_attention"],
         "sliding_window": None,
-        "_attn_implementation": _ATTENTION_NAME,
+        "_attn_implementation": ATTENTION_NAME,
         "_experts_implementation": "grouped_mm",
     }
     if shape.mla:
@@ -66,6 +66,10 @@ def _config(shape: BlockShape) -> Any:
         count = shape.experts["count"]
         values.update(num_experts=count, num_local_experts=count, num_experts_per_tok=shape.experts["top_k"])
         values.update(moe_intermediate_size=shape.experts["ffn_hidden"], norm_topk_prob=True)
+        values.update(
+            n_routed_experts=count, moe_latent_size=shape.experts.get("latent"), mlp_hidden_act="relu2"
+        )
+        values.update(moe_shared_expert_intermediate_size=shape.experts["shared_ffn_hidden"])
         values.update(n_shared_experts=1, n_group=1, topk_group=1, routed_scaling_factor=1.0)
     for name, value in values.items():
         setattr(config, name, value)
@@ -73,7 +77,7 @@ def _config(shape: BlockShape) -> Any:
 
 
 def _attention_without_rotation(shape: BlockShape, config: Any) -> Any:
-    attention = _family("siglip").SiglipAttention(_family("siglip").SiglipVisionConfig())
+    attention = family_module("siglip").SiglipAttention(family_module("siglip").SiglipVisionConfig())
     attention.config, attention.dropout, attention.is_causal = (
         config,
         shape.attention_dropout,
@@ -89,10 +93,10 @@ def _attention_without_rotation(shape: BlockShape, config: Any) -> Any:
 
 def _attention(shape: BlockShape, config: Any) -> Any:
     if shape.mla:
-        return _family("deepseek_v3").DeepseekV3Attention(config, 0)
+        return family_module("deepseek_v3").DeepseekV3Attention(config, 0)
     if not shape.rope:
         return _attention_without_rotation(shape, config)
-    kind = _family("qwen3").Qwen3Attention if shape.qk_norm else _family("llama").LlamaAttention
+    kind = family_module("qwen3").Qwen3Attention if shape.qk_norm else family_module("llama").LlamaAttention
     attention = kind(config, 0)
     attention.o_proj = torch.nn.Linear(shape.heads * shape.head_dim, shape.hidden, shape.output_bias)
     return attention
@@ -108,7 +112,7 @@ def _fused_attention(
     if query.device.type == "cpu" and module.traced and (missing or dropout):
         # Fake tensors need no real kernel, so they can take the accelerator's.
         key, value = (
-            _family("llama").repeat_kv(heads, module.num_key_value_groups) for heads in (key, value)
+            family_module("llama").repeat_kv(heads, module.num_key_value_groups) for heads in (key, value)
         )
         kernel = torch.ops.aten._scaled_dot_product_efficient_attention
         output = kernel(query, key, value, None, True, dropout, module.is_causal)[0]
@@ -119,32 +123,44 @@ def _fused_attention(
     return sdpa_attention_forward(module, query, key, value, mask, **kwargs)[0], None
 
 
-def _mlp(shape: BlockShape, config: Any, local_experts: int) -> Any:
+def transformers_mlp(shape: BlockShape, local_experts: int) -> Any:
+    config = _config(shape)
     if not shape.experts and shape.gated_mlp:
-        return _family("llama").LlamaMLP(config)
+        return family_module("llama").LlamaMLP(config)
     if not shape.experts:
-        mlp = _family("siglip").SiglipMLP(config)
+        mlp = family_module("siglip").SiglipMLP(config)
         if not shape.mlp_bias:
             mlp.fc1.bias = mlp.fc2.bias = None
         return mlp
-    if shape.experts["shared_ffn_hidden"]:
-        mlp = _family("deepseek_v3").DeepseekV3MoE(config)
+    if not shape.gated_mlp and shape.experts["shared_ffn_hidden"]:
+        mlp = family_module("nemotron_h").NemotronHMoE(config)
+    elif shape.experts["shared_ffn_hidden"]:
+        mlp = family_module("deepseek_v3").DeepseekV3MoE(config)
         mlp.shared_experts = type(mlp.shared_experts)(config, shape.experts["shared_ffn_hidden"])
     else:
-        mlp = _family("qwen3_moe").Qwen3MoeSparseMoeBlock(config)
-    config.num_experts = config.num_local_experts = local_experts
+        mlp = family_module("qwen3_moe").Qwen3MoeSparseMoeBlock(config)
+    config.num_experts = config.num_local_experts = config.n_routed_experts = local_experts
     mlp.experts = type(mlp.experts)(config)
     return mlp
 
 
+def with_core(attention: Any, flash: bool, traced: bool) -> Any:
+    attention.traced = traced
+    attention.core = Region(_fused_attention if flash else family_module("llama").eager_attention_forward)
+    return attention
+
+
+def transformers_attention(shape: BlockShape, flash: bool, traced: bool) -> Any:
+    return with_core(_attention(shape, _config(shape)), flash, traced)
+
+
 def transformers_layer(shape: BlockShape, local_experts: int, flash: bool, traced: bool) -> Any:
     """`shape` is this rank's share. Call it on the meta device: some parts are built twice."""
-    config = _config(shape)
-    layer = _family("llama").LlamaDecoderLayer(_family("llama").LlamaConfig(), 0)
-    layer.self_attn, layer.mlp = _attention(shape, config), _mlp(shape, config, local_experts)
-    layer.self_attn.traced = traced
-    layer.self_attn.core = Region(_fused_attention if flash else _family("llama").eager_attention_forward)
-
+    layer = family_module("llama").LlamaDecoderLayer(family_module("llama").LlamaConfig(), 0)
+    layer.self_attn, layer.mlp = (
+        transformers_attention(shape, flash, traced),
+        transformers_mlp(shape, local_experts),
+    )
     layer.input_layernorm = transformers_norm(shape.norm, shape.hidden)
     layer.post_attention_layernorm = transformers_norm(shape.norm, shape.hidden)
     return layer

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from pipeline.frameworks.base import SplitRule
 from pipeline.frameworks.registry import launchable
+from pipeline.spec.mixer_rules import mixer_fault
 from pipeline.spec.problem import Problem
 from pipeline.spec.profile import Sharding
 from pipeline.spec.result import Rejection
@@ -53,6 +54,8 @@ def _shape_rejections(problem: Problem, sharding: Sharding) -> Iterator[Rejectio
         yield Rejection("heads", f"tp {tp} does not divide the {shape.heads} attention heads")
     elif shape.kv_heads % tp and tp % shape.kv_heads:  # T:1465
         yield Rejection("heads", f"neither of tp {tp} and the {shape.kv_heads} KV groups divides the other")
+    if fault := mixer_fault(shape, tp, sharding.cp):
+        yield Rejection("heads", fault)
     if shape.experts and shape.experts.count % sharding.ep:  # A:1656
         yield Rejection("experts", f"ep {sharding.ep} does not divide the {shape.experts.count} experts")
     if shape.experts and shape.mlp_bias and sharding.etp > 1:  # T:2613

@@ -80,7 +80,7 @@ def count_training_flops(model: Model, request: FlopsRequest, device: Device | N
     elif request.dtype:
         raise InputError("--dtype chooses a device's peak, so it needs --device.")
     notes = [*image_notes(model.vision, images, min(sequences)), *_notes(counted, request, device, report)]
-    return replace(report, notes=tuple(notes))
+    return replace(report, notes=(*model.warnings, *notes))
 
 
 def _sequences(request: FlopsRequest) -> dict[int, int]:

@@ -187,7 +187,7 @@ def _mindspeed_options(request: ProfileRequest, subject: Subject, notes: list[st
 
 def make_plan(request: ProfileRequest, subject: Subject, devices_per_node: int = _LARGEST_NODE) -> Plan:
     model, images, framework = subject.model, subject.images, subject.framework
-    notes = image_notes(model.vision, images, min(subject.seq_lens))
+    notes = [*model.warnings, *image_notes(model.vision, images, min(subject.seq_lens))]
     if framework == "mindspeed":
         options = _mindspeed_options(request, subject, notes)
     elif request.framework_path or request.full_tune:

@@ -3,6 +3,8 @@
 The defaults are those of the family's config class in transformers, or of its own code where it has none.
 """
 
+from typing import Any
+
 from pipeline.ingest.hf import mixed_layers
 from pipeline.ingest.hf.family import Family
 from pipeline.ingest.hf.rules import (
@@ -23,7 +25,7 @@ from pipeline.ingest.hf.rules import (
 
 _TIED = {"tie_word_embeddings": True}
 _ATTENTION_BIAS = biases(flag("attention_bias"), mlp=False)
-_MTP = {"mtp_layers": lambda config: config.size("num_nextn_predict_layers", 0)}
+_MTP: dict[str, Any] = {"mtp_layers": lambda config: config.size("num_nextn_predict_layers", 0)}
 _LLAMA_7B = {
     "num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32, "intermediate_size": 11008,
     "vocab_size": 32000,

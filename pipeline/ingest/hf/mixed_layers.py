@@ -158,7 +158,7 @@ def compressed_attention(config: Config) -> Fields:
              "compressed_sparse_attention": "compressed_sparse"}  # fmt: skip
     # A hash layer looks its experts up by token, but still runs the router for their weights.
     by_layer(config, "mlp_layer_types", dict.fromkeys(("moe", "hash_moe")), str)
-    sizes = (config.size(key) for key in ("q_lora_rank", "o_groups", "o_lora_rank"))
+    q_rank, groups, rank = (config.size(key) for key in ("q_lora_rank", "o_groups", "o_lora_rank"))
     width = config.size("moe_intermediate_size")
     return {
         **_mixer_fields(
@@ -166,7 +166,7 @@ def compressed_attention(config: Config) -> Fields:
             "compressed_sparse",
             indexer=lambda: _indexer(config),
         ),
-        "compression": Compression(*sizes, ratio, sparse_ratio),
+        "compression": Compression(q_rank, groups, rank, ratio, sparse_ratio),
         "window": Window(config.size("sliding_window")),
         "experts": routed_experts(config, width, lambda layer: False),
         "ffn_hidden": width,

@@ -2,7 +2,7 @@ import csv
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, shardings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.ingest.aceso import read_aceso
@@ -55,7 +55,7 @@ links = st.builds(
 )
 
 
-@shardings(derandomize=True, max_examples=40, deadline=None, database=None)
+@settings(derandomize=True, max_examples=40, deadline=None, database=None)
 @given(costs, st.lists(points, max_size=4), st.lists(links, max_size=3))
 def test_a_written_folder_reads_back_in_every_field(tmp_path_factory, cost, more, link_samples):
     samples = [BlockSample(block.name, Sharding(), 1, 8, cost) for block in FULL_INFO.blocks]

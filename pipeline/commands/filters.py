@@ -11,7 +11,11 @@ if TYPE_CHECKING:
 
 ModelFilter = Annotated[
     str | None,
-    typer.Option("--model", metavar="NAME", help="Only this model. In names, * stands for any text."),
+    typer.Option(
+        "--model",
+        metavar="NAME",
+        help="Only this model, by name or model_id. In names, * stands for any text.",
+    ),
 ]
 ClusterFilter = Annotated[str | None, typer.Option("--cluster", metavar="NAME", help="Only this cluster.")]
 DeviceFilter = Annotated[str | None, typer.Option("--device", metavar="NAME", help="Only this device.")]

@@ -12,6 +12,7 @@ class Filters:
     """All that are given must hold. Names match in any letter case, and `*` in one stands for any text."""
 
     model: str | None = None
+    """A name, or a whole model_id."""
     cluster: str | None = None
     device: str | None = None
     framework_version: str | None = None
@@ -31,9 +32,13 @@ class Filters:
         parameters: list[object] = []
         for column in ("model", "cluster", "device", "framework_version", "profile_id"):
             if (wanted := getattr(self, column)) is not None:
-                clauses.append(f"{column} ILIKE ? ESCAPE '!'")
                 escaped = wanted.replace("!", "!!").replace("%", "!%").replace("_", "!_")
                 parameters.append(escaped.replace("*", "%"))
+                clause = f"{column} ILIKE ? ESCAPE '!'"
+                if column == "model":
+                    clause = f"({clause} OR model_id = lower(?))"
+                    parameters.append(wanted)
+                clauses.append(clause)
         for key, value in self.tags.items():
             clauses.append("tags[?::VARCHAR] = ?")
             parameters += [key, value]

@@ -25,6 +25,12 @@ class Workload(NamedTuple):
     seq_len: int
 
 
+def model_ids(store: Store) -> dict[str, str]:
+    """By profile id. The view `profiles` says what makes two models the same."""
+    with store.read() as connection:
+        return dict(connection.execute("SELECT profile_id, model_id FROM main.profiles").fetchall())
+
+
 def commonest_workload(store: Store, profile_ids: Sequence[str], fixed: Mapping[str, int]) -> Workload | None:
     """The one at which most blocks of these profiles have a sample, among those with the `fixed` fields."""
     columns = ", ".join(Workload._fields)

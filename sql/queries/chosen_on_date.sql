@@ -13,5 +13,5 @@ SELECT search_id, created_at, author, model, cluster, devices, global_batch, bes
     best_step_time_s AS step_time_s, profile, profile_id, calibration, cost_model_version
 FROM searches, period
 WHERE starts_with(strftime(created_at, '%Y-%m-%d'), prefix)
-    AND coalesce(lower(model) = lower($model::VARCHAR), true)
+    AND coalesce(lower($model::VARCHAR) IN (lower(model), model_id), true)
 ORDER BY recency DESC

@@ -8,10 +8,10 @@ WITH newest AS (
     FROM profiles
     WHERE framework_version IS NOT NULL
         AND coalesce(list_contains(string_split($versions::VARCHAR, ','), framework_version), true)
-        AND coalesce(lower(model) = lower($model::VARCHAR), true)
+        AND coalesce(lower($model::VARCHAR) IN (lower(model), model_id), true)
         AND ($cluster::VARCHAR IS NULL OR lower(cluster) = lower($cluster::VARCHAR))
     QUALIFY row_number() OVER (
-        PARTITION BY model, cluster, device, dtype, attention, source = 'estimated', framework, framework_version
+        PARTITION BY model_id, cluster, device, dtype, attention, source = 'estimated', framework, framework_version
         ORDER BY dated_at DESC, stored_at DESC, profile_id
     ) = 1
 ), steps AS (
@@ -19,7 +19,7 @@ WITH newest AS (
         lag(profile_id) OVER versions AS old_id, lag(framework_version) OVER versions AS old_version
     FROM newest
     WINDOW versions AS (
-        PARTITION BY model, cluster, device, dtype, attention, source = 'estimated', framework
+        PARTITION BY model_id, cluster, device, dtype, attention, source = 'estimated', framework
         -- By number, so that 0.9 comes before 0.10, and 0.10rc1 before 0.10.
         ORDER BY regexp_extract_all(regexp_extract(framework_version, '\d+(\.\d+)*'), '\d+')::DOUBLE[],
             NOT regexp_matches(framework_version, '(?i)\d[._-]?(a|b|rc|dev|alpha|beta|pre)\.?\d*$'),

@@ -38,7 +38,8 @@ SELECT
     best.peak_memory_bytes AS best_peak_memory_bytes,  -- Its peak memory.
     best.tokens_per_device_s AS best_tokens_per_device_s,  -- Its throughput.
     best.mfu AS best_mfu,  -- Its MFU.
-    best.label AS best_label  -- The weakest evidence that it rests on.
+    best.label AS best_label,  -- The weakest evidence that it rests on.
+    p.model_id  -- The same for models of the same sizes, whatever their names.
 FROM raw.searches AS s
-JOIN raw.profiles AS p ON p.profile_id = s.profile_id
+JOIN main.profiles AS p ON p.profile_id = s.profile_id
 LEFT JOIN (FROM raw.candidates WHERE rank = 1) AS best ON best.search_id = s.search_id

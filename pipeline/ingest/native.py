@@ -157,11 +157,14 @@ def _recognises(file: Path) -> bool:
     return name in (BLOCKS, LINKS) or (name == INFO and '"blocks"' in read_head(file))
 
 
-def _read(folder: Path, _: Hints) -> list[Profile | ClusterLinks]:
+def _read(folder: Path, hints: Hints) -> list[Profile | ClusterLinks]:
     files = files_in(folder)
     if LINKS in files and BLOCKS not in files and not (INFO in files and _recognises(files[INFO])):
         return [ClusterLinks(tuple(map(_link, read_table(files[LINKS], _LINK_COLUMNS))))]
-    return [read_folder(folder)]
+    profile = read_folder(folder)
+    for doubt in read_table(files[BLOCKS], _BLOCK_COLUMNS).doubts(BlockCost._fields):
+        hints.notify(doubt)
+    return [profile]
 
 
 READER = Reader(

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from pipeline.ingest.megatron.log import read_log
 from pipeline.ingest.megatron.log_scan import has_log_marks
 from pipeline.ingest.reader import Hints, Reader, files_in
 from pipeline.ingest.runs_csv import looks_like_runs, read_runs
-from pipeline.ingest.table import find_header
+from pipeline.ingest.table import cut_short_notices, find_header
 from pipeline.ingest.text import HEAD_BYTES, open_bytes, read_head
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_LOG_BYTES, check_limit
@@ -77,7 +78,21 @@ def find_sources(paths: Iterable[Path], notify: Callable[[str], None]) -> list[S
             raise InputError(f"{path} holds nothing to ingest. {_FORMATS}")
         for source in found:
             sources.setdefault((source.reader.name, source.path.resolve()), source)
+    for source in sources.values():
+        if source.reader.companion and source.path.is_dir():
+            for notice in _cut_short(source):
+                notify(notice)
     return list(sources.values())
+
+
+def _cut_short(source: Source) -> Iterator[str]:
+    """Of the tables in a profile's folder. The readers of single tables say it themselves."""
+    for name, file in files_in(source.path).items():
+        with suppress(
+            InputError
+        ):  # A file that cannot be read is the reader's to refuse, or none of its own.
+            if name.endswith(".csv") and (source.reader.recognises(file) or _owns(source, file)):
+                yield from cut_short_notices(file)
 
 
 def _of_file(file: Path) -> Source | None:
@@ -126,7 +141,7 @@ def _in_folder(top: Path, notify: Callable[[str], None]) -> Iterator[Source]:
         profiles = [source for source in sources if source.reader.companion]
         unread += [file for file in others if not any(_owns(source, file) for source in profiles)]
         for source in sources:
-            if source.reader is _RUNS and not find_header(read_head(source.path), _MEASUREMENTS):
+            if source.reader is _RUNS and not _holds_measurements(source.path):
                 unread.append(source.path)  # Some other table of layouts. Naming the file still reads it.
             elif source.reader is _RUNS and profiles:
                 # Such a table may lack the model's shape: the profile beside it stands in, if asked to.
@@ -137,6 +152,13 @@ def _in_folder(top: Path, notify: Callable[[str], None]) -> Iterator[Source]:
         names = [str(file.relative_to(top)) for file in unread[:_MOST_NAMED]]
         more = f" and {len(unread) - _MOST_NAMED:,} more" if len(unread) > _MOST_NAMED else ""
         notify(f"Left out of {top}, as unreadable or in no known format: {', '.join(names)}{more}.")
+
+
+def _holds_measurements(file: Path) -> bool:
+    """Memory in another unit is too weak a sign: tables of other tools' predictions have that too."""
+    header = find_header(read_head(file), _MEASUREMENTS)
+    names = {*header.columns, *header.converted().keys() & {"step_time_s"}} if header else set()
+    return not names.isdisjoint(_MEASUREMENTS)
 
 
 def _in_files(files: Sequence[Path]) -> tuple[list[Source], list[Path]]:

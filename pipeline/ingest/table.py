@@ -6,13 +6,22 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from fractions import Fraction
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+from pipeline.ingest.column_units import doubt_about, in_other_units, unit_of
 from pipeline.ingest.numbers import Mark, decimal_mark, is_ambiguous, parse_number
-from pipeline.ingest.text import MAX_LINE_CHARACTERS, UNDECODED, open_text, read_head, without_colours
+from pipeline.ingest.text import (
+    MAX_LINE_CHARACTERS,
+    UNDECODED,
+    open_text,
+    read_head,
+    read_tail,
+    without_colours,
+)
 from pipeline.spec.errors import InputError, did_you_mean
 from pipeline.spec.limits import MAX_LOG_BYTES, MAX_TABLE_ROWS
 
@@ -50,6 +59,15 @@ class Header(NamedTuple):
     delimiter: str
     columns: tuple[str, ...]
 
+    def converted(self) -> dict[str, tuple[str, Fraction]]:
+        """Names that the table has only in another unit, each with that column and the factor."""
+        return {
+            name: (column, factor)
+            for column in reversed(self.columns)
+            for name, factor in in_other_units(column).items()
+            if name not in self.columns
+        }
+
 
 def find_header(
     head: str, wanted: Collection[str], aliases: Mapping[str, str] | None = None
@@ -60,8 +78,9 @@ def find_header(
         for delimiter in DELIMITERS:
             cells = next(csv.reader([line[:20_000]], delimiter=delimiter, skipinitialspace=True), [])
             columns = tuple((aliases or {}).get(name, name) for name in map(keyword, cells))
-            if (found := len(set(columns).intersection(wanted))) > most:
-                best, most = Header(number, delimiter, columns), found
+            header = Header(number, delimiter, columns)
+            if (found := len({*columns, *header.converted()}.intersection(wanted))) > most:
+                best, most = header, found
     return best
 
 
@@ -80,8 +99,9 @@ def read_table(
     if header is None:
         raise InputError(f"{path} has no header row. It needs the columns {', '.join(required)}.")
     named = [column for column in header.columns if column]
-    if missing := [column for column in required if column not in named]:
+    if missing := [column for column in required if column not in (*named, *header.converted())]:
         near = did_you_mean(missing[0], set(named).difference(required))
+        near += _unit_hint(missing[0]) if near else ""
         raise InputError(
             f"{path}, line {header.line}: missing column {', '.join(missing)}.{near} "
             f"The table needs {', '.join(required)}."
@@ -108,6 +128,8 @@ class Table:
         self.header = header
         self.may_be_empty = may_be_empty
         self.columns = {column: index for index, column in enumerate(header.columns) if column}
+        self.converted = header.converted()
+        self.places = self.columns | {name: self.columns[own] for name, (own, _) in self.converted.items()}
 
     def __iter__(self) -> Iterator["Row"]:
         count = 0
@@ -123,17 +145,26 @@ class Table:
             raise InputError(f"{self.path} has no rows of data.")
 
     def unused_notices(self, known: Collection[str]) -> list[str]:
-        """A misspelt optional column would otherwise read as a value that was never stated."""
-        absent = set(known).difference(self.columns)
-        return [
-            f"{self.path}: the column {column} is not used.{did_you_mean(column, absent)}"
-            for column in self.columns
-            if column not in known
-        ]
+        """With the `doubts`. A misspelt optional column would otherwise read as a value never stated."""
+        absent = set(known).difference(self.places)
+        used = {*known, *(own for name, (own, _) in self.converted.items() if name in known)}
+        notices = []
+        for column in (column for column in self.columns if column not in used):
+            near = did_you_mean(column, absent)
+            hints = (_unit_hint(name) for name in sorted(absent) if name in re.findall(r"\w+", near))
+            notices.append(
+                f"{self.path}: the column {column} is not used.{near}{next(filter(None, hints), '')}"
+            )
+        return notices + self.doubts(known) + cut_short_notices(self.path)
+
+    def doubts(self, known: Collection[str]) -> list[str]:
+        """About the units of the `known` columns that were converted."""
+        doubts = (doubt_about(own) for name, (own, _) in self.converted.items() if name in known)
+        return [f"{self.path}: {doubt}" for doubt in doubts if doubt]
 
     def mark_for(self, column: str) -> Mark | None:
         """The decimal mark that this column's other numbers prove, or else most of the table's."""
-        votes = self._votes[self.columns[column]] or sum(self._votes, Counter[Mark]())
+        votes = self._votes[self.places[column]] or sum(self._votes, Counter[Mark]())
         return votes.most_common(1)[0][0] if votes else None
 
     @cached_property
@@ -173,12 +204,13 @@ class Row:
         self.table, self.line, self.cells = table, line, cells
 
     def error(self, column: str | None, problem: str) -> InputError:
+        column = self.table.converted[column][0] if column in self.table.converted else column
         place = f", column {column}" if column else ""
         return InputError(f"{self.table.path}, line {self.line}{place}: {problem}")
 
     def cell(self, column: str) -> str:
         """The cell as written, without surrounding spaces; empty if there is none."""
-        index = self.table.columns.get(column, len(self.cells))
+        index = self.table.places.get(column, len(self.cells))
         return self.cells[index] if index < len(self.cells) else ""
 
     @property
@@ -198,14 +230,20 @@ class Row:
         return unicodedata.normalize("NFC", without_colours(text))
 
     def number(self, column: str, minimum: float = 0.0) -> float:
-        """A finite number, at least `minimum`."""
+        """A finite number, at least `minimum`, in the unit that `column` names."""
+        return self._number(column, minimum, is_whole=False)
+
+    def _number(self, column: str, minimum: float, is_whole: bool) -> float:
         text = self.cell(column)
         plain = text.isdecimal() or (
             self.table.header.delimiter == "," and text.replace(".", "", 1).isdecimal()
         )
-        value = float(text) if plain else self._written_number(column)
+        value = float(text) if plain else self._written_number(column, is_whole)
         if value is None or not math.isfinite(value):
             raise self.error(column, f"{text[:40]!r} is not a finite number. Correct it, or remove the row.")
+        if column in self.table.converted and abs(value) <= MAX_NUMBER:
+            # Exactly, so that 1.1 ms gives the same number, and the same id, as 1100 us.
+            value = float(Fraction(repr(value)) * self.table.converted[column][1])
         if value > MAX_NUMBER:
             raise self.error(column, f"{text[:40]} is too large. Correct it, or remove the row.")
         if value < minimum:
@@ -214,7 +252,7 @@ class Row:
         return value
 
     def integer(self, column: str, minimum: int = 1) -> int:
-        value = self.number(column, minimum)
+        value = self._number(column, minimum, is_whole=column not in self.table.converted)
         if not value.is_integer():
             raise self.error(column, f"{self.cell(column)[:40]} is not a whole number. Correct it.")
         return int(value)
@@ -248,17 +286,34 @@ class Row:
     def optional_choice(self, column: str, words: Collection[Word]) -> Word | None:
         return self.choice(column, words) if self.has(column) else None
 
-    def _written_number(self, column: str) -> float | None:
+    def _written_number(self, column: str, is_whole: bool) -> float | None:
         text = self.text(column)
         if not is_ambiguous(text):
             return parse_number(text)
         mark = self.table.mark_for(column)
+        # A count cannot be 4.096. 4,000 could have a decimal comma, but not where commas part the cells.
+        if is_whole and (not text.endswith("000") or (mark is None and self.table.header.delimiter == ",")):
+            mark = "." if "," in text else mark or ","
         if mark is None and "," in text:
             raise self.error(
                 column,
                 f"{text} could be {text.replace(',', '')} or {text.replace(',', '.')}. Write one of those.",
             )
         return parse_number(text, mark or ".")
+
+
+def cut_short_notices(path: Path) -> list[str]:
+    """A cut inside the last number leaves a valid one. Its only trace is the missing end of the line."""
+    tail = read_tail(path)
+    if not re.search(r"[\d.,;|\t]\Z", tail):
+        return []
+    last = re.split(r"[\r\n]", tail)[-1][-30:]
+    return [f"{path} has no line break after its last row, so it may be cut short. Check its end: {last!r}."]
+
+
+def _unit_hint(column: str) -> str:
+    """Renaming a column is not enough if its values are in another unit."""
+    return f" The values of {column} are in {unit}." if (unit := unit_of(column)) else ""
 
 
 def _check_rows(path: Path, header_lines: int) -> None:

@@ -101,6 +101,15 @@ def read_head(path: Path, size: int = HEAD_BYTES) -> str:
         return without_colours(UNDECODED.sub("\ufffd", stream.read(size)))
 
 
+def read_tail(path: Path) -> str:
+    """The last few hundred characters of a file of any size."""
+    with open_bytes(path, sys.maxsize) as file:
+        head = file.read(4 * KIB)
+        # The mark at the start gives UTF-16 and UTF-32 their byte order, and their characters stay aligned.
+        file.seek(max(len(head), (file.seek(0, 2) - KIB) // 4 * 4))
+        return (head + file.read()).decode(detect_encoding(head), "replace")[-200:]
+
+
 def read_lines(path: Path, limit: int = MAX_LOG_BYTES) -> Iterator[tuple[int, str]]:
     """Stream a log as (line number, text without colours or newline). Overlong lines come in pieces."""
     number = 1

@@ -134,3 +134,11 @@ def test_the_public_profiles(cli, data):
     assert len(names()) == 8
     assert find_profile(Store(), "gpt_13b").info.shape.hidden == 5120
     assert cli("sql", "SELECT count(*) AS runs FROM measured_runs", "--json").json == [{"runs": 0}]
+
+
+def test_a_profile_that_is_cut_short_or_in_doubtful_units_says_so(cli, tmp_path):
+    blocks = native_folder(tmp_path / "tiny") / "blocks.csv"
+    assert "cut short" not in cli("ingest", blocks.parent).err
+    blocks.write_text(blocks.read_text().rstrip()[:-1].replace("output_bytes", "Output (KB)"))
+    said = " ".join(cli("ingest", blocks.parent).err.split())
+    assert "blocks.csv has no line break after its last row" in said and "name it output_kib" in said

@@ -1,6 +1,8 @@
 import codecs
 import csv
 import io
+import re
+from decimal import Decimal
 
 import pytest
 from hypothesis import given, settings
@@ -145,3 +147,57 @@ def test_bad_json(tmp_path, text, message):
     (tmp_path / "a.json").write_text(text)
     with pytest.raises(InputError, match=message):
         read_json(tmp_path / "a.json")
+
+
+@seeded
+@given(
+    nanoseconds=st.integers(1, 10**13),
+    unit=st.sampled_from([("Time (ms)", 6), ("time_s", 9), ("time [seconds]", 9), ("TIME-NS", 0)]),
+)
+def test_a_column_in_another_unit_gives_exactly_the_same_number(tmp_path_factory, nanoseconds, unit):
+    header, places = unit
+    text = f"name,{header}\na,{Decimal(nanoseconds).scaleb(-places):f}\n"
+    assert rows_of(tmp_path_factory.getbasetemp() / "units.csv", text) == [("a", nanoseconds / 1000)]
+
+
+def test_units_of_size_and_of_rate_and_names_that_only_look_like_them(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text("n,a_mib,b (GB),c_gbps,d_per_ms,step_time_min,e_ms,e_s\n1,1.5,2,400,1,1,x,3\n")
+    (row,) = table = read_table(path, ("n",))
+    assert [row.number(name) for name in ("a_bytes", "b_bytes", "c_gb_per_s", "e_s")] == [1572864, 2e9, 50, 3]
+    assert not row.has("d_per_s") and not row.has("step_time_s")
+    notices = "\n".join(table.unused_notices(("n", "a_bytes", "b_bytes", "c_gb_per_s", "e_s", "step_time_s")))
+    assert re.findall(r"column (\w+)", notices) == ["d_per_ms", "step_time_min", "e_ms", "b_gb"]
+    assert "step_time_s are in s." in notices and "name it b_gib" in notices
+    with pytest.raises(InputError, match="column e_ms"):
+        row.number("e_us")
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        ('n,t\n"4,096",1\n', 4096),
+        ('n,t\n"4,000",1\n', 4000),
+        ("n;t\n4,096;1\n", 4096),
+        ("n;t\n4.096;1\n", 4096),
+        ("n;t\n4,000;0,5\n", 4),
+        ("n;t\n4.096;0.5\n", "not a whole number"),
+        ("n;t\n4,000;1\n", "could be 4000 or 4.000"),
+    ],
+)
+def test_a_count_with_a_thousands_mark(tmp_path, text, count):
+    (tmp_path / "a.csv").write_text(text)
+    (row,) = read_table(tmp_path / "a.csv", ("n", "t"))
+    if isinstance(count, int):
+        assert row.integer("n") == count
+    else:
+        with pytest.raises(InputError, match=count):
+            row.integer("n")
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("rows", [1, 3000])
+def test_a_table_that_ends_inside_a_number_gets_a_notice(tmp_path, encoding, rows):
+    for end, notices in (("34\r\n", 0), ("3", 1)):
+        (tmp_path / "a.csv").write_bytes(("n,t" + "\n层,12" * rows + end).encode(encoding))
+        assert len(read_table(tmp_path / "a.csv", ("n", "t")).unused_notices(("n", "t"))) == notices

@@ -55,7 +55,7 @@ class _Job(_Home, _Axes, total=False):
     zero: Sizes
     recompute: Sizes
     overlap: bool
-    imbalance: float
+    imbalance: float | str
     extrapolate: bool
     calibration: str
 

@@ -23,7 +23,9 @@ def takes(*names: str, of: str | None = None) -> Callable[[Command], Command]:
     # The help names what is planned before how it is trained.
     ordered = sorted(known, key=lambda name: name in options_of(Training))
     added = [
-        _parameter(name, known[name][0], declared(name, single=of == SIMULATE))
+        _parameter(
+            name, str if known[name][1].read else known[name][0], declared(name, single=of == SIMULATE)
+        )
         for name in ordered
         if name in names or of in known[name][1].commands
     ]

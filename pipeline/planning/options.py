@@ -18,6 +18,7 @@ from pipeline.spec.option import COMPARE, PLANNING, SEARCH, SIMULATE, Option, op
 from pipeline.spec.problem import Space
 from pipeline.spec.recipe import Training
 from pipeline.spec.strategy import Layout, Recompute, parse_recompute
+from pipeline.spec.units import parse_imbalance
 
 Sizes = int | str | Sequence[int] | None
 """One value, several, or text such as '2,4'."""
@@ -108,7 +109,12 @@ class PlanRequest(Training):
     ] = None
 
     imbalance: Annotated[
-        float | None, Option("The busiest expert rank's tokens over the mean, as 1.3. Default: 1.")
+        float | None,
+        Option(
+            "The busiest expert rank's tokens over the mean, as 1.3 or 30%. Default: 1.",
+            "RATIO",
+            read=parse_imbalance,
+        ),
     ] = None
     extrapolate: Annotated[
         bool | None, Option("Also use sizes and lengths outside the measured range.", flag="--extrapolate")

@@ -1,5 +1,6 @@
 """How a field is offered as an option, so that the command line and the job file derive from it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cache
 from typing import Any, get_args
@@ -21,6 +22,8 @@ class Option:
     """The help in `simulate`, if that takes one value where a search takes several."""
     choices: tuple[str, ...] = ()
     """The words that it takes, if it takes no others."""
+    read: Callable[[str], object] | None = None
+    """Turns text into its value, if people write that in more ways than its type does."""
 
 
 def option_name(name: str) -> str:

@@ -24,6 +24,20 @@ def parse_size_bytes(text: str, option: str) -> int:
     return round(float(match[1]) * float(base) ** "bkmgt".index(unit[0]))
 
 
+def parse_imbalance(text: str) -> float:
+    """A ratio to the mean, as 1.3, or what it is above the mean, as 30%."""
+    match = re.fullmatch(r"\s*(\+?)(\d{1,9}(?:\.\d*|,\d\d?)?|\.\d+)\s*(%|x?)\s*", text)
+    if not match:
+        raise InputError(f"--imbalance {text!r} is not a ratio. Write 1.3, or 30% for 30% above the mean.")
+    number = float(match[2].replace(",", "."))
+    if match[3] != "%":
+        return number
+    if number >= 100 and not match[1]:
+        either = f"{number / 100:g} or {1 + number / 100:g}"
+        raise InputError(f"--imbalance {text} could be {either} times the mean. Write one of those.")
+    return (100 + number) / 100
+
+
 def describe_size(size_bytes: float) -> str:
     """In the largest unit that it fills, as '512 KiB'."""
     units = ((GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB"))

@@ -14,7 +14,15 @@ def request_from(options: Mapping[str, Any], job_file: Path | None = None) -> Pl
     """A job file holds options under the same names. Those in `options` win."""
     _check_names(options, "the options")
     given = {name: value for name, value in options.items() if value is not None and value != {}}
-    return replace(_read_job_file(job_file) if job_file else PlanRequest(), **given)
+    return replace(_read_job_file(job_file) if job_file else PlanRequest(), **_read_texts(given))
+
+
+def _read_texts(values: Mapping[str, Any]) -> dict[str, Any]:
+    readers = {name: option.read for name, (_, option) in options_of(PlanRequest).items() if option.read}
+    return {
+        name: readers[name](value) if name in readers and isinstance(value, str) else value
+        for name, value in values.items()
+    }
 
 
 def _check_names(options: Mapping[str, Any], place: str) -> None:
@@ -41,7 +49,7 @@ def _read_job_file(path: Path) -> PlanRequest:
         if isinstance(values.get(name), dict):
             values[name] = {key: str(value) for key, value in values[name].items()}
     try:
-        return TypeAdapter(PlanRequest).validate_python(values)
+        return TypeAdapter(PlanRequest).validate_python(_read_texts(values))
     except ValidationError as error:
         fault = error.errors()[0]
         cause = fault["msg"].removeprefix("Value error, ")

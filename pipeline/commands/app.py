@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterable
 from importlib import import_module
+from io import TextIOWrapper
 from typing import Annotated
 
 import typer
@@ -96,6 +97,8 @@ def main(arguments: list[str] | None = None) -> None:
     names = arguments[:1] if arguments and arguments[0] in COMMANDS else list(COMMANDS)
     # A search makes a great many small values and few cycles, so frequent collection only slows it.
     gc.set_threshold(200_000)
+    if isinstance(sys.stdout, TextIOWrapper) and not sys.stdout.encoding.lower().startswith("utf"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # As stderr does: a name may be in any script.
     try:
         build_app(names)(arguments, prog_name="stagewise")
     except StagewiseError as error:

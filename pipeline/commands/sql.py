@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from io import TextIOWrapper
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -45,12 +46,11 @@ def sql(
         _list_named(as_json)
         return
     store = Store(home)
-    text = _read_stdin() if query == "-" else query
-    question = prepare(store, text, named, parse_pairs(parameters, "--param"))
+    text = _read_stdin() if query == "-" else query and _as_typed(query)
+    question = prepare(store, text, named, parse_pairs(list(map(_as_typed, parameters or ())), "--param"))
     for note in question.notices:
         notice(note)
-    # DuckDB does not look for Ctrl-C while it runs a query on this thread, as with OMP_NUM_THREADS=1.
-    # Nothing is being written, so the signal may simply end the process.
+    # Nothing is being written, so Ctrl-C may end the process without waiting for DuckDB to stop.
     handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         if as_csv or as_json:
@@ -59,6 +59,11 @@ def sql(
             _print_table(store, question)
     finally:
         signal.signal(signal.SIGINT, handler)
+
+
+def _as_typed(argument: str) -> str:
+    """In an ASCII locale, Python leaves the UTF-8 of an argument undecoded."""
+    return argument.encode(errors="surrogateescape").decode(errors="surrogateescape")
 
 
 def _read_stdin() -> str:
@@ -93,6 +98,8 @@ def _print_document(store: "Store", question: "Question", as_csv: bool) -> None:
         with question.open(store) as (columns, rows):
             (write_csv if as_csv else write_json)(spool, columns, rows)
         spool.seek(0)
+        if isinstance(sys.stdout, TextIOWrapper):  # Data for programs is UTF-8 in any locale.
+            sys.stdout.reconfigure(encoding="utf-8")
         copyfileobj(spool, sys.stdout)
 
 

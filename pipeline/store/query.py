@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import duckdb
 from duckdb import DuckDBPyConnection, StatementType
@@ -28,6 +29,9 @@ _COMMENTS = r"(?:\s|--[^\n]*\n|/\*.*?\*/)*+"
 _EXPLAIN = re.compile(rf"{_COMMENTS}explain\s+(?:analy[sz]e\s+)?", re.IGNORECASE | re.DOTALL)
 _PIVOT = re.compile(rf"{_COMMENTS}(?:\(|(?:select|from|with|pivot)\b)", re.IGNORECASE | re.DOTALL)
 _BATCH_ROWS = 10_000
+_POLL_S = 0.1
+
+Result = TypeVar("Result")
 
 
 class Rows(NamedTuple):
@@ -44,8 +48,8 @@ def open_query(store: Store, sql: str, parameters: Mapping[str, str | None]) -> 
             connection.execute(_LOCK_DOWN)
         try:
             _check(connection, sql, parameters)
-            result = connection.execute(sql, dict(parameters))
-            yield Rows(_unique([column[0] for column in result.description]), _rows(result))
+            _heeding_ctrl_c(connection, lambda: connection.execute(sql, dict(parameters)))
+            yield Rows(_unique([column[0] for column in connection.description]), _rows(connection))
         except duckdb.PermissionException:
             raise InputError(
                 "Queries cannot read or write files. Redirect --csv or --json to a file, or open a copy of "
@@ -57,10 +61,27 @@ def open_query(store: Store, sql: str, parameters: Mapping[str, str | None]) -> 
             raise InputError(f"The query failed. {_explain(connection, error)}") from None
 
 
+def _heeding_ctrl_c(connection: DuckDBPyConnection, work: Callable[[], Result]) -> Result:
+    """DuckDB does not look for signals while the calling thread computes, so another thread calls it."""
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(work)
+        try:
+            # In short waits, since a library such as Polars can make a long one sleep through the signal.
+            while not wait([future], _POLL_S).done:
+                pass
+        finally:
+            while not future.done():
+                connection.interrupt()
+                wait([future], _POLL_S)
+    return future.result()
+
+
 def _check(connection: DuckDBPyConnection, sql: str, parameters: Mapping[str, str | None]) -> None:
     if any(UNDECODED.search(text) for text in (sql, *parameters.values()) if isinstance(text, str)):
         raise InputError("The query, or one of its parameters, is not valid UTF-8. Save it as UTF-8.")
     statements = connection.extract_statements(sql)
+    if _PIVOT.match(sql) and _is_expanded_pivot(statements):
+        statements = statements[-1:]
     if len(statements) != 1:
         raise InputError(f"Give one query; this text holds {len(statements)}.")
     if not _only_reads(connection, statements[0]):
@@ -76,19 +97,26 @@ def _check(connection: DuckDBPyConnection, sql: str, parameters: Mapping[str, st
         raise InputError(f"--param {unused[0]} is given, but the query has no ${unused[0]}.")
 
 
+def _is_expanded_pivot(statements: list[Any]) -> bool:
+    """DuckDB 1.4.0 gives a PIVOT as statements without text: a CREATE TYPE a column, then the query."""
+    return all(not each.query for each in statements) and all(
+        each.type == StatementType.CREATE for each in statements[:-1]
+    )
+
+
 def _only_reads(connection: DuckDBPyConnection, statement: Any) -> bool:
     # EXPLAIN ANALYZE runs what it explains.
     if statement.type == StatementType.EXPLAIN and (prefix := _EXPLAIN.match(statement.query)):
         explained = connection.extract_statements(statement.query[prefix.end() :])
         return all(each.type == StatementType.SELECT for each in explained)
-    if statement.type == StatementType.MULTI:
+    if statement.type.name == "MULTI":  # By name, since not every DuckDB has it.
         return bool(_PIVOT.match(statement.query))
     return bool(statement.type == StatementType.SELECT)
 
 
 def _rows(result: DuckDBPyConnection) -> Iterator[tuple[Any, ...]]:
     is_json = [str(column[1]) == "JSON" for column in result.description]
-    while batch := result.fetchmany(_BATCH_ROWS):
+    while batch := _heeding_ctrl_c(result, lambda: result.fetchmany(_BATCH_ROWS)):
         if not any(is_json):
             yield from batch
             continue

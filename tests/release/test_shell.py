@@ -4,9 +4,13 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
+
+import pipeline
+from pipeline.store import store
 
 STAGEWISE = Path(sys.executable).with_name("stagewise")
 
@@ -82,3 +86,18 @@ def test_ctrl_c_stops_a_long_query_even_on_one_thread(interruptible, monkeypatch
     finally:
         process.kill()
     assert (process.returncode, err.strip()) == (-signal.SIGINT, "")
+
+
+def test_ctrl_c_stops_a_long_query_from_python_and_the_store_still_answers(interruptible, monkeypatch):
+    monkeypatch.setitem(store._SETTINGS, "threads", 1)
+    threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        pipeline.query("SELECT sum(hash(a.range * b.range)) FROM range(10000000) a, range(10000000) b")
+    assert pipeline.query("SELECT 1 AS one") == [{"one": 1}]
+
+
+@pytest.mark.parametrize(("options", "shown"), [([], rb"\u5c42"), (["--csv"], "层".encode())])
+def test_sql_in_an_ascii_locale(options, shown):
+    locale = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0", "PYTHONIOENCODING": ""}
+    command = [STAGEWISE, "sql", "SELECT '层' AS name", *options]
+    assert shown in subprocess.check_output(command, env=os.environ | locale)

@@ -1,7 +1,9 @@
 """Fixtures for every test: a private home, the shared data, a browser and the command line."""
 
 import json
+import os
 import shutil
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,6 +40,15 @@ def browser():
         pytest.skip("no chromium on PATH")
     with playwright.sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def as_user():
+    """Put it before a command that must obey permissions. Root ignores them until it gives up that right."""
+    prefix = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    if prefix and (not shutil.which("setpriv") or subprocess.run([*prefix, "true"]).returncode):
+        pytest.skip("running as root, with no way to obey permissions")
+    return prefix
 
 
 @dataclass

@@ -3,17 +3,16 @@
 import hashlib
 import json
 import re
-import shutil
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from pipeline.spec.errors import InputError
 from pipeline.spec.units import MIB
-from pipeline.store.failures import first_line
+from pipeline.store.failures import first_line, using_scratch
 from pipeline.store.migrations import latest_version
 
 BUNDLE_FORMAT = 1
@@ -81,8 +80,8 @@ def unpack_bundle(path: Path, folder: Path) -> int:
             for name, digest in manifest["sha256"].items():
                 if not (root / name).exists():
                     raise damaged_bundle(path, f"{name} is missing")
-                with (root / name).open("rb") as source, (folder / name).open("wb") as copy:
-                    shutil.copyfileobj(source, copy)
+                with (root / name).open("rb") as source:
+                    _copy(source, folder / name)
                 if _sha256(folder / name) != digest:
                     raise damaged_bundle(path, f"{name} is not as it was exported")
     except InputError:
@@ -93,6 +92,15 @@ def unpack_bundle(path: Path, folder: Path) -> int:
             "bundle. Nothing was imported."
         ) from None
     return int(manifest["store_format"])
+
+
+def _copy(source: IO[bytes], file: Path) -> None:
+    """A failure to read is the bundle's fault, and a failure to write is not."""
+    with using_scratch():
+        file.touch()
+    while chunk := source.read(16 * MIB):
+        with using_scratch(), file.open("ab") as copy:
+            copy.write(chunk)
 
 
 @contextmanager

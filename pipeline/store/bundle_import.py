@@ -1,10 +1,9 @@
 """Merges bundles into a store. The result does not depend on their order, or on how often each comes."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from datetime import datetime
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import duckdb
@@ -12,11 +11,12 @@ from duckdb import DuckDBPyConnection
 
 from pipeline.store.bundle_files import damaged_bundle, unpack_bundle
 from pipeline.store.deletion import drop_unused_curves
-from pipeline.store.failures import first_line, is_full, writing_to
+from pipeline.store.failures import first_line, is_full, using_scratch
 from pipeline.store.kinds import CURVE_TABLES, KINDS, Kind, among, curves_in_use
 from pipeline.store.labels import describe_changes
 from pipeline.store.migrations import migrate_tables
 from pipeline.store.rows import column_types, content_id, select_ids, select_records, to_json
+from pipeline.store.scratch import scratch_folder
 from pipeline.store.sql_files import quoted
 from pipeline.store.store import Store, connect
 
@@ -35,8 +35,10 @@ class Merged(NamedTuple):
 
 def import_bundles(store: Store, paths: Sequence[Path]) -> list[list[Merged]]:
     """Import all of them or none. Each is first loaded, checked and migrated in a scratch store."""
-    with TemporaryDirectory(prefix="stagewise-bundle-") as scratch:
-        staged = [_stage(path, Path(scratch) / str(number)) for number, path in enumerate(paths)]
+    with ExitStack() as stack:
+        with using_scratch():
+            scratch = stack.enter_context(scratch_folder())
+            staged = [_stage(path, scratch / str(number)) for number, path in enumerate(paths)]
         with store.write() as connection:
             merged = []
             for number, file in enumerate(staged):
@@ -52,7 +54,7 @@ def _stage(path: Path, folder: Path) -> Path:
     folder.mkdir()
     store_format = unpack_bundle(path, folder)
     file = folder / "staged.duckdb"
-    with writing_to(file), closing(connect(file)) as connection:
+    with closing(connect(file)) as connection:
         migrate_tables(connection, up_to=store_format)
         query = (
             "SELECT table_name FROM duckdb_tables() WHERE schema_name = 'raw' AND table_name <> 'migrations'"
@@ -75,6 +77,7 @@ def _stage(path: Path, folder: Path) -> Path:
         for fault, query in _checks():
             if ids := select_ids(connection, query):
                 raise damaged_bundle(path, f"{ids[0]} {fault}")
+        connection.execute("CHECKPOINT")  # Closing would do it too, but hide a failure.
     return file
 
 

@@ -1,6 +1,7 @@
 """Says what went wrong with a store, in terms of what the user can do about it."""
 
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -113,3 +114,18 @@ def writing_to(target: Path) -> Iterator[None]:
         yield
     except (OSError, duckdb.IOException) as error:
         raise StagewiseError(f"Cannot write {target}: {cause_of(error)}. Name another path.") from None
+
+
+@contextmanager
+def using_scratch() -> Iterator[None]:
+    """Report a failure to write temporary files as that, not as a fault of the store or of the input."""
+    try:
+        yield
+    except (OSError, duckdb.Error) as error:
+        if not (_is_about_the_file(error) or is_full(error)):
+            raise
+        place = f" in {tempfile.tempdir}" if tempfile.tempdir else ""
+        raise StagewiseError(
+            f"Cannot write temporary files{place}: {cause_of(error)}. Nothing was changed. "
+            "Set TMPDIR to a folder that has room, and try again."
+        ) from None

@@ -4,7 +4,7 @@ import os
 import shutil
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from secrets import token_hex
 
@@ -12,7 +12,7 @@ import duckdb
 from duckdb import DuckDBPyConnection
 
 from pipeline.spec.errors import InputError
-from pipeline.store.failures import damaged_store, explain, is_forbidden, is_held, newer_store
+from pipeline.store.failures import damaged_store, explain, is_forbidden, is_held, newer_store, using_scratch
 from pipeline.store.locking import WAIT_FOR_OTHERS_S, WAIT_FOR_STAGEWISE_S, attempts, turn
 from pipeline.store.migrations import has_current_views, latest_version, migrate, stored_version
 from pipeline.store.scratch import scratch_folder
@@ -129,12 +129,13 @@ class Store:
     @contextmanager
     def _upgraded_copy(self) -> Iterator[DuckDBPyConnection]:
         """For reading an earlier release's store that is read-only, such as a colleague's or a backup."""
-        with scratch_folder() as folder:
-            copy = folder / self.path.name
-            with turn(self.home, writing=False):
-                copy_with_log(self.path, copy)
-            with closing(connect(copy)) as connection:
-                migrate(connection)
+        with ExitStack() as stack:
+            with using_scratch():
+                copy = stack.enter_context(scratch_folder()) / self.path.name
+                with turn(self.home, writing=False):
+                    copy_with_log(self.path, copy)
+                with closing(connect(copy)) as connection:
+                    migrate(connection)
             with closing(connect(copy, read_only=True)) as connection:
                 yield connection
 

@@ -7,7 +7,7 @@ import duckdb
 import pytest
 
 from pipeline.spec.calibration import Calibration, Corrections
-from pipeline.spec.errors import InputError
+from pipeline.spec.errors import InputError, StagewiseError
 from pipeline.store.bundle_import import import_bundles
 from pipeline.store.calibrations import load_calibration, save_calibration
 from pipeline.store.filters import Filters
@@ -21,6 +21,7 @@ from pipeline.store.runs import list_runs
 from pipeline.store.searches import load_search
 from pipeline.store.store import Store
 from pipeline.workflows.bundle import export_bundle
+from tests.store.test_failures import room_for
 from tests.store.values import add_profile, add_run, add_search, contents
 
 
@@ -176,3 +177,16 @@ def test_export_replaces_only_a_bundle_and_only_when_told(source, bundle, cli):
     (bundle / "thesis.tex").write_text("years of work")
     assert "more than a bundle" in cli(*export, "--force", code=2).err
     assert (bundle / "thesis.tex").exists()
+
+
+@pytest.mark.parametrize("room_bytes", [0, 4096, 20_000, 300_000])
+def test_no_room_for_temporary_files_is_not_called_damage(bundle, home, tmp_path, monkeypatch, room_bytes):
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    monkeypatch.setattr("tempfile.tempdir", None)
+    with (
+        pytest.raises(StagewiseError, match=r"Cannot write temporary files.*Set TMPDIR"),
+        room_for(room_bytes),
+    ):
+        import_bundles(Store(home), [bundle])
+    assert not home.exists() and not any((tmp_path / "tmp").iterdir())

@@ -1,8 +1,6 @@
 """Nothing is lost when processes collide, are killed, or meet a bad disk or file."""
 
-import os
 import resource
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -145,11 +143,7 @@ def test_a_full_disk(store, tmp_path):
 
 
 @pytest.mark.parametrize("is_older", [False, True])
-def test_a_read_only_home_can_be_read_and_says_why_it_cannot_be_written(store, is_older):
-    # Root ignores permissions until it gives up the right to.
-    as_user = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
-    if as_user and (not shutil.which("setpriv") or subprocess.run([*as_user, "true"]).returncode):
-        pytest.skip("running as root, with no way to obey permissions")
+def test_a_read_only_home_can_be_read_and_says_why_it_cannot_be_written(store, is_older, as_user):
     add_profile(store)
     if is_older:
         downgrade(store)

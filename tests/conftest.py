@@ -1,5 +1,6 @@
 """Fixtures for every test: a private home, the shared data, a browser and the command line."""
 
+import gc
 import json
 import os
 import shutil
@@ -10,8 +11,55 @@ from pathlib import Path
 import pytest
 
 from pipeline.commands.app import main
+from pipeline.store.store import Store
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+SLOWEST_FIRST = ("tests/profiler", "tests/web", "tests/tracking", "tests/release", "tests/launch")
+"""So that short files are left at the end, and both of CI's workers finish together."""
+
+gc.set_threshold(200_000)  # As the command does. It takes a quarter off importing torch.
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-data", action="store_true", help="fail a test that needs ../shared/data and skips"
+    )
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [not item.nodeid.startswith(folder) for folder in SLOWEST_FIRST])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _unless_skipped_for_data((yield), item, "data" in getattr(item, "fixturenames", ()))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _unless_skipped_for_data((yield), collector, False)
+
+
+def _unless_skipped_for_data(report, node, uses_data):
+    if report.skipped and not hasattr(report, "wasxfail") and node.config.getoption("--require-data"):
+        reason = report.longrepr[-1]
+        if uses_data or "shared/" in reason:
+            report.outcome, report.longrepr = "failed", f"It needs ../shared/data, and did not run. {reason}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def empty_store_file(tmp_path_factory):
+    store = Store(tmp_path_factory.mktemp("empty"))
+    with store.write():
+        pass
+    return store.path
+
+
+@pytest.fixture(autouse=True)
+def stores_are_copied(empty_store_file, monkeypatch):
+    """Copying a new store is far quicker than migrating one. tests/store overrides this."""
+    monkeypatch.setattr(Store, "_create", lambda store, _: shutil.copyfile(empty_store_file, store.path))
 
 
 @pytest.fixture(autouse=True)

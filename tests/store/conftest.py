@@ -5,12 +5,9 @@ import pytest
 from pipeline.store.store import Store
 
 
-@pytest.fixture(scope="session")
-def empty_store_file(tmp_path_factory):
-    store = Store(tmp_path_factory.mktemp("empty"))
-    with store.write():
-        pass
-    return store.path
+@pytest.fixture
+def stores_are_copied():
+    """Here a store is made as it is for a user."""
 
 
 @pytest.fixture

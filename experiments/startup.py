@@ -50,9 +50,15 @@ def seconds(arguments: list[str], environment: dict[str, str]) -> tuple[float, f
 def imports_of(words: list[str], environment: dict[str, str]) -> tuple[str, str]:
     """Two programs: one imports every module that the command loads, and one only those of libraries."""
     printed = subprocess.run(
-        [sys.executable, "-c", LIST_MODULES, *words], env=environment, capture_output=True, text=True, check=True
+        [sys.executable, "-c", LIST_MODULES, *words],
+        env=environment,
+        capture_output=True,
+        text=True,
+        check=True,
     )
-    names = [name for name in printed.stdout.rpartition("MODULES")[2].split() if re.fullmatch(r"[\w.]+", name)]
+    names = [
+        name for name in printed.stdout.rpartition("MODULES")[2].split() if re.fullmatch(r"[\w.]+", name)
+    ]
     libraries = [name for name in names if name.partition(".")[0] != "pipeline"]
     return f"import {', '.join(names)}", f"import {', '.join(libraries)}"
 
@@ -70,7 +76,11 @@ def main() -> None:
             "PYTHONDONTWRITEBYTECODE": "",
         }
         print(f"Medians of {arguments.repeats}, in seconds; load {os.getloadavg()[0]:.1f}.\n")
-        print("| command | whole | imports | ratio | ratio of CPU time | libraries | ratio |\n|---" + "|--:" * 6 + "|")
+        print(
+            "| command | whole | imports | ratio | ratio of CPU time | libraries | ratio |\n|---"
+            + "|--:" * 6
+            + "|"
+        )
         for name in arguments.only or COMMANDS:
             words = COMMANDS[name].split()
             everything, libraries = imports_of(words, environment)

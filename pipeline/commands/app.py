@@ -1,5 +1,6 @@
 """Builds the Typer app, and turns our errors into one message and an exit code."""
 
+import atexit
 import gc
 import os
 import sys
@@ -75,6 +76,12 @@ def _flush(*_: object, **__: object) -> None:
     sys.stdout.flush()
 
 
+def _skip_last_collections() -> None:
+    """Python ends by sweeping every library's objects. Only SQLite, under MLflow, needs that to close."""
+    if "sqlalchemy" not in sys.modules:
+        gc.freeze()
+
+
 def build_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
     # Plain help: rich's would double the start-up time.
     app = typer.Typer(
@@ -97,6 +104,7 @@ def main(arguments: list[str] | None = None) -> None:
     names = arguments[:1] if arguments and arguments[0] in COMMANDS else list(COMMANDS)
     # A search makes a great many small values and few cycles, so frequent collection only slows it.
     gc.set_threshold(200_000)
+    atexit.register(_skip_last_collections)
     if isinstance(sys.stdout, TextIOWrapper) and not sys.stdout.encoding.lower().startswith("utf"):
         sys.stdout.reconfigure(errors="backslashreplace")  # As stderr does: a name may be in any script.
     try:

@@ -18,6 +18,10 @@ Then copy the folder stagewise-profile (or --output) back from the first node, a
 """
 
 from __future__ import annotations
+
+import gc
+
+gc.set_threshold(200_000)  # While torch loads: collecting as usual would make that a third slower.
 '''
 _FOOTER = """if __name__ == "__main__":
     sys.exit(worker_main(PLAN, Path(__file__).resolve()))
@@ -48,7 +52,9 @@ def worker_source(plan: Plan) -> str:
     imports: set[str] = set()
     sections: dict[str, str] = {}
     _collect("main", imports, sections)
-    ordered = sorted(imports, key=lambda line: ("torch" in line, line.startswith("from"), line))
+    ordered = sorted(
+        imports - {"import gc"}, key=lambda line: ("torch" in line, line.startswith("from"), line)
+    )
     values = pprint.pformat(plan_to_json(plan), width=110, compact=True, sort_dicts=False)
     parts = [_HEADER + "\n" + "\n".join(ordered), f"PLAN = {values}", *sections.values(), _FOOTER]
     return "\n\n\n".join(parts)

@@ -42,12 +42,15 @@ def has_current_views(connection: DuckDBPyConnection) -> bool:
     return connection.execute(query).fetchall() == [(_views_hash(),)]
 
 
-def migrate(connection: DuckDBPyConnection) -> None:
-    """A kill leaves the store at the end of some step, and the next command goes on from there."""
+def migrate(connection: DuckDBPyConnection, documented: bool = True) -> None:
+    """A kill leaves the store at the end of some step, and the next command goes on from there.
+
+    The columns' comments take most of the time, so a store that is not kept need not be `documented`.
+    """
     migrate_tables(connection)
     if not has_current_views(connection):
         connection.begin()
-        connection.execute(";\n".join(map(_view_statements, _views_in_order())))
+        connection.execute(";\n".join(_view_statements(file, documented) for file in _views_in_order()))
         connection.execute(f"DELETE FROM raw.migrations WHERE version = {_VIEWS}")
         connection.execute(f"INSERT INTO raw.migrations VALUES ({_VIEWS}, '{_views_hash()}')")
         connection.commit()
@@ -87,7 +90,7 @@ def _views_in_order() -> list[Path]:
     return [files[name] for name in TopologicalSorter(reads).static_order()]
 
 
-def _view_statements(file: Path) -> str:
+def _view_statements(file: Path, documented: bool) -> str:
     """Create the view that a file selects, with its documentation as comments that SQL clients show."""
     text = file.read_text(encoding="utf-8")
     view = f"main.{file.stem}"
@@ -95,6 +98,6 @@ def _view_statements(file: Path) -> str:
         f"CREATE OR REPLACE VIEW {view} AS\n{text.strip().removesuffix(';')}\n",
         f"COMMENT ON VIEW {view} IS {quoted(' '.join(leading_comment(text)))}",
     ]
-    for column, meaning in _DOCUMENTED_COLUMN.findall(text):
+    for column, meaning in _DOCUMENTED_COLUMN.findall(text) if documented else ():
         statements.append(f'COMMENT ON COLUMN {view}."{column}" IS {quoted(meaning)}')
     return ";\n".join(statements)

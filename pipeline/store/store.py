@@ -105,7 +105,7 @@ class Store:
     def _reader(self) -> Iterator[DuckDBPyConnection]:
         if not self.path.exists():
             with closing(connect(None)) as connection:
-                migrate(connection)
+                migrate(connection, documented=False)
                 yield connection
             return
         for _ in ("as it is", "once migrated"):

@@ -43,5 +43,5 @@ def render(views):
 
 
 if __name__ == "__main__":
-    with TemporaryDirectory() as home, Store(home).read() as connection:
+    with TemporaryDirectory() as home, Store(home).write() as connection:
         PAGE.write_text(render(describe_views(connection)), encoding="utf-8")

@@ -16,6 +16,7 @@ from pipeline.store.profiles import list_profiles, load_profile
 from pipeline.store.searches import list_searches, load_search
 from pipeline.store.store import Store, log_of
 from pipeline.workflows.snapshot import take_snapshot
+from tests.at_once import run_at_once
 from tests.store import crash_driver
 from tests.store.values import add_profile, add_search, contents, downgrade, make_search
 
@@ -37,20 +38,9 @@ def held_by(code, path):
 
 
 def test_eight_searches_at_once_on_a_new_home(home):
-    code = """if True:
-        import sys
-        import pipeline.workflows.plan
-        from pipeline.commands.app import main
-        print(flush=True); sys.stdin.read()
-        main("search --model llama3-8b --device h100-sxm-80gb --seq-len 2048 --nodes 1".split()
-            + "--global-batch 8 --tp 4 --pp 2 --vpp 1 --micro-batch 1".split())
-    """
-    processes = [python(code) for _ in range(8)]
-    for process in processes:
-        process.stdout.readline()
-    for process in processes:
-        process.stdin.close()
-    assert [process.wait() for process in processes] == [0] * 8
+    line = "search --model llama3-8b --device h100-sxm-80gb --seq-len 2048 --nodes 1 --global-batch 8"
+    words = f"{line} --tp 4 --pp 2 --vpp 1 --micro-batch 1".split()
+    assert run_at_once([words] * 8, ["pipeline.workflows.plan", "pipeline.commands.search"]) == [0] * 8
     assert (len(list_profiles(Store())), len(list_searches(Store()))) == (1, 8)
     assert [path.name for path in home.iterdir()] == ["store.duckdb"]
 

@@ -5,7 +5,8 @@ from itertools import count
 
 from pipeline.store.store import Store
 from pipeline.workflows.tracking import track_search
-from tests.tracking.runs import ROOT, STAGEWISE, add_small_search, logged_ranks, logged_runs
+from tests.at_once import run_at_once
+from tests.tracking.runs import ROOT, add_small_search, logged_ranks, logged_runs
 
 KILL_AFTER = """
 import os, signal, sys
@@ -91,10 +92,8 @@ def test_eight_processes_on_a_new_home():
     """Two for each search, and all for one profile and one experiment."""
     store = Store()
     searches = [add_small_search(store) for _ in range(4)]
-    processes = [
-        subprocess.Popen([*STAGEWISE, "track", search.search_id], stdout=subprocess.DEVNULL)
-        for search in searches * 2
-    ]
-    assert [process.wait() for process in processes] == [0] * 8
+    lines = [["track", search.search_id] for search in searches * 2]
+    imports = ["mlflow.store.tracking.sqlalchemy_store", "pipeline.workflows.track"]
+    assert run_at_once(lines, imports) == [0] * 8
     assert [logged_ranks(store, search) for search in searches] == [[1, 2, 3]] * 4
     assert len(logged_runs(store, kind="profile")) == 1

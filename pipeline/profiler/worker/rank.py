@@ -106,6 +106,7 @@ class Rank:
             # torch loads this at first use, which would count against a point's timeout and memory limit.
             importlib.import_module("torch._dynamo")
         gc.freeze()  # Collections between points then skip the libraries' objects.
+        gc.set_threshold(700)  # Python's usual, so that garbage is held as briefly as in training.
         return adapter
 
     def _environment(self, adapter: Adapter) -> dict[str, Any]:

@@ -12,9 +12,12 @@ from pipeline.spec.units import GIB
 _REQUIRED = ("memory_gib", "memory_gb_per_s", "intra_node_gb_per_s")
 _ASSUMED_LINK = "assumed_inter_node_gbit_per_device"
 _LINKS = ("inter_node_gbit_per_device", "inter_node_gbit_per_node", _ASSUMED_LINK)
-_FIGURES = (*_REQUIRED, *PEAK_KEYS.values(), *_LINKS, "intra_node_latency_us", "inter_node_latency_us")
+_OPTIONAL = (
+    "usable_memory_gib", "host_gb_per_s", "sustained_tflops", "intra_node_latency_us", "inter_node_latency_us"
+)  # fmt: skip
+_FIGURES = (*_REQUIRED, *PEAK_KEYS.values(), *_LINKS, *_OPTIONAL)
 _TEXTS = ("name", "base", "cluster", "generation", "link", "note")
-_KEYS = (*_FIGURES, *_TEXTS, "devices_per_node", "mesh", "doubtful")
+_KEYS = (*_FIGURES, *_TEXTS, "devices_per_node", "nvlink_domain", "mesh", "doubtful")
 _LEAST_FIGURE, _GREATEST_FIGURE = 1e-3, 1e6
 
 
@@ -51,7 +54,7 @@ def _check_value(key: str, value: object) -> None:
         raise InputError(f"mesh must be true or false, not {value!r}.")
     elif key == "doubtful" and not (isinstance(value, list) and all(entry in _FIGURES for entry in value)):
         raise InputError(f'doubtful must be a list of figures\' keys, as ["memory_gb_per_s"], not {value!r}.')
-    elif key == "devices_per_node":
+    elif key in ("devices_per_node", "nvlink_domain"):
         check_size(key, value)
 
 
@@ -59,7 +62,11 @@ def over_base(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, 
     """A figure that the user gives is no longer assumed or doubtful."""
     own_link = any(key in changes for key in _LINKS)
     kept = {key: value for key, value in base.items() if not (own_link and key in _LINKS)}
-    kept["doubtful"] = [key for key in base.get("doubtful", ()) if key not in changes]
+    # These two follow from figures of the preset, and do not hold once those are changed.
+    for key, follows in (("usable_memory_gib", "memory_gib"), ("sustained_tflops", "bf16_tflops")):
+        if changes.get(follows, base.get(follows)) != base.get(follows):
+            kept.pop(key, None)
+    kept["doubtful"] = [key for key in base.get("doubtful", ()) if key in kept and key not in changes]
     return {**kept, **changes}
 
 
@@ -73,6 +80,15 @@ def build_device(name: str, values: Mapping[str, Any]) -> Device:
         )
     per_node = values.get("devices_per_node", 8)
     check_limit("devices_per_node", per_node, MAX_DEVICES, "devices")
+    domain, usable_gib = values.get("nvlink_domain", per_node), values.get("usable_memory_gib")
+    check_limit("nvlink_domain", domain, MAX_DEVICES, "devices")
+    if domain % per_node:
+        raise InputError(
+            f"nvlink_domain is {domain}, which is not a whole number of hosts of {per_node} devices. "
+            "Change it, or devices_per_node."
+        )
+    if usable_gib and usable_gib > values["memory_gib"]:
+        raise InputError(f"usable_memory_gib ({usable_gib:g}) is more than memory_gib. Lower it, or drop it.")
     link = next(key for key in _LINKS if key in values)
     return Device(
         name=values.get("name", name).strip(),
@@ -91,4 +107,9 @@ def build_device(name: str, values: Mapping[str, Any]) -> Device:
         doubtful=tuple(values.get("doubtful", ())),
         note=values.get("note", ""),
         cluster=values.get("cluster"),
+        nvlink_domain=domain if domain > per_node else None,
+        visible_memory_bytes=round(usable_gib * GIB) if usable_gib else None,
+        host_bytes_per_s=values.get("host_gb_per_s", Device.host_bytes_per_s / 1e9) * 1e9,
+        sustained_flops_per_s=values["sustained_tflops"] * 1e12 if "sustained_tflops" in values else None,
+        base=values.get("base"),
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pipeline.analytic.parameters import count_parameters
+from pipeline.analytic.rates import device_rates, rates_note
 from pipeline.report.terminal import print_table, say
 from pipeline.spec.device import PEAK_KEYS, Device
 from pipeline.spec.model import Model, distinct_blocks, model_to_dict
@@ -164,6 +165,10 @@ def device_json(device: Device) -> dict[str, Any]:
         "memory_bytes_per_s": device.memory_bytes_per_s,
         "peak_flops_per_s": dict(device.peaks),
         "devices_per_node": device.devices_per_node,
+        "nvlink_domain": device.domain(),
+        "usable_memory_bytes": device.usable_memory_bytes,
+        "host_bytes_per_s": device.host_bytes_per_s,
+        "kernel_rates": device_rates(device).source,
         "link": device.link,
         "mesh": device.mesh,
         "intra_node_bytes_per_s": device.intra_node_bytes_per_s,
@@ -207,6 +212,10 @@ def print_device(device: Device) -> None:
         "generation": device.generation,
         "cluster": device.cluster,
         "devices_per_node": device.devices_per_node,
+        "nvlink_domain": device.nvlink_domain,
+        "usable_memory_gib": f"{device.usable_memory_bytes / GIB:.4g}",
+        "host_gb_per_s": f"{device.host_bytes_per_s / 1e9:g}{'?' * ('host_gb_per_s' in device.doubtful)}",
+        "sustained_tflops": device.sustained_flops_per_s and f"{device.sustained_flops_per_s / 1e12:g}",
         "link": device.link,
         "mesh": "true" if device.mesh else None,
         **_figures(device),
@@ -216,3 +225,4 @@ def print_device(device: Device) -> None:
     print_table(("key", device.name), ((key, value) for key, value in facts.items() if value), left=(0, 1))
     say()
     say(f"Peaks are dense, and links are one way. A ? marks a doubtful figure. {device.note}")
+    say(rates_note(device))

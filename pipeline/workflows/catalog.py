@@ -119,7 +119,7 @@ def read_device(path: Path) -> Device:
             if base is None:
                 hint = did_you_mean(values["base"], device_names())
                 raise InputError(f"base is {values['base']!r}, which is no preset.{hint}")
-            values = over_base(_presets("devices")[base], values)
+            values = over_base(_presets("devices")[base], values | {"base": base})
         return build_device(path.stem, values)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

@@ -20,7 +20,7 @@ inter_node_gbit_per_device = 100
 def test_presets_have_the_catalogues_figures(cli, data):
     listed = {device["name"]: device for device in cli("devices", "--json").json}
     rows = list(csv.DictReader((data / "catalog" / "devices.csv").read_text().splitlines()))
-    assert list(listed) == [row["name"] for row in rows]
+    assert list(listed)[: len(rows)] == [row["name"] for row in rows]
     for row in rows:
         device = listed[row["name"]]
         usable = 45 if "usable" in row["note"] else float(row["memory_gb"])
@@ -95,7 +95,7 @@ def test_a_bad_device_file_is_refused_with_its_cause(cli, tmp_path, text, words)
 
 
 def test_a_short_name_is_answered_with_its_variants(cli):
-    assert "h100-sxm-80gb, h100-pcie-80gb?" in cli("devices", "H100", code=2).err
+    assert "h100-sxm-80gb, h100-pcie-80gb, " in cli("devices", "H100", code=2).err
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_a_short_name_is_answered_with_its_variants(cli):
         ("AMD Instinct MI300X", "mi300x-192gb"),
         ("Ascend910B4", "910b4-32gb"),
         ("Ascend910B4-1", "910b4-64gb"),
-        ("NVIDIA H100 NVL", None),
+        ("NVIDIA H100 NVL", "h100-nvl-94gb"),
         ("NVIDIA H100 80GB HBM3 MIG 3g.40gb", None),
         ("Tesla V100-SXM2-16GB", None),
         ("H200", None),

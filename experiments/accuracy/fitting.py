@@ -1,190 +1,201 @@
-"""Fits constants to measured runs, through the product's own prediction.
+"""Fits constants to measured runs: Gauss-Newton steps on the logarithms, under a robust loss and priors."""
 
-Pricing the runs takes a second and the slopes take thirty times that, so the optimiser works on a linear
-model of the logarithms, and the real predictions only judge its steps.
-"""
-
+import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from collections.abc import Mapping, Sequence
 
 import numpy as np
-from parameters import CENTRES, MEMORY, NOT_FITTED, TIME, Prior
-from scipy.optimize import least_squares
+from batch import Batch
+from parameters import CENTRES, MEMORY, TIME, Prior
+from scipy.special import expit
 
-from pipeline.accuracy.prediction import Basis, Prediction, build_case, predict
+from pipeline.accuracy.prediction import Prediction
 from pipeline.accuracy.scoring import RANKED_LAYOUTS
-from pipeline.frameworks.registry import framework_of
-from pipeline.planning.constants import BASE, Constants
+from pipeline.planning.constants import BASE, UNFUSED, tables_of
 from pipeline.spec.run import MeasuredRun
-from pipeline.workflows.catalog import find_device
+from pipeline.spec.runtime import Runtime
 
 Tables = dict[str, dict[str, float]]
 
-NOISE = 0.03
+NOISY = ("nanotron", "ascend-modellink")
+"""One timed step, and assumed layouts: their times count little in the fit, and not in the means."""
+NOISE, MOE_NOISE, NOISY_NOISE = 0.03, 0.06, 0.09
 """The error of a run that is predicted well."""
-FULL_WEIGHT_RUNS = 40
-"""A source counts as about this many runs, since its runs share their errors; but no run more than twice."""
-MOST_WEIGHT = 2
-REGRET_WEIGHT = 10.0
+FULL_WEIGHT_RUNS, MODEL_RUNS = 40, 6
+"""Runs share their errors, so a source counts as at most so many, and one model on one device as so many."""
+REGRET_WEIGHT = 30.0
 PICK_SOFTNESS = 0.02
 VERDICT_SOFTNESS = 0.04
 WRONG_FITS_WEIGHT = 6.0
 """A crashed job costs more than a plan that is passed over."""
 SLOPE_STEP = 0.03
-
-device_of = cache(find_device)
-
-
-def predictions(runs: Sequence[MeasuredRun], tables: Tables) -> list[Prediction]:
-    constants = Constants(tables)
-    return [predict(build_case(run.setup, Basis(device_of(run.setup.device)), constants)) for run in runs]
+LONGEST_STEP = 0.5
+SOURCE = "source:"
 
 
-def robust(errors: np.ndarray) -> np.ndarray:
-    """Residuals whose squares sum to the Cauchy loss, under which an outlier has little pull."""
-    return np.sign(errors) * np.sqrt(2 * np.log1p(errors**2 / 2))
+def family(run: MeasuredRun) -> str:
+    """A model cut to fewer layers is the same model."""
+    return re.sub(r"-L\d+$", "", run.model or "")
 
 
 class Fit(ABC):
     """One set of constants and the runs that show them. `x` holds each one's log distance from its prior."""
 
-    def __init__(self, runs: Sequence[MeasuredRun], priors: Mapping[str, Prior]) -> None:
-        self.runs, self.names = runs, list(priors)
-        groups = {
-            "base": np.array([BASE] * len(runs)),
-            "generation": np.array([device_of(run.setup.device).generation for run in runs]),
-            "framework": np.array([framework_of(run.setup.framework).name for run in runs]),
-        }
-        free = [
-            (table, name, deviation, groups[kind] == table)
-            for name, prior in priors.items()
-            for kind, deviation in prior._asdict().items()
-            if deviation
-            for table in sorted(set(groups[kind].tolist()))
+    def __init__(self, batches: Sequence[Batch], priors: Mapping[str, Prior]) -> None:
+        self.batches, self.runs, self.names = batches, [batch.run for batch in batches], list(priors)
+        takes = [
+            {BASE: "base", SOURCE + batch.run.source: "source"}
+            | {
+                table: "unfused" if table == UNFUSED else "framework"
+                for table in tables_of(batch.framework)
+                if not batch.framework.fused_kernels
+            }
+            for batch in batches
         ]
-        self.keys = [(table, name) for table, name, *_ in free]
-        self.deviations = np.array([deviation for *_, deviation, _ in free])
-        self.applies = np.array([rows for *_, rows in free]).T
+        kinds = {table: kind for own in takes for table, kind in own.items()}
+        self.keys = [(t, name) for name in priors for t in sorted(kinds) if getattr(priors[name], kinds[t])]
+        self.deviations = np.array([getattr(priors[name], kinds[table]) for table, name in self.keys])
+        self.most = np.log(
+            [priors[name].most / CENTRES[name] if t == BASE else np.inf for t, name in self.keys]
+        )
+        self.applies = np.array([[table in own for table, _ in self.keys] for own in takes])
+        self.name_of = np.array([self.names.index(name) for _, name in self.keys])
+        self.shipped = np.array([not table.startswith(SOURCE) for table, _ in self.keys])
 
     @abstractmethod
-    def observe(self, prediction: Prediction, run: MeasuredRun) -> tuple[float, ...]:
+    def observe(
+        self, prediction: Prediction, run: MeasuredRun, values: Mapping[str, float]
+    ) -> tuple[float, ...]:
         """Positive figures, whose logarithms the loss is about."""
 
     @abstractmethod
-    def loss(self, used: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-        """From the used runs' logarithms to residuals."""
+    def loss(self, logs: np.ndarray, used: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The slope and the curvature of the loss in each of the used runs' logarithms."""
 
     def tables(self, x: np.ndarray) -> Tables:
-        tables: Tables = {BASE: dict(CENTRES), **NOT_FITTED}
+        """Without the sources' quirks."""
+        tables: Tables = {BASE: dict(CENTRES)}
         for (table, name), distance in zip(self.keys, x.tolist(), strict=True):
-            centre = CENTRES[name] if table == BASE else 1.0
-            tables.setdefault(table, {})[name] = centre * float(np.exp(distance))
+            if not table.startswith(SOURCE):
+                centre = CENTRES[name] if table == BASE else 1.0
+                tables.setdefault(table, {})[name] = centre * float(np.exp(distance))
         return tables
 
-    def logs(self, tables: Tables, used: np.ndarray) -> np.ndarray:
-        runs = [run for run, keep in zip(self.runs, used, strict=True) if keep]
-        return np.log(list(map(self.observe, predictions(runs, tables), runs)))
-
-    def slopes(self, x: np.ndarray, used: np.ndarray) -> np.ndarray:
-        """[run, figure, parameter]. A factor acts as its base value does, so one trial serves all."""
-        tables = self.tables(x)
-        here, by_name = self.logs(tables, used), {}
-        for name in self.names:
-            moved = tables | {BASE: tables[BASE] | {name: tables[BASE][name] * np.exp(-SLOPE_STEP)}}
-            by_name[name] = (here - self.logs(moved, used)) / SLOPE_STEP
-        slopes = np.zeros((len(self.runs), here.shape[1], len(self.keys)))
-        slopes[used] = np.stack([by_name[name] for _, name in self.keys], axis=2)
-        return slopes * self.applies[:, None, :]
-
-    def improve(
-        self, x: np.ndarray, slopes: np.ndarray, used: np.ndarray, steps: int, forced: int = 0
-    ) -> tuple[np.ndarray, float]:
-        """Levenberg-Marquardt steps on the `used` runs, with slopes that stay as they are."""
-        residuals, slopes, damping = self.loss(used), slopes[used], 0.5
-
-        def cost(logs: np.ndarray, at: np.ndarray) -> float:
-            return float(np.sum(residuals(logs) ** 2) + np.sum((at / self.deviations) ** 2))
-
-        def linear(step: np.ndarray) -> np.ndarray:
-            pulls = (x + step) / self.deviations, damping * step / self.deviations
-            return np.concatenate([residuals(logs + slopes @ step), *pulls])
-
-        logs = self.logs(self.tables(x), used)
-        for attempt in range(steps):
-            trial = x + least_squares(linear, np.zeros_like(x), x_scale=self.deviations, max_nfev=10).x.clip(
-                -1, 1
+    def linearise(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The logarithms, [run, figure], and their slopes, [run, figure, parameter]."""
+        nudges = np.vstack([np.zeros(len(self.names)), -SLOPE_STEP * np.eye(len(self.names))])
+        logs = []
+        for batch, applies in zip(self.batches, self.applies, strict=True):
+            factors = np.exp(np.bincount(self.name_of, x * applies, len(self.names)) + nudges).T
+            values = {name: np.full(len(nudges), centre) for name, centre in CENTRES.items()}
+            values |= {name: CENTRES[name] * row for name, row in zip(self.names, factors, strict=True)}
+            logs.append(
+                [
+                    self.observe(one, batch.run, {name: values[name][index] for name in MEMORY})
+                    for index, one in enumerate(batch.predictions(values))
+                ]
             )
-            trial_logs = self.logs(self.tables(trial), used)
-            if attempt < forced or cost(trial_logs, trial) < cost(logs, x):
-                x, logs = trial, trial_logs
-            else:
-                damping *= 4
-        return x, cost(logs, x)
+        logs = np.log(logs).transpose(0, 2, 1)
+        by_name = (logs[..., :1] - logs[..., 1:]) / SLOPE_STEP
+        # A factor acts as its base value does, so one trial serves all.
+        return logs[..., 0], by_name[..., self.name_of] * self.applies[:, None, :]
 
-    def without(self, x: np.ndarray, slopes: np.ndarray, used: np.ndarray) -> np.ndarray:
-        """From the solution for all runs to the one for the `used` runs alone."""
-        x = x * self.applies[used].any(axis=0)
-        # The first step is always taken: to refuse it would keep what the other runs have taught.
-        return self.improve(x, slopes, used, steps=3, forced=1)[0]
+    def step(self, x: np.ndarray, at: tuple[np.ndarray, np.ndarray], used: np.ndarray) -> np.ndarray:
+        """The best constants for the `used` runs, if their logarithms were linear about `x`."""
+        logs, slopes = at[0][used], at[1][used]
+        flat, found = slopes.reshape(-1, len(x)), x.copy()
+        for _ in range(25):
+            slope, curvature = (part.ravel() for part in self.loss(logs + slopes @ (found - x), used))
+            gradient = flat.T @ slope + found / self.deviations**2
+            free = ~((found >= self.most) & (gradient < 0))
+            hessian = flat.T @ (flat * curvature[:, None]) + np.diag(self.deviations**-2)
+            found[free] -= np.linalg.solve(hessian[np.ix_(free, free)], gradient[free])
+            found = np.minimum(found, self.most)
+        # What only the other runs showed goes back to its prior at once.
+        return np.clip(found, x - LONGEST_STEP, x + LONGEST_STEP) * self.applies[used].any(axis=0)
 
     def weights(self, used: np.ndarray) -> np.ndarray:
-        sources = [run.source for run, keep in zip(self.runs, used, strict=True) if keep]
-        sizes = Counter(sources)
-        return np.sqrt([min(MOST_WEIGHT, FULL_WEIGHT_RUNS / sizes[source]) for source in sources])
+        runs = [run for run, keep in zip(self.runs, used, strict=True) if keep]
+        alike = Counter((run.source, family(run), run.setup.device) for run in runs)
+        own = np.array(
+            [min(1, MODEL_RUNS / alike[run.source, family(run), run.setup.device]) for run in runs]
+        )
+        _, source = np.unique([run.source for run in runs], return_inverse=True)
+        totals = np.bincount(source, own)
+        # A small source counts for more than its runs, but no run more than twice.
+        return own * np.clip(FULL_WEIGHT_RUNS / totals, 0, 2)[source]
+
+
+def cauchy(errors: np.ndarray, noise: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
+    """The slope and a bound on the curvature of a loss under which an outlier has little pull."""
+    curvature = 1 / (noise**2 + errors**2 / 2)
+    return errors * curvature, curvature
 
 
 class TimeFit(Fit):
     """The loss is each run's error, and the regret of a softened pick in each sweep."""
 
-    def __init__(self, runs: Sequence[MeasuredRun], noisy: Sequence[str]) -> None:
-        super().__init__([run for run in runs if run.measured.step_time_s], TIME)
-        self.noise = np.array([NOISE * (3 if run.source in noisy else 1) for run in self.runs])
+    def __init__(self, batches: Sequence[Batch]) -> None:
+        super().__init__([batch for batch in batches if batch.run.measured.step_time_s], TIME)
+        self.measured = np.log([run.measured.step_time_s for run in self.runs])
+        self.noise = np.array(
+            [
+                NOISY_NOISE if run.source in NOISY else MOE_NOISE if run.setup.widths.experts else NOISE
+                for run in self.runs
+            ]
+        )
+        _, self.sweep, sizes = np.unique(
+            [run.sweep for run in self.runs], return_inverse=True, return_counts=True
+        )
+        best = np.array([self.measured[self.sweep == index].min() for index in range(len(sizes))])
+        self.behind = (self.measured - best[self.sweep]) * (sizes >= RANKED_LAYOUTS)[self.sweep]
+        self._weights: dict[bytes, np.ndarray] = {}
 
-    def observe(self, prediction: Prediction, run: MeasuredRun) -> tuple[float, ...]:
+    def observe(
+        self, prediction: Prediction, run: MeasuredRun, values: Mapping[str, float]
+    ) -> tuple[float, ...]:
         return (prediction.step_time_s,)
 
-    def loss(self, used: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-        measured = np.log([run.measured.step_time_s for run in self.runs])[used]
-        _, sweep, sizes = np.unique(
-            np.array([run.sweep for run in self.runs])[used], return_inverse=True, return_counts=True
-        )
-        best = np.array([measured[sweep == index].min() for index in range(len(sizes))])[sweep]
-        weights, noise = self.weights(used), self.noise[used]
-
-        def residuals(logs: np.ndarray) -> np.ndarray:
-            chance = np.exp(np.clip((best - logs[:, 0]) / PICK_SOFTNESS, -300, 300))
-            regret = np.bincount(sweep, chance * (measured - best)) / np.bincount(sweep, chance)
-            ranking = REGRET_WEIGHT * np.sqrt(regret[sizes >= RANKED_LAYOUTS] + 1e-3)
-            return np.concatenate([weights * robust((logs[:, 0] - measured) / noise), ranking])
-
-        return residuals
+    def loss(self, logs: np.ndarray, used: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if used.tobytes() not in self._weights:
+            self._weights[used.tobytes()] = self.weights(used)
+        weights, sweep, behind = self._weights[used.tobytes()], self.sweep[used], self.behind[used]
+        slope, curvature = cauchy(logs[:, 0] - self.measured[used], self.noise[used])
+        chance = np.exp(np.clip((self.measured[used] - behind - logs[:, 0]) / PICK_SOFTNESS, -300, 300))
+        chance /= np.bincount(sweep, chance)[sweep]
+        pull = REGRET_WEIGHT * chance * (np.bincount(sweep, chance * behind)[sweep] - behind) / PICK_SOFTNESS
+        return weights * slope + pull, weights * curvature + np.abs(pull) / PICK_SOFTNESS
 
 
 class MemoryFit(Fit):
-    """For frameworks whose runs give reserved memory. Megatron-core's bytes are counted, not fitted."""
+    """For frameworks whose runs give reserved memory. Megatron's bytes are counted, not fitted."""
 
-    def __init__(self, runs: Sequence[MeasuredRun]) -> None:
-        told = {run.setup.framework for run in runs if run.measured.memory_kind in ("reserved", "nvidia-smi")}
-        usable = [run for run in runs if run.measured.peak_memory_bytes or run.measured.status == "oom"]
-        super().__init__([run for run in usable if run.setup.framework in told], MEMORY)
+    def __init__(self, batches: Sequence[Batch]) -> None:
+        told = {
+            batch.framework
+            for batch in batches
+            if batch.run.measured.memory_kind in ("reserved", "nvidia-smi")
+            and not batch.framework.fused_kernels
+        }
+        usable = [
+            one for one in batches if one.run.measured.peak_memory_bytes or one.run.measured.status == "oom"
+        ]
+        super().__init__([batch for batch in usable if batch.framework in told], MEMORY)
 
-    def observe(self, prediction: Prediction, run: MeasuredRun) -> tuple[float, ...]:
-        counter = prediction.counter_bytes(run.measured.memory_kind or "allocated")
-        return (
-            counter,
-            prediction.candidate.peak_memory_bytes / prediction.case.problem.job.memory_limit_bytes,
-        )
+    def observe(
+        self, prediction: Prediction, run: MeasuredRun, values: Mapping[str, float]
+    ) -> tuple[float, ...]:
+        runtime, kind = Runtime(**values), run.measured.memory_kind or "allocated"
+        limit_bytes = runtime.allocatable_bytes(prediction.case.problem.profile.device_memory_bytes)
+        return prediction.counter_bytes(kind, runtime), prediction.candidate.peak_memory_bytes / limit_bytes
 
-    def loss(self, used: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-        fitted = np.array([run.measured.status == "ok" for run in self.runs])[used]
+    def loss(self, logs: np.ndarray, used: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        ran = np.array([run.measured.status == "ok" for run in self.runs])[used]
         measured = np.log([run.measured.peak_memory_bytes or 1 for run in self.runs])[used]
-        weights = self.weights(used)
-
-        def residuals(logs: np.ndarray) -> np.ndarray:
-            errors = weights * fitted * robust((logs[:, 0] - measured) / (3 * NOISE))
-            wrong = np.logaddexp(0, np.where(fitted, 1, -1) * logs[:, 1] / VERDICT_SOFTNESS)
-            return np.concatenate([errors, np.sqrt(np.log1p(wrong) * np.where(fitted, 1, WRONG_FITS_WEIGHT))])
-
-        return residuals
+        counter = np.array(cauchy(logs[:, 0] - measured, 3 * NOISE)) * self.weights(used) * ran
+        side, weight = np.where(ran, 1, -1) / VERDICT_SOFTNESS, np.where(ran, 1, WRONG_FITS_WEIGHT) / 2
+        wrong, chance = np.logaddexp(0, side * logs[:, 1]), expit(side * logs[:, 1])
+        # The loss of a verdict is log(1 + wrong).
+        verdict = weight * chance / (1 + wrong) * np.array([side, side**2 / (1 + wrong)])
+        return np.stack([counter[0], verdict[0]], axis=1), np.stack([counter[1], verdict[1]], axis=1)

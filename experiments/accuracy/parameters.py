@@ -11,38 +11,60 @@ class Prior(NamedTuple):
     """Standard deviations of a constant's logarithm. At 0, the constant does not vary that way."""
 
     base: float
-    generation: float = 0.0
+    unfused: float = 0.0
+    """Its factor for all frameworks without Transformer Engine."""
     framework: float = 0.0
+    """Its further factor for each of those. A framework's own constants are added here."""
+    source: float = 0.0
+    """A source's quirk, such as its power cap or its network. It is fitted, and never shipped."""
+    most: float = float("inf")
 
 
 TIME = {
-    "matmul": Prior(0.1, generation=0.15, framework=0.03),
-    "matmul_half_depth": Prior(0.5),
-    "matmul_half_outputs": Prior(0.7),
+    "matmul": Prior(0.05, most=1.05),
+    "throttling": Prior(0.5),
+    "fp8_matmul": Prior(0.08),
+    "block_matmul": Prior(0.08),
     "misaligned": Prior(0.5),
-    "grouped": Prior(0.1, generation=0.2),
-    "attention": Prior(0.1, generation=0.15, framework=0.25),
-    "older_attention": Prior(0.3),
-    "attention_half_length": Prior(0.5),
-    "memory": Prior(0.1, generation=0.1),
-    "elementwise_passes": Prior(0.2, framework=0.3),
-    "loss_passes": Prior(0.2, framework=0.4),
-    "accumulation_bytes": Prior(0.4, framework=0.6),
-    "routing_us": Prior(0.7),
-    "launch_us": Prior(0.2, framework=0.3),
-    "backward_launch": Prior(0.2),
-    "transfer_launch": Prior(0.7, framework=0.7),
-    "routing_launch": Prior(0.7),
-    "host_sharpness": Prior(0.5),
-    "intra_node": Prior(0.1, generation=0.15),
-    "collective_us": Prior(0.5, framework=0.5),
-    "concurrent_hidden": Prior(0.3, framework=0.5),
-    "overlap_hidden": Prior(0.2),
-    "optimizer_moved_bytes": Prior(0.2, framework=0.3),
-    "straggling": Prior(0.7, framework=0.8),
-    "sharded_sync_scale": Prior(0, framework=0.4),
-    "step_overhead_s": Prior(0.7, framework=0.7),
-    "unstated_network": Prior(0, framework=1.0),
+    "grouped": Prior(0.15, most=1.2),
+    "attention": Prior(0.1, unfused=0.1, framework=0.15),
+    "attention_backward": Prior(0.1),
+    "older_attention": Prior(0.2),
+    "elementwise_passes": Prior(0.2, unfused=0.3, framework=0.2),
+    "loss_passes": Prior(0.2, unfused=0.3, framework=0.2),
+    "cast_passes": Prior(0.3),
+    "permute_passes": Prior(0.3),
+    "accumulation_passes": Prior(0.3, unfused=0.5, framework=0.4),
+    "optimizer_passes": Prior(0.2),
+    "kernel_us": Prior(0.5),
+    "routing_us": Prior(0.6),
+    "expert_kernel_us": Prior(0.7),
+    "launch_us": Prior(0.25, unfused=0.2, framework=0.2),
+    "backward_launch": Prior(0.15),
+    "transfer_launch": Prior(0.5),
+    "cast_launch": Prior(0.5),
+    "routing_launch": Prior(0.6),
+    "expert_launch": Prior(0.7),
+    "fused_routing_launch": Prior(0.3),
+    "host_sharpness": Prior(0.4),
+    "synced_sharpness": Prior(0.4),
+    "intra_node": Prior(0.1, most=1.1),
+    "exchange": Prior(0.2, most=1.1),
+    "network_exchange": Prior(0.2, most=1.15),
+    "collective_us": Prior(0.5, unfused=0.7, framework=0.5),
+    "concurrent_hidden": Prior(0.2, unfused=0.3, most=0.95),
+    "overlap_hidden": Prior(0.25, most=0.95),
+    "ring_hidden": Prior(0.25, most=0.95),
+    "ep_overlap_hidden": Prior(0.3, most=0.95),
+    "hidden_share": Prior(0.1, most=0.95),
+    "chunk_overhead_s": Prior(0.7),
+    "natural_imbalance": Prior(0.15),
+    "straggling": Prior(0.6, source=0.6),
+    "step_overhead_s": Prior(0.7),
+    "sharded_sync_scale": Prior(0, framework=0.5),
+    "compute_scale": Prior(0, source=0.02),
+    "sync_scale": Prior(0, source=0.2),
+    "send_scale": Prior(0, source=0.4),
 }
 MEMORY = {
     "activation_scale": Prior(0, framework=0.3),
@@ -52,18 +74,14 @@ MEMORY = {
 
 _FIRST_GUESSES = {
     "straggling": 0.005,
-    "step_overhead_s": 0.006,
-    "unstated_network": 1.0,
-    "older_attention": 0.6,
+    "step_overhead_s": 0.01,
+    "chunk_overhead_s": 1e-4,
+    "older_attention": 0.55,
+    "natural_imbalance": 1.4,
+    "hidden_share": 0.85,
 }
 CENTRES = {
     name: value
     for name, value in (asdict(Efficiency()) | asdict(Runtime()) | _FIRST_GUESSES).items()
     if name in TIME | MEMORY
-}
-
-NOT_FITTED = {
-    # No run of the data is on an MI300X. Its best measured matmul is 51% of its peak, where A100, H100 and
-    # B200 reach 87%, 80% and 78% (catalog/devices.csv).
-    "cdna3": {"matmul": 0.63, "attention": 0.63},
 }

@@ -7,7 +7,7 @@ from pipeline.planning.strategy import StatedPlan
 from pipeline.search.chain import level_split
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_BLOCKS, MAX_DEVICES, check_limit
-from pipeline.spec.model import Experts, LatentAttention, Model
+from pipeline.spec.model import Experts, LatentAttention, Model, Window
 from pipeline.spec.recipe import Assumed
 from pipeline.spec.run import RunSetup, Widths
 from pipeline.spec.strategy import Layout, parse_recompute
@@ -41,6 +41,9 @@ def assume_model(widths: Widths, framework: type[Framework], assumed: Assumed) -
     head_dim = widths.head_dim or max(hidden // heads, 1)
     usual_vocab = _LLAMA_2_VOCAB if widths.kv_heads in (None, heads) and not mla else _LLAMA_3_VOCAB
     dropout = framework.dropout and not gated
+    if widths.layer_pattern:
+        raise InputError("A hybrid's layer_pattern is not modelled.")
+    odd_layers = tuple(range(1, min(widths.layers, MAX_BLOCKS), 2))
     return Model(
         name=f"L{widths.layers}-h{hidden}",
         layers=widths.layers,
@@ -54,6 +57,8 @@ def assume_model(widths: Widths, framework: type[Framework], assumed: Assumed) -
         tied_embeddings=assumed.fill("tied_embeddings", widths.tied_embeddings, not gated),
         experts=_experts(widths, ffn_hidden, assumed),
         mla=mla,
+        mtp_layers=widths.mtp_layers or 0,
+        window=Window(widths.sliding_window, odd_layers) if widths.sliding_window else None,
         position="rope" if gated else "learned",
         norm="rmsnorm" if gated else "layernorm",
         qkv_bias=not gated,
@@ -118,6 +123,11 @@ def stated_plan(setup: RunSetup, assumed: Assumed) -> StatedPlan:
         "micro_batch": micro_batch,
         "zero": assumed.fill("zero", setup.zero, 0) if dp * cp > 1 else setup.zero or 0,
     }
+    if setup.recompute_modules == "per-op":
+        # torchtitan keeps attention and every second product, and reruns the rest: about an MLP's worth.
+        axes["recompute_modules"] = "mlp,moe"
+    if ep > 1:
+        assumed.fill("dispatcher", setup.dispatcher, "alltoall")
     recompute = parse_recompute(assumed.fill("recompute", setup.recompute, "none"))
     assumed.fill("overlap", setup.overlap, False)
     split = setup.layers_per_stage or ()

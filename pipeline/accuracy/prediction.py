@@ -7,10 +7,10 @@ from pipeline.accuracy.assumptions import assume_model, need, stated_plan
 from pipeline.frameworks.base import Framework
 from pipeline.planning.calibrated import Calibrator
 from pipeline.planning.cluster import Cluster, StatedNetwork
-from pipeline.planning.constants import Constants
+from pipeline.planning.constants import Constants, shipped_constants
 from pipeline.planning.estimate import Points
 from pipeline.planning.links import NO_LINKS, Links
-from pipeline.planning.problem import Profiled, build_problem, framework_for
+from pipeline.planning.problem import Built, Profiled, build_problem, framework_for
 from pipeline.planning.profiled import check_shape
 from pipeline.planning.strategy import build_strategy, shardings_in_order
 from pipeline.search.cost import price
@@ -46,6 +46,7 @@ class Case(NamedTuple):
     assumed: dict[str, str]
     framework: type[Framework]
     warnings: tuple[str, ...] = ()
+    built: Built | None = None
 
 
 class Prediction(NamedTuple):
@@ -62,9 +63,9 @@ class Prediction(NamedTuple):
         known = self.case.problem.job.memory_limit_bytes != NO_LIMIT_BYTES
         return self.candidate.fits if known else None
 
-    def counter_bytes(self, kind: MemoryKind) -> float:
+    def counter_bytes(self, kind: MemoryKind, runtime: Runtime | None = None) -> float:
         """What that memory counter would show."""
-        stage, runtime = self.case.framework.reported_stage, self.case.problem.runtime
+        stage, runtime = self.case.framework.reported_stage, runtime or self.case.problem.runtime
         used = (
             self.candidate.peak_memory_bytes if stage is None else self.candidate.stages[stage].memory_bytes
         )
@@ -98,6 +99,8 @@ def build_case(
     stated = stated_plan(setup, assumed)
     layout = Layout(**stated.axes)
     cluster = _cluster(setup, basis, layout.devices, limit_bytes, assumed)
+    if setup.task == "lora" or setup.lora_rank:
+        raise InputError("LoRA is not modelled.")
     lengths = {point.seq_len for point in profile.curves.blocks} if profile else set()
     recipe = Recipe(
         **training_of(setup),
@@ -105,6 +108,14 @@ def build_case(
         seq_len=need("seq_len", setup.seq_len or (lengths.pop() if len(lengths) == 1 else None)),
         global_batch=need("global_batch", setup.global_batch),
     ).over(ran_on)
+    recipe = replace(
+        recipe,
+        fp8_attention=setup.fp8_attention or setup.precision_detail == "fp8-attention",
+        padded_experts=setup.moe_routing == "token-drop",
+        imbalance=(constants or shipped_constants()).natural_imbalance
+        if setup.moe_routing == "natural"
+        else None,
+    )
     if profile is None and basis.device:
         named = None if any(setup.widths) else basis.preset
         recipe = replace(recipe, model=setup.shape or named or assume_model(setup.widths, framework, assumed))
@@ -123,7 +134,7 @@ def build_case(
         assumed.fill("sp", setup.sp, chosen.sp)
     if chosen.tp > 1 and chosen.ep > 1:
         assumed.fill("etp", setup.etp, chosen.etp, "tp" if chosen.etp == chosen.tp else None)
-    return Case(built.problem, strategy, assumed, framework, built.warnings)
+    return Case(built.problem, strategy, assumed, framework, built.warnings, built)
 
 
 def _by_column(assumed: Assumed, layout: Layout) -> dict[str, str]:
@@ -145,8 +156,17 @@ def _cluster(
     nodes, spare = divmod(devices, per_node)
     if nodes and spare:
         raise InputError(f"{devices} devices do not fill nodes of {per_node}.")
+    device = basis.device
+    if device and setup.nvlink_domain:
+        if setup.nvlink_domain > per_node and setup.nvlink_domain % per_node:
+            raise InputError(
+                f"nvlink_domain {setup.nvlink_domain} is no whole number of nodes of {per_node}."
+            )
+        device = replace(
+            device, nvlink_domain=setup.nvlink_domain if setup.nvlink_domain > per_node else None
+        )
     return Cluster(
-        device=basis.device,
+        device=device,
         nodes=max(nodes, 1),
         devices_per_node=per_node,
         devices=spare or None,

@@ -1,12 +1,13 @@
-"""A profile without a cluster: every block of a model, priced from a device's spec sheet."""
+"""A profile without a cluster: every block of a model, priced from a device's kernel rates."""
 
 from collections.abc import Iterable
 from typing import Literal
 
+from pipeline.analytic.block_cost import BlockPricer
 from pipeline.analytic.images import image_notes
 from pipeline.analytic.links import estimate_links
 from pipeline.analytic.operations import block_table
-from pipeline.analytic.roofline import Roofline
+from pipeline.analytic.rates import rates_note
 from pipeline.analytic.shardings import check_sharding, default_shardings
 from pipeline.analytic.table import Work
 from pipeline.spec.checks import check_size
@@ -16,6 +17,7 @@ from pipeline.spec.errors import InputError
 from pipeline.spec.kernels import Kernels
 from pipeline.spec.limits import MAX_DEVICES, check_limit
 from pipeline.spec.model import Model, distinct_blocks
+from pipeline.spec.precision import LOW_PRECISIONS
 from pipeline.spec.profile import Block, BlockSample, Profile, ProfileInfo, Sharding
 from pipeline.spec.units import DTYPE_BYTES
 from pipeline.spec.vision import Images
@@ -76,16 +78,20 @@ def estimate_profile(
     efficiency = efficiency or Efficiency()
     blocks = model.blocks(images)
     work = Work(1, seq_len, Sharding(), DTYPE_BYTES[dtype], kernels, images)
-    samples = _samples(model, blocks, chosen, batches, work, Roofline(device, dtype, efficiency, per_node))
+    samples = _samples(
+        model, blocks, chosen, batches, work, BlockPricer(device, dtype, kernels, efficiency, per_node)
+    )
     info = ProfileInfo(
-        name=f"{model.name}-{device.name}-s{seq_len}",
+        name=f"{model.name}-{device.name}-s{seq_len}"
+        + f"-{kernels.precision}" * (kernels.precision != "bf16"),
         model=model.name,
         blocks=blocks,
         dtype=dtype,
         source="estimated",
         device=device.name,
         attention=kernels.attention,
-        device_memory_bytes=device.memory_bytes,
+        precision=None if kernels.precision == "bf16" else kernels.precision,
+        device_memory_bytes=device.usable_memory_bytes,
         devices_per_node=per_node,
         cluster=device.cluster,
         notes=_notes(model, device, work, dtype),
@@ -100,7 +106,7 @@ def _samples(
     shardings: list[Sharding],
     batches: list[int],
     work: Work,
-    roofline: Roofline,
+    pricer: BlockPricer,
 ) -> tuple[BlockSample, ...]:
     dense = [sharding.dense for sharding in shardings]
     samples = []
@@ -108,31 +114,30 @@ def _samples(
         for sharding in dict.fromkeys(shardings if model.has_experts(block) else dense):
             for batch in batches:
                 table = block_table(model, block, work._replace(batch=batch, sharding=sharding))
-                cost = roofline.block_cost(table, block.frozen)
+                cost = pricer.block_cost(table, block.frozen)
                 samples.append(BlockSample(block.name, sharding, batch, work.tokens, cost))
     return tuple(samples)
 
 
 def _notes(model: Model, device: Device, work: Work, dtype: str) -> tuple[str, ...]:
+    low = LOW_PRECISIONS.get(work.kernels.precision)
     notes = [
-        f"These figures are estimates from the spec sheet of {device.name} ({dtype}, "
-        f"{work.kernels.attention} attention), not measurements. `stagewise profile` measures them."
+        f"These figures are estimates for {device.name} ({work.kernels.precision if low else dtype}, "
+        f"{work.kernels.attention} attention), not measurements. `stagewise profile` measures them.",
+        rates_note(device),
     ]
     if device.inter_node_assumed:
         notes.append(
             f"The inter-node link is assumed: {device.inter_node_bytes_per_s * 8 / 1e9:g} Gbit/s a device. "
             "Give yours in a device file, or ingest nccl-tests output."
         )
-    unused = [key for other, key in PEAK_KEYS.items() if other != dtype]
+    unused = [key for other, key in PEAK_KEYS.items() if other not in (dtype, low and low.peak)] + [
+        "host_gb_per_s"
+    ]
     if doubtful := [key for key in device.doubtful if key not in unused]:
         notes.append(f"Doubtful for {device.name}: {', '.join(doubtful)}. {device.note}".strip())
     if work.kernels.attention == "flash" and (device.generation in _WITHOUT_FLASH or dtype == "fp32"):
         notes.append(f"FlashAttention does not run in {dtype} on {device.name}; a kernel like it is assumed.")
-    if model.experts and work.kernels.dispatch_by_node:
-        notes.append(
-            "Where ep spans nodes, a token is taken to cross the network once for each node that it goes to, "
-            "as with DeepEP. A plain all-to-all is slower."
-        )
     if work.kernels.fused_cross_entropy:
         notes.append("The loss is taken to be fused: launch with Transformer Engine's cross-entropy.")
     if model.position == "learned" and work.tokens > model.max_positions > 0:

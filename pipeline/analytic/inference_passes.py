@@ -6,18 +6,17 @@ engine's constants to whole arrays, so that an estimate and a fit to hundreds of
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from math import inf
+from math import log2
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.analytic.links import collective_us, nodes_spanned
+from pipeline.analytic.links import nodes_spanned
 from pipeline.analytic.operations import block_table
 from pipeline.analytic.parameters import UNPADDED
 from pipeline.analytic.table import Op, Table, Work, share
 from pipeline.spec.device import Device
-from pipeline.spec.efficiency import Efficiency
 from pipeline.spec.inference import SHARES, Deployment, EngineConstants
 from pipeline.spec.model import Model, distinct_blocks
 from pipeline.spec.profile import LAYER_ROLES, Block, LinkOp, Sharding
@@ -216,20 +215,27 @@ def _link_demand(device: Device, op: LinkOp, ranks: int, nodes: int, size_bytes:
 
 @lru_cache(maxsize=256)
 def _byte_demand(device: Device, op: LinkOp, ranks: int, nodes: int) -> Demand:
-    """Takes the training estimate's collective apart, by pricing it with one of its costs at a time."""
-    size_bytes = 1e9
-    free = {"intra_node": inf, "inter_node": inf}
-    free |= {"collective_us": 0, "intra_node_latency_us": 0, "inter_node_latency_us": 0}
-    known_us = collective_us(device, op, ranks, nodes, size_bytes, Efficiency(**free))
-    intra_us, inter_us, starts, intra_hops, inter_hops = (
-        collective_us(device, op, ranks, nodes, size_bytes, Efficiency(**free | {name: 1})) - known_us
-        for name in free
-    )
+    """From the spec sheet: a latency for each hop, and each byte's time on the two kinds of link."""
+    if ranks == 1:
+        return Demand()
+    if op == "send_recv":
+        ranks, nodes = 2, min(nodes, 2)
+    local, passes = ranks / nodes, 2 if op == "all_reduce" else 1
+    intra, inter = device.intra_node_bytes_per_s, device.inter_node_bytes_per_s
+    if device.mesh and 1 < local < device.devices_per_node:
+        intra *= (local - 1) / (device.devices_per_node - 1)
+    if op == "all_to_all":
+        intra_s, inter_s = (local - 1) / ranks / intra, (ranks - local) / ranks / inter
+    else:
+        sent = passes * (1 if op == "send_recv" else (ranks - 1) / ranks)
+        intra_s, inter_s = (local > 1) * sent / intra, (nodes > 1) * sent / (local * inter)
+    intra_hops, inter_hops = passes * (local - 1), passes * log2(nodes)
+    intra_us, inter_us = device.intra_node_latency_us or 0, device.inter_node_latency_us or 0
     return Demand(
-        intra_node_s=intra_us / 1e6 / size_bytes,
-        inter_node_s=inter_us / 1e6 / size_bytes,
-        known_latency_s=known_us / 1e6,
-        collectives=starts,
-        intra_node_hops=intra_hops,
-        inter_node_hops=inter_hops,
+        intra_node_s=intra_s,
+        inter_node_s=inter_s,
+        known_latency_s=(intra_hops * intra_us + inter_hops * inter_us) / 1e6,
+        collectives=1,
+        intra_node_hops=intra_hops * (not intra_us),
+        inter_node_hops=inter_hops * (not inter_us),
     )

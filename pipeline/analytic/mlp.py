@@ -45,9 +45,8 @@ def add_experts(table: Table, model: Model, experts: Experts) -> None:
     sent = share(table.rows * experts.top_k * experts.count, tp * experts.choices)
     rows = sent * etp
     table.elementwise("dispatch", "routed_experts", 2 * rows * hidden, 2 * rows * hidden)
-    copies = experts.top_k if table.work.kernels.dispatch_by_node else 1
     table.transfer(
-        Transfer("dispatch", "ep", "all_to_all", ep, etp, sent * hidden * size, 2, 2, copies=copies)
+        Transfer("dispatch", "ep", "all_to_all", ep, etp, sent * hidden * size, 2, 2, copies=experts.top_k)
     )
     if sp or etp != tp:
         table.transfer(Transfer("experts_up", "etp", "all_gather", etp, 1, rows * hidden * size, 1, 1))

@@ -1,162 +1,164 @@
-"""From a block's table of operations to its times and bytes on one device."""
+"""The time and the saved bytes of one operation on one device, from that device's kernel rates.
 
-from pipeline.analytic.attention import selective_bytes
-from pipeline.analytic.links import collective_us, nodes_spanned
-from pipeline.analytic.table import FP32_BYTES, Op, Table, Transfer, share
+Wherever a constant of `Efficiency` enters, here and in `block_cost.py`, the code is plain arithmetic without
+branches. The fit relies on that: it passes arrays, and so prices many sets of constants at once.
+"""
+
+from typing import NamedTuple
+
+from pipeline.analytic.rates import device_rates
+from pipeline.analytic.table import FP32_BYTES, Op
 from pipeline.spec.device import Device
 from pipeline.spec.efficiency import Efficiency
-from pipeline.spec.profile import BlockCost
+from pipeline.spec.kernels import Kernels
+from pipeline.spec.precision import LOW_PRECISIONS, MOMENT_BYTES
+from pipeline.spec.rates import ELEMENT_BYTES, joined_us
 from pipeline.spec.units import DTYPE_BYTES
 
 _ALIGNMENT = 8
 """Tensor cores' fast paths need the sides of a 16-bit matrix to be multiples of this."""
-_HEAD_PADDING = 32
-"""Flash attention pads a head to a multiple of this."""
+_POWER_LIMITED = ("hopper", "blackwell", "cdna3")
+_LOW_PARTS = (
+    "attention_projections", "mlp", "routed_experts", "shared_experts", "mtp_projection", "recurrent",
+    "expert_projections",
+)  # fmt: skip
+_SCAN_SHARE = 0.25
+"""Of the rate of large products, for a recurrent layer's chunked scan, whose products are small."""
+_NEWTON_SCHULZ_STEPS = 5
+
+
+class OpCost(NamedTuple):
+    forward_us: float
+    backward_us: float
+    weight_gradient_us: float
+    """The part of the backward pass that no earlier layer waits for."""
+    saved_bytes: float
+    optimizer_us: float
+    is_low: bool
 
 
 class Roofline:
-    """Each operation takes the longer of its arithmetic and its memory traffic, plus a kernel's start."""
-
-    def __init__(self, device: Device, dtype: str, efficiency: Efficiency, devices_per_node: int) -> None:
-        self.device, self.efficiency, self.devices_per_node = device, efficiency, devices_per_node
+    def __init__(self, device: Device, dtype: str, kernels: Kernels, efficiency: Efficiency) -> None:
+        self.dtype, self.kernels, self.efficiency = dtype, kernels, efficiency
+        self.rates, self.low = device_rates(device), LOW_PRECISIONS.get(kernels.precision)
         self.weight_bytes = DTYPE_BYTES[dtype]
-        self.flops_per_us = device.peak_flops_per_s(dtype) / 1e6
-        self.bytes_per_us = device.memory_bytes_per_s * efficiency.memory / 1e6
+        self.bytes_per_us = self.rates.memory_bytes_per_s * efficiency.memory / 1e6
+        self.sustained = 1 / (1 + efficiency.throttling * (device.generation in _POWER_LIMITED))
         # Most operations recur from one sharding to the next.
-        self._operation_us: dict[Op, tuple[float, float]] = {}
-        self._transfer_us: dict[Transfer, float] = {}
+        self._costs: dict[Op, OpCost] = {}
 
-    def peak_shares(self, op: Op) -> tuple[float, float]:
-        """The share of peak FLOP/s that the forward and the backward pass reach."""
+    def cost(self, op: Op) -> OpCost:
+        if (known := self._costs.get(op)) is None:
+            known = self._costs[op] = self._cost(op)
+        return known
+
+    def _cost(self, op: Op) -> OpCost:
         efficiency = self.efficiency
-        if op.shape is None:
-            return 1.0, 1.0
-        count, m, k, n = op.shape
-        if op.kind == "attention":
-            filled = (
-                m / (m + efficiency.attention_half_length) * k / (share(k, _HEAD_PADDING) * _HEAD_PADDING)
-            )
-            return (
-                efficiency.attention * filled,
-                efficiency.attention * efficiency.attention_backward * filled,
-            )
-        reached = efficiency.matmul * (efficiency.grouped if op.part == "routed_experts" else 1)
-        if self.weight_bytes < FP32_BYTES and (k % _ALIGNMENT or n % _ALIGNMENT):
-            reached *= efficiency.misaligned
-
-        def slowdown(outputs: float, depth: float) -> float:
-            return (1 + efficiency.matmul_half_depth / depth) * (1 + efficiency.matmul_half_outputs / outputs)
-
-        # The backward pass has two products: one for the input's gradient, one for the weights'.
-        backward = (slowdown(count * m * k, n) + slowdown(count * k * n, m)) / 2
-        return reached / slowdown(count * m * n, k), reached / backward
-
-    def operation_us(self, op: Op) -> tuple[float, float]:
-        """Forward and backward."""
-        efficiency = self.efficiency
-        forward_share, backward_share = self.peak_shares(op)
-        weights = op.parameters_read * self.weight_bytes
-        passes = 1.0
-        if op.kind == "elementwise":
-            passes = efficiency.loss_passes if op.name == "loss" else efficiency.elementwise_passes
-        forward = max(
-            op.flops / (self.flops_per_us * forward_share),
-            (op.moved_bytes * passes + weights) / self.bytes_per_us,
-        )
-        backward = max(
-            op.backward_flops / (self.flops_per_us * backward_share),
-            (op.backward_moved_bytes * passes + 2 * weights) / self.bytes_per_us,
-        )
-        backward += op.parameters_read * efficiency.accumulation_bytes / self.bytes_per_us
+        is_low = bool(self.low and op.kind == "matmul" and op.parameters and op.part in _LOW_PARTS)
+        saved_bytes, weight_us = op.saved_bytes, 0.0
+        if op.kind == "matmul" and op.shape:
+            forward, input_us, weight_us = self._products_us(op, is_low)
+            backward = input_us + weight_us
+        elif op.kind == "attention" and op.shape:
+            forward, backward = self._attention_us(op)
+        else:
+            forward, backward = self._streaming_us(op)
+        if self.low and is_low:
+            # Only the low copy of the input is kept, but attention keeps its own output as it was.
+            kept = ELEMENT_BYTES[self.low.dtype] / self.weight_bytes
+            saved_bytes *= kept + (op.name == "attention_output" and not self.kernels.fp8_attention)
+        summed_bytes = 2 * op.parameters_read * self.kernels.grad_bytes
+        summing_us = summed_bytes * efficiency.accumulation_passes / self.bytes_per_us
         start_us = efficiency.routing_us if op.name == "routing" else efficiency.kernel_us
-        return forward + start_us, backward + (2 if op.flops else 1) * start_us
+        return OpCost(
+            forward + start_us,
+            backward + summing_us + (2 if op.flops else 1) * start_us,
+            weight_us + summing_us if op.parameters else 0.0,
+            saved_bytes,
+            self._optimizer_us(op, is_low),
+            is_low,
+        )
 
-    def transfer_us(self, transfer: Transfer) -> float:
-        """What one run of it takes."""
-        op, ranks, copies = transfer.op, transfer.ranks, transfer.copies
-        nodes = nodes_spanned(ranks, transfer.stride, self.devices_per_node)
-        crossing = nodes * (1 - (1 - 1 / nodes) ** copies) / copies if nodes > 1 else 1
-        return collective_us(self.device, op, ranks, nodes, transfer.bytes * crossing, self.efficiency)
-
-    def block_cost(self, table: Table, frozen: bool = False) -> BlockCost:
-        forward = backward = saved = parameters = 0.0
-        core_us = core_saved = expert_us = expert_saved = expert_parameters = 0.0
-        for op in table.operations:
-            times = self._operation_us.get(op) or self._operation_us.setdefault(op, self.operation_us(op))
-            forward += times[0]
-            backward += times[1]
-            saved += op.saved_bytes
-            parameters += op.parameters
-            if op.part == "routed_experts":
-                expert_us += times[0] + times[1]
-                expert_saved += op.saved_bytes
-                expert_parameters += op.parameters
-            elif op.part == "attention_core":
-                core_us += times[0]
-                core_saved += selective_bytes(op)
-        compute_us, hideable_forward, hideable_backward = forward + backward, 0.0, 0.0
-        for transfer in table.transfers:
-            each = self._transfer_us.get(transfer) or self._transfer_us.setdefault(
-                transfer, self.transfer_us(transfer)
+    def _products_us(self, op: Op, is_low: bool) -> tuple[float, float, float]:
+        """The forward product, and those for the gradients of its input and of its weights."""
+        assert op.shape
+        efficiency, low, (count, m, k, n) = self.efficiency, self.low if is_low else None, op.shape
+        dtype, reached = self.dtype, efficiency.matmul * self.sustained
+        if self.weight_bytes < FP32_BYTES and (k % _ALIGNMENT or n % _ALIGNMENT):
+            reached = reached * efficiency.misaligned
+        if low:
+            dtype = low.dtype
+            reached = (
+                reached * efficiency.fp8_matmul * (efficiency.block_matmul if low.scaled_by_block else 1)
             )
-            runs = transfer.forward + transfer.backward
-            if transfer.concurrent:
-                # A ring hides behind attention; a matrix's traffic behind its weight gradient.
-                cover_us = 3 * core_us if transfer.axis == "cp" else compute_us / 8
-                each -= self.efficiency.concurrent_hidden * min(each, cover_us / runs)
-            forward += transfer.forward * each
-            backward += transfer.backward * each
-            if transfer.axis == "cp":
-                core_us += transfer.forward * each
-            elif transfer.axis != "tp":
-                expert_us += runs * each
-            if transfer.axis == "tp" and table.work.sharding.sp:
-                hideable_forward += transfer.forward * each
-                hideable_backward += transfer.backward * each
-        hidden = self.efficiency.overlap_hidden * min(
-            1, compute_us / (hideable_forward + hideable_backward or 1)
-        )
-        overlapped = self._with_host(
-            table, forward - hidden * hideable_forward, backward - hidden * hideable_backward
-        )
-        forward, backward = self._with_host(table, forward, backward)
-        weight_bytes = parameters * self.weight_bytes
-        workspace = max((op.workspace_bytes for op in table.operations), default=0.0)
-        if frozen:
-            return BlockCost(**dict.fromkeys(BlockCost._fields, 0.0))._replace(
-                forward_us=forward,
-                output_bytes=table.output_bytes,
-                weight_bytes=weight_bytes,
-                workspace_bytes=workspace,
-            )
-        return BlockCost(
-            forward_us=forward,
-            backward_us=backward,
-            output_bytes=table.output_bytes,
-            weight_bytes=weight_bytes,
-            activation_bytes=saved,
-            workspace_bytes=workspace,
-            optimizer_us=parameters * self.efficiency.optimizer_moved_bytes / self.bytes_per_us,
-            expert_weight_bytes=expert_parameters * self.weight_bytes,
-            selective_us=core_us,
-            selective_bytes=core_saved,
-            expert_us=expert_us,
-            expert_activation_bytes=expert_saved,
-            overlap_us=forward + backward - sum(overlapped),
-        )
+        product_us = self._experts_us if op.part == "routed_experts" else self.rates.matmul_us
+        sides = (m, k, n), (m, n, k), (k, m, n)
+        forward, input_us, weight_us = (product_us(dtype, a, b, c, count) / reached for a, b, c in sides)
+        if low:
+            per_element = low.cast_bytes * efficiency.cast_passes / self.rates.rate("cast", "fp8").per_s * 1e6
+            apart_us = efficiency.expert_kernel_us * count * (op.part == "routed_experts") * self.casts_apart
+            forward = forward + count * m * k * per_element + apart_us
+            input_us = input_us + count * m * n * per_element + apart_us
+        return forward, input_us, weight_us
 
-    def _with_host(self, table: Table, forward_us: float, backward_us: float) -> tuple[float, float]:
-        """A pass is never quicker than the host can issue it. Near the crossing, each waits for the other."""
+    @property
+    def casts_apart(self) -> bool:
+        """A graph of the whole step needs expert kernels that take their sizes from the device."""
+        return self.kernels.graphed != ("full",)
+
+    def _experts_us(self, dtype: str, m: float, k: float, n: float, experts: float) -> float:
+        rates = self.rates
+        if not self.kernels.grouped_gemm:
+            return experts * rates.matmul_us(dtype, m, k, n)
+        # The low-precision timings of experts are of kernels for inference, with casts that training does
+        # otherwise. So what grouping costs is taken from the 16-bit ones.
+        grouping_us = rates.grouped_us(self.dtype, experts, m, k, n) - rates.matmul_us(
+            self.dtype, m, k, n, experts
+        )
+        return (rates.matmul_us(dtype, m, k, n, experts) + max(grouping_us, 0.0)) / self.efficiency.grouped
+
+    def _attention_us(self, op: Op) -> tuple[float, float]:
+        assert op.shape
+        count, length, head_dim, _ = op.shape
+        dtype = "fp8" if self.kernels.fp8_attention and self.low else self.dtype
+        # As many keys as give the operation's FLOPs: that takes in masks, windows and narrower values.
+        sizes = count * length, max(op.flops / (4 * count * length * head_dim), 1), head_dim, head_dim
+        reached = self.efficiency.attention * self.sustained
+        backward_us = (
+            self.rates.attention_us(dtype, *sizes, backward=True) / self.efficiency.attention_backward
+        )
+        return self.rates.attention_us(dtype, *sizes) / reached, backward_us / reached
+
+    def _streaming_us(self, op: Op) -> tuple[float, float]:
         efficiency = self.efficiency
-        calls = len(table.operations) + efficiency.transfer_launch * len(table.transfers)
-        calls += efficiency.routing_launch * any(op.name == "routing" for op in table.operations)
-        host_us = calls * efficiency.launch_us
-        return (
-            _rounded_max(forward_us, host_us, efficiency.host_sharpness),
-            _rounded_max(backward_us, host_us * efficiency.backward_launch, efficiency.host_sharpness),
+        passes = efficiency.loss_passes if op.name == "loss" else efficiency.elementwise_passes
+        if op.name in ("dispatch", "combine"):
+            passes = efficiency.permute_passes
+        weights = op.parameters_read * self.weight_bytes
+        forward = (op.moved_bytes * passes + weights) / self.bytes_per_us
+        backward = (op.backward_moved_bytes * passes + 2 * weights) / self.bytes_per_us
+        if not op.flops:
+            return forward, backward
+        flops_per_us = _SCAN_SHARE * self.rates.rate("matmul", self.dtype).per_s / 1e6
+        return joined_us(forward, op.flops / flops_per_us), joined_us(
+            backward, op.backward_flops / flops_per_us
         )
 
-
-def _rounded_max(first: float, second: float, sharpness: float) -> float:
-    low, high = (first, second) if first < second else (second, first)
-    return float(high * (1 + (low / high) ** sharpness) ** (1 / sharpness)) if high else 0.0
+    def _optimizer_us(self, op: Op, is_low: bool) -> float:
+        """The unsharded step over the operation's parameters."""
+        kernels = self.kernels
+        by_muon = (
+            kernels.optimizer == "muon" and op.shape is not None and op.part not in ("head", "embedding")
+        )
+        moments = MOMENT_BYTES["adam" if kernels.optimizer == "muon" and not by_muon else kernels.optimizer]
+        # State is read and written. Gradients are read for the norm and the step, and cleared.
+        moved = 2 * (FP32_BYTES + moments) + 3 * kernels.grad_bytes + self.weight_bytes
+        if self.low and is_low:
+            moved += self.low.cast_bytes
+        time_us = op.parameters * moved * self.efficiency.optimizer_passes / self.bytes_per_us
+        if by_muon and op.shape and op.parameters:
+            short, long = sorted((op.shape.k, op.shape.n))
+            products = (short, long, short), (short, short, short), (short, short, long)
+            each_us = _NEWTON_SCHULZ_STEPS * sum(self.rates.matmul_us(self.dtype, *side) for side in products)
+            time_us = time_us + op.parameters // (short * long) * each_us / self.sustained
+        return time_us

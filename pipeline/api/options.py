@@ -37,6 +37,10 @@ class _Kernels(TypedDict, total=False):
     dtype: str
     attention: str
     fused_cross_entropy: bool
+    precision: str
+    grad_dtype: str
+    optimizer: str
+    cuda_graphs: str
 
 
 class _Job(_Home, _Axes, total=False):
@@ -55,6 +59,10 @@ class _Job(_Home, _Axes, total=False):
     zero: Sizes
     recompute: Sizes
     overlap: bool
+    ep_overlap: bool
+    dispatcher: str
+    recompute_modules: str
+    offload: str
     imbalance: float | str
     extrapolate: bool
     calibration: str

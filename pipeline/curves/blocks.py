@@ -10,7 +10,16 @@ from pipeline.spec.result import Rejection
 
 _FIXED = ("weight_bytes", "optimizer_us", "expert_weight_bytes")
 """These do not depend on the tokens."""
-_QUADRATIC = ("forward_us", "backward_us", "activation_bytes", "selective_us", "selective_bytes")
+_QUADRATIC = (
+    "forward_us",
+    "backward_us",
+    "activation_bytes",
+    "selective_us",
+    "selective_bytes",
+    "allgather_us",
+    "deepep_us",
+    "hybridep_us",
+)
 """These hold attention, which grows with the square of the sequence length."""
 
 

@@ -39,6 +39,13 @@ class Framework:
     versions: ClassVar[str | None] = None
     """A pattern for 'NAME VERSION', where an old version of another name means this framework."""
     kernels: ClassVar[Kernels] = Kernels()
+    fused_kernels: ClassVar[bool] = False
+    """It runs Transformer Engine's layers. Any other takes the constants' `unfused` factors."""
+    grad_dtype: ClassVar[str] = "fp32"
+    """Beside bf16 weights. Those of fp16 and fp32 weights are of their own type."""
+    optimizer: ClassVar[str] = "adam"
+    copies_gradients: ClassVar[bool] = True
+    """Its plain optimizer keeps an fp32 copy of 16-bit gradients."""
     older_attention: ClassVar[bool] = False
     """Its flash attention predates Hopper, and leaves that generation's new instructions unused."""
     dropout: ClassVar[bool] = False

@@ -20,6 +20,7 @@ class Megatron(MegatronFamily):
     name = "megatron-core"
     names = r"megatron(?:[-_ ]?(?:core|lm|llm))?|mcore"
     relatives = r"megatron|mcore|nemo|primus"
+    fused_kernels = True
     runtime = MappingProxyType({"placeholder_gradients": True})
     target_name = "megatron"
     usage = "megatron[@CORE_VERSION]"

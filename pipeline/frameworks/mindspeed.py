@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pipeline.frameworks.base import SplitRule
 from pipeline.frameworks.megatron_family import MegatronFamily, Settings, even_split
 from pipeline.spec.errors import InputError
-from pipeline.spec.kernels import Kernels
 from pipeline.spec.problem import Problem
 from pipeline.spec.profile import Sharding
 from pipeline.spec.strategy import Layout, Strategy
@@ -26,7 +25,6 @@ _TINKER_VERSION = "1.1"
 class MindSpeed(MegatronFamily):
     name = target_name = "mindspeed"
     names = r".*(?:mindspeed|modellink).*"
-    kernels = Kernels(dispatch_by_node=False)
     usage = "mindspeed[@VERSION]"
     usual_memory_limit_bytes = 57000 * MIB  # Tinker's default
 

@@ -14,7 +14,7 @@ class MegatronLegacy(Framework):
     names = r"megatron[-_ ]?(?:lm[-_ ])?legacy"
     # Megatron-LM's tags up to v3.0.2 and 23.08. Its later releases are those of core, as 0.4.
     versions: ClassVar[str | None] = r"megatron(?:[-_ ]?lm)?[-_ @]+v?(?:[1-3]\.\d(?:\.\d)?|2[0-3]\.\d\d)"
-    kernels = Kernels("unfused", dispatch_by_node=False)
+    kernels = Kernels("unfused")
     older_attention = True
     dropout = True
     runtime = MappingProxyType({"splits_sends": True})
@@ -33,7 +33,8 @@ class Composer(Framework):
     # FSDP reduces 16-bit gradients, and the model code pads no vocabulary.
     kernels = Kernels(fused_cross_entropy=True, vocab_multiple=1)
     older_attention = True
-    runtime = MappingProxyType({"gradient_bytes": 2, "optimizer_bytes": 12})
+    grad_dtype = "bf16"
+    copies_gradients = False
 
 
 class Nanotron(Framework):

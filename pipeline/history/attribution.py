@@ -36,8 +36,18 @@ STRUCTURE = "dtype and model structure"
 _TERMS_OF_FIELDS: dict[tuple[str, ...], tuple[Term, ...]] = {
     ("forward_us",): ("forward", "recompute"),
     ("backward_us", "weight_gradient_us"): ("backward",),
-    ("selective_us",): ("recompute",),
-    ("expert_us", "overlap_us"): ("forward", "backward"),
+    (
+        "selective_us",
+        "layernorm_us",
+        "moe_act_us",
+        "mla_up_proj_us",
+        "shared_experts_us",
+        "feed_forward_us",
+    ): ("recompute",),
+    ("expert_us", "overlap_us", "dispatch_us", "allgather_us", "deepep_us", "hybridep_us"): (
+        "forward",
+        "backward",
+    ),
     ("optimizer_us",): ("optimizer",),
     ("output_bytes",): ("send",),
     ("weight_bytes", "expert_weight_bytes"): (),

@@ -40,6 +40,7 @@ class _Document(BaseModel):
     device: str | None
     source: Annotated[Source, _ANY_CASE] = "imported"
     attention: str | None = None
+    precision: str | None = None
     device_memory_bytes: Count | None = None
     devices_per_node: Count | None = None
     cluster: str | None = None

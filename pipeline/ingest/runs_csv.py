@@ -1,13 +1,18 @@
 """Reads a table of measured training runs. Nearly every column is optional."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from pipeline.ingest.table import Row, find_header, keyword, read_table
 from pipeline.spec.errors import InputError
+from pipeline.spec.precision import GRAD_BYTES, MOMENT_BYTES, PRECISIONS
 from pipeline.spec.run import MeasuredRun, Measurement, MemoryKind, RunSetup, RunStatus, Widths
+from pipeline.spec.strategy import DISPATCHERS, layout_string_chunks, parse_modules, parse_offload
 from pipeline.spec.units import GIB
+
+Value = TypeVar("Value")
 
 _REQUIRED = ("global_batch",)
 _ALIASES = {
@@ -18,16 +23,49 @@ _ALIASES = {
     "mbs": "micro_batch",
     "gpus": "devices",
 }
-_COUNTS = ("devices", "devices_per_node", "seq_len", "global_batch", "micro_batch")
+_COUNTS = (
+    "devices",
+    "devices_per_node",
+    "seq_len",
+    "global_batch",
+    "micro_batch",
+    "nvlink_domain",
+    "lora_rank",
+)
 _DEGREES = ("tp", "cp", "ep", "etp", "pp", "vpp", "dp")
-_SWITCHES = ("sp", "flash_attention", "fused_cross_entropy", "overlap")
+_SWITCHES = (
+    "sp",
+    "flash_attention",
+    "fused_cross_entropy",
+    "overlap",
+    "tp_overlap",
+    "ep_overlap",
+    "fp8_param_gather",
+    "fp8_attention",
+    "grouped_gemm",
+    "compile",
+)
 _WIDTH_SWITCHES = ("gated_mlp", "tied_embeddings")
 _ZERO_MEANS_ABSENT = Widths._fields[Widths._fields.index("experts") :]
 _LABELS = ("name", "model", "source", "sweep", "note", "cluster")
 _DTYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16", "float32": "fp32"}
 _CP_TYPES = {"ring": "ring", "p2p": "ring", "a2a": "all_to_all", "ulysses": "all_to_all"}
 _OUTCOMES = ("status", "step_time_s", "peak_memory_gib", "memory_kind")
-COLUMNS = frozenset({*RunSetup._fields, *Widths._fields, *_LABELS, *_OUTCOMES, "nodes"} - {"widths", "shape"})
+_RESTATED = ("nodes", "pp_layout", "recompute_layers", "schedule")
+"""Columns that say in another way what a field of the set-up holds."""
+_UNREAD = ("origin", "quality")
+"""For people."""
+_CHOICES = {
+    "precision": PRECISIONS,
+    "grad_dtype": tuple(GRAD_BYTES),
+    "optimizer": tuple(MOMENT_BYTES),
+    "dispatcher": DISPATCHERS,
+    "moe_routing": ("forced-balance", "token-drop", "natural"),
+    "task": ("pretrain", "sft", "lora"),
+}
+COLUMNS = frozenset(
+    {*RunSetup._fields, *Widths._fields, *_LABELS, *_OUTCOMES, *_RESTATED, *_UNREAD} - {"widths", "shape"}
+)
 
 
 def looks_like_runs(head: str) -> bool:
@@ -49,6 +87,8 @@ def _run(row: Row) -> MeasuredRun:
 def _setup(row: Row) -> RunSetup:
     values: dict[str, Any] = {column: row.optional_integer(column) for column in _COUNTS + _DEGREES}
     values |= {column: row.optional_flag(column) for column in _SWITCHES}
+    values |= {column: _choice(row, column, known) for column, known in _CHOICES.items()}
+    values |= {column: _lower(row, column) for column in ("precision_detail", "lora_targets")}
     if row.has("nodes"):
         values["devices"], values["devices_per_node"] = _on_nodes(
             row, values["devices"], values["devices_per_node"]
@@ -64,8 +104,17 @@ def _setup(row: Row) -> RunSetup:
         allreduce_gb_per_s=_positive(row, "allreduce_gb_per_s"),
         widths=Widths(*(_width(row, column) for column in Widths._fields)),
         zero=zero,
-        layers_per_stage=_counts(row, "layers_per_stage") if row.has("layers_per_stage") else None,
+        layers_per_stage=_split(row),
         recompute=_recompute(row),
+        recompute_modules="per-op"
+        if _lower(row, "recompute_modules") == "per-op"
+        else _parsed(row, "recompute_modules", parse_modules),
+        offload=_parsed(row, "offload", parse_offload),
+        # An older release's switch captures each layer whole.
+        cuda_graphs={"yes": "partial:attn+mamba+mlp+moe", "no": "none"}.get(
+            graphs := _lower(row, "cuda_graphs") or "", graphs
+        )
+        or None,
         dtype=_word(row, "dtype", _DTYPES),
         cross_entropy_fusion_impl=_word(row, "cross_entropy_fusion_impl", {}),
         cp_type=_word(row, "cp_type", _CP_TYPES),
@@ -107,6 +156,33 @@ def _name(row: Row, column: str) -> str | None:
     return text.lower() if text and not text.lower().endswith(".toml") else text
 
 
+def _lower(row: Row, column: str) -> str | None:
+    return row.text(column).lower() if row.has(column) else None
+
+
+def _choice(row: Row, column: str, known: tuple[str, ...]) -> str | None:
+    word = _word(row, column, {})
+    for choice in known:
+        if word in (keyword(choice), choice.replace("-", "")) or (word or "").replace("_", "") == choice:
+            return choice
+    if word is not None:
+        raise row.error(column, f"{row.cell(column)[:40]!r} is not one of {', '.join(known)}.")
+    return None
+
+
+def _parsed(row: Row, column: str, parse: Callable[[str, str], Value]) -> Value | None:
+    try:
+        return parse(row.text(column), column) if row.has(column) else None
+    except InputError as error:
+        raise row.error(column, str(error)) from None
+
+
+def _split(row: Row) -> tuple[int, ...] | None:
+    if row.has("layers_per_stage"):
+        return _counts(row, "layers_per_stage")
+    return _parsed(row, "pp_layout", layout_string_chunks)
+
+
 def _word(row: Row, column: str, synonyms: dict[str, str]) -> str | None:
     if not row.has(column):
         return None
@@ -115,6 +191,8 @@ def _word(row: Row, column: str, synonyms: dict[str, str]) -> str | None:
 
 
 def _width(row: Row, column: str) -> Any:
+    if column == "layer_pattern":
+        return row.optional_text(column)
     if column in _WIDTH_SWITCHES:
         return row.optional_flag(column)
     return row.optional_integer(column, minimum=0 if column in _ZERO_MEANS_ABSENT else 1)
@@ -136,8 +214,10 @@ def _counts(row: Row, column: str) -> tuple[int, ...]:
 
 def _recompute(row: Row) -> str | None:
     if not row.has("recompute"):
-        return None
+        return "selective" if row.has("recompute_modules") else None
     word = keyword(row.text("recompute"))
+    if word == "full" and row.has("recompute_layers"):
+        return str(row.integer("recompute_layers"))
     if word in ("none", "selective", "full"):
         return word
     try:

@@ -34,9 +34,20 @@ class Cluster:
     memory_limit_bytes: int | None = None
     """By default, the memory less a reserve."""
 
-    def with_network(
-        self, device: Device, efficiency: Efficiency, unstated_share: float, assumed: Assumed
-    ) -> Device:
+    @property
+    def nvlink_domain(self) -> int | None:
+        """The devices of this job that share one, where that is more than a node's.
+
+        A job that neither fits in one domain nor fills whole ones is placed in blocks of a power of two, as
+        schedulers do: 64 of a rack's 72.
+        """
+        per_node, devices = self.devices_per_node, self.nodes * self.devices_per_node
+        domain = min(self.device.domain(per_node), devices) if self.device else per_node
+        if devices % domain:
+            domain = per_node * 2 ** ((domain // per_node).bit_length() - 1)
+        return domain if domain > per_node else None
+
+    def with_network(self, device: Device, efficiency: Efficiency, assumed: Assumed) -> Device:
         """The device with the network that a run had."""
         if self.network is None or self.nodes == 1:
             return device
@@ -46,9 +57,9 @@ class Cluster:
             # A ring's bus bandwidth is what a whole node achieves over the network.
             node_bytes_per_s = self.network.allreduce_gb_per_s * 1e9 / efficiency.inter_node
         elif device.inter_node_assumed:
-            rate = device.inter_node_bytes_per_s * unstated_share
-            assumed["inter_node_gbit_per_node"] = f"{rate * 8 / 1e9 * self.devices_per_node:.0f}"
-            return replace(device, inter_node_bytes_per_s=rate)
+            node_bytes_per_s = device.inter_node_bytes_per_s * self.devices_per_node
+            assumed["inter_node_gbit_per_node"] = f"{node_bytes_per_s * 8 / 1e9:.0f}"
+            return device
         else:
             return device
         rate = node_bytes_per_s / self.devices_per_node

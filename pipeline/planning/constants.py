@@ -1,4 +1,4 @@
-"""The constants that ship with Stagewise, by device generation and framework."""
+"""The constants that ship with Stagewise: one set for every device, and a few factors by framework."""
 
 import json
 import tomllib
@@ -9,6 +9,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+from pipeline.analytic.rates import device_rates
 from pipeline.frameworks.base import Framework
 from pipeline.frameworks.registry import framework_of
 from pipeline.search.cost_model import VERSION
@@ -18,68 +19,75 @@ from pipeline.spec.profile import Source
 from pipeline.spec.runtime import Runtime
 
 CONSTANTS_FILE = Path(__file__).with_name("constants.toml")
-BASE = "base"
-SEEN = "runs_by_generation"
-MEASURED = "measured"
+BASE, UNFUSED, MEASURED = "base", "unfused", "measured"
 ERRORS = ("time_error", "tie_error", "memory_error")
-"""Each is a table, by framework, of what predictions of held-out runs showed."""
+"""Each is a table of what predictions of held-out runs showed."""
 
 _EFFICIENCY = frozenset(field.name for field in fields(Efficiency))
 _RUNTIME = frozenset(field.name for field in fields(Runtime))
 _OF_MEMORY = frozenset({"allocator_slack", "outside_torch_bytes"})
 """The only fitted constants that also apply to a measured profile."""
-_SHARES = ("matmul", "attention", "memory", "grouped", "intra_node", "concurrent_hidden", "overlap_hidden")
-_MOST_SHARE = 0.98
 _SINCE_HOPPER = ("hopper", "blackwell")
+_REPLICA_WAIT = 0.01339
+"""For each doubling of the nodes, as Megatron-DeepSpeed's public runs show it."""
+_OFFLOAD_SHARE = 0.7
+"""Of the host link's peak, for pinned copies while every device of the host makes them."""
+
+
+def tables_of(framework: type[Framework]) -> tuple[str, ...]:
+    """The tables of factors that a framework takes. The base values are those of Transformer Engine."""
+    return (framework.name,) if framework.fused_kernels else (UNFUSED, framework.name)
+
+
+def error_kind(framework: type[Framework], has_experts: bool) -> str:
+    """The key of a job's range in the table `time_error`."""
+    if framework.fused_kernels:
+        return "moe" if has_experts else "dense"
+    return framework.name
+
+
+def efficiency_of(values: Mapping[str, Any], device: Device, framework: type[Framework]) -> Efficiency:
+    chosen = {name: values[name] for name in _EFFICIENCY.intersection(values)}
+    if framework.older_attention and device.generation in _SINCE_HOPPER:
+        chosen["attention"] = values["attention"] * values["older_attention"]
+    return Efficiency(**chosen)
 
 
 @dataclass(frozen=True)
 class Constants:
-    """A constant is its base value, times a factor for the device's generation and one for the framework.
-
-    A generation or framework that the fit never saw has no factors, and so gets the middle of those it saw.
-    """
+    """A constant is its base value times the framework's factors. No constant depends on the device."""
 
     tables: Mapping[str, Mapping[str, float]]
     adjust: Callable[[Efficiency], Efficiency] | None = None
     """Applies the efficiencies that a user gave."""
 
-    def values(self, device: Device | None, framework: type[Framework]) -> dict[str, float]:
+    def values(self, framework: type[Framework]) -> dict[str, float]:
         values = dict(self.tables[BASE])
-        for table in (device.generation if device else "", framework.name):
+        for table in tables_of(framework):
             for name, factor in self.tables.get(table, {}).items():
                 values[name] *= factor
-        if (
-            framework.older_attention
-            and device
-            and device.generation in _SINCE_HOPPER
-            and "attention" in values
-        ):
-            values["attention"] *= values["older_attention"]
-        if "sharded_sync_scale" in values:
-            # No framework moves its gradients faster than the link.
-            values["sharded_sync_scale"] = max(values["sharded_sync_scale"], 1.0)
-        return values | {name: min(values[name], _MOST_SHARE) for name in _SHARES if name in values}
+        return values
 
     def efficiency(self, device: Device, framework: type[Framework]) -> Efficiency:
-        values = self.values(device, framework)
-        fitted = Efficiency(**{name: values[name] for name in _EFFICIENCY.intersection(values)})
+        fitted = efficiency_of(self.values(framework), device, framework)
         return self.adjust(fitted) if self.adjust else fitted
 
-    def runtime(self, device: Device | None, framework: type[Framework], source: Source) -> Runtime:
-        values = self.values(device, framework)
-        used = _RUNTIME if source == "estimated" else _OF_MEMORY
+    def runtime(
+        self, device: Device | None, framework: type[Framework], source: Source, has_experts: bool = False
+    ) -> Runtime:
+        values, is_estimate = self.values(framework), source == "estimated"
+        used = _RUNTIME if is_estimate else _OF_MEMORY
         chosen: dict[str, Any] = {name: values[name] for name in used.intersection(values)}
-        if source != "estimated":
-            chosen |= {
-                "splits_sends": False,
-                "replica_wait": values.get("straggling", 0) * framework.replicas_wait,
-            }
-        seen = device is not None and device.generation in self.tables.get(SEEN, ())
-        kind = MEASURED if source != "estimated" else framework.name if seen else Framework.name
+        if not is_estimate:
+            chosen |= {"splits_sends": False, "replica_wait": _REPLICA_WAIT * framework.replicas_wait}
+        if device:
+            chosen["host_bytes_per_s"] = device.host_bytes_per_s * _OFFLOAD_SHARE
+        kind = error_kind(framework, has_experts) if is_estimate else MEASURED
         for error in ERRORS:
             if by_kind := self.tables.get(error):
                 chosen[error] = by_kind.get(kind, by_kind[Framework.name])
+        if "time_error" in chosen and is_estimate:
+            chosen["time_error"] = self.time_error(device, framework, has_experts)
         return Runtime(**{**framework.runtime, **chosen})
 
     def fingerprint(self, framework: type[Framework]) -> str:
@@ -90,9 +98,20 @@ class Constants:
     def _digest(self) -> str:
         return sha256(json.dumps([VERSION, self.tables], sort_keys=True).encode()).hexdigest()[:8]
 
-    def unstated_network(self, framework: type[Framework]) -> float:
-        """The share of a device's typical network that a run is taken to have had, if it does not say."""
-        return self.values(None, framework).get("unstated_network", 1.0)
+    def time_error(self, device: Device | None, framework: type[Framework], has_experts: bool) -> float:
+        """Four in five step times lie within this factor, less 1, of an estimate."""
+        shown = self.tables["time_error"]
+        error = shown.get(error_kind(framework, has_experts), shown[Framework.name])
+        if has_experts:
+            error = max(error, shown["moe"])
+        if device is None or device_rates(device).source == "borrowed":
+            error = (error**2 + shown["borrowed"] ** 2) ** 0.5
+        return error
+
+    @property
+    def natural_imbalance(self) -> float:
+        """The busiest expert rank's tokens over the mean, in runs that leave routing to the router."""
+        return self.tables[BASE]["natural_imbalance"]
 
 
 @cache

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from pipeline.analytic.links import collective_us, estimate_links
+from pipeline.analytic.links import Fabric, estimate_links
 from pipeline.curves.links import LinkCurves, scope
 from pipeline.spec.curves import LinkPoint
 from pipeline.spec.device import Device
@@ -39,13 +39,21 @@ def with_cluster(own: tuple[LinkPoint, ...], cluster: Links, elsewhere: bool) ->
     return Links(tuple(sorted(kept + added)), cluster.notes if added or not cluster.points else ())
 
 
+def placed(device: Device, nvlink_domain: int | None, devices_per_node: int) -> Device:
+    """The device with the domain that a job has, on hosts of which it may use only some devices."""
+    hosts = (nvlink_domain or 0) // devices_per_node
+    return replace(device, nvlink_domain=hosts * max(devices_per_node, device.devices_per_node) or None)
+
+
 def with_spec_sheet(links: Links, device: Device | None, efficiency: Efficiency | None, job: Job) -> Links:
     """Where the job needs a link that nothing has measured, the device's own figure stands in."""
-    needed = {scope(nodes) for nodes, used in ((1, job.devices_per_node > 1), (2, job.nodes > 1)) if used}
+    needed = {scope(nodes) for nodes, used in ((1, job.devices_per_node > 1), (2, job.domains > 1)) if used}
     missing = needed - links.scopes
     if device is None or not missing:
         return links
-    samples = estimate_links(device, job.devices_per_node, efficiency)
+    samples = estimate_links(
+        placed(device, job.nvlink_domain, job.devices_per_node), job.devices_per_node, efficiency
+    )
     added = [LinkPoint(*s[:5], 1, 0.0, "estimated") for s in samples if scope(s.nodes) in missing]
     rates = {
         scope(1): f"{device.intra_node_bytes_per_s / 1e9:g} GB/s",
@@ -65,7 +73,7 @@ def as_measured(device: Device, cluster: Links, efficiency: Efficiency, has_expe
     def speed(op: LinkOp, ranks: int, nodes: int) -> float:
         if scope(nodes) not in cluster.scopes or ranks < 2:
             return 1.0
-        expected_us = collective_us(device, op, ranks, nodes, _LARGE_MESSAGE_BYTES, efficiency)
+        expected_us = Fabric(device, None, efficiency).over_domains_us(op, ranks, nodes, _LARGE_MESSAGE_BYTES)
         return expected_us / curves.at(op, ranks, nodes, _LARGE_MESSAGE_BYTES).time_us
 
     across = speed("all_to_all", 8 * per_node, 8) if has_experts else speed("all_reduce", 2, 2)

@@ -17,7 +17,14 @@ from pipeline.spec.limits import MAX_BLOCKS, MAX_DEVICES, check_limit
 from pipeline.spec.option import COMPARE, PLANNING, SEARCH, SIMULATE, Option, option_name, options_of
 from pipeline.spec.problem import Space
 from pipeline.spec.recipe import Training
-from pipeline.spec.strategy import Layout, Recompute, parse_recompute
+from pipeline.spec.strategy import (
+    DISPATCHERS,
+    Layout,
+    Recompute,
+    parse_modules,
+    parse_offload,
+    parse_recompute,
+)
 from pipeline.spec.units import parse_imbalance
 
 Sizes = int | str | Sequence[int] | None
@@ -106,6 +113,29 @@ class PlanRequest(Training):
     ] = None
     overlap: Annotated[
         bool | None, Option("Run traffic beside compute. Default: as the script, else off.")
+    ] = None
+    ep_overlap: Annotated[
+        bool | None, Option("Run one micro-batch's expert traffic beside another's compute.")
+    ] = None
+    dispatcher: Annotated[
+        str | None,
+        Option(
+            f"Try only these ways to send tokens to experts: {', '.join(DISPATCHERS)}.",
+            "NAME[,NAME...]",
+            one=f"How tokens reach their experts: {', '.join(DISPATCHERS)}. Default: alltoall.",
+            choices=DISPATCHERS,
+        ),
+    ] = None
+    recompute_modules: Annotated[
+        str | None,
+        Option(
+            "What selective recompute covers: core_attn (the default), layernorm, mla_up_proj, mlp, moe, "
+            "moe_act, shared_experts.",
+            "NAME[,NAME...]",
+        ),
+    ] = None
+    offload: Annotated[
+        str | None, Option("What the host keeps in its memory.", "none|optimizer|activations")
     ] = None
 
     imbalance: Annotated[
@@ -201,6 +231,10 @@ class PlanRequest(Training):
         value, (kind, option) = getattr(self, name), options_of(PlanRequest)[name]
         if kind == Sizes:
             return self.sizes(name)
+        if value is not None and name == "recompute_modules":
+            return (parse_modules(_text(value)),)
+        if value is not None and name == "offload":
+            return tuple(map(parse_offload, _text(value).split(",")))
         if value is None or not option.choices:
             return () if value is None else (value,)
         words = tuple(_text(value).lower().replace("_", "-").replace(",", " ").split())
@@ -223,7 +257,14 @@ class PlanRequest(Training):
 
     @property
     def stated_recompute(self) -> Recompute | None:
-        return parse_recompute(_text(self.recompute))
+        stated = parse_recompute(_text(self.recompute))
+        if self.recompute_modules is None:
+            return stated
+        if stated not in (None, "selective"):
+            raise InputError(
+                f"--recompute-modules is for --recompute selective, not {_text(self.recompute)}. Drop one."
+            )
+        return "selective"
 
     @property
     def token_budget(self) -> float | None:

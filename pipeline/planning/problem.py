@@ -9,10 +9,11 @@ from pipeline.frameworks.registry import framework_of, launchable
 from pipeline.planning.calibrated import Calibrator, calibrated, calibration_warnings
 from pipeline.planning.cluster import Cluster
 from pipeline.planning.constants import Constants, shipped_constants
-from pipeline.planning.defaults import with_defaults
+from pipeline.planning.defaults import with_defaults, with_state_bytes, with_state_defaults
 from pipeline.planning.estimate import Points, curves_of, estimate_recipe
-from pipeline.planning.links import as_measured, with_cluster, with_spec_sheet
+from pipeline.planning.links import as_measured, placed, with_cluster, with_spec_sheet
 from pipeline.spec.curves import Curves
+from pipeline.spec.device import Device
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_DEVICES, check_limit
 from pipeline.spec.problem import NO_LIMIT_BYTES, Job, Problem
@@ -36,6 +37,10 @@ class Built:
     problem: Problem
     framework: type[Framework]
     """The one whose defaults and constants were taken."""
+    recipe: Recipe
+    """With its defaults."""
+    device: Device | None
+    """With the links and the NVLink domain that the job has."""
     assumed: Assumed
     warnings: tuple[str, ...]
     """On the links and the calibration. They concern a measured run as much as a plan."""
@@ -59,7 +64,9 @@ def build_problem(
     constants, device, target = constants or shipped_constants(), cluster.device, recipe.target or Target()
     per_node = cluster.devices or cluster.devices_per_node
     job = Job(cluster.nodes, per_node, recipe.global_batch, recipe.seq_len, NO_LIMIT_BYTES, target)
-    job = replace(job, imbalance=recipe.imbalance or 1.0, extrapolate=extrapolate)
+    job = replace(
+        job, imbalance=recipe.imbalance or 1.0, extrapolate=extrapolate, nvlink_domain=cluster.nvlink_domain
+    )
     check_limit("The cluster", job.devices, MAX_DEVICES, "devices")
     framework = framework_for(recipe, basis.info if isinstance(basis, Profiled) else None)
 
@@ -69,12 +76,16 @@ def build_problem(
         recipe = Recipe(**training_of(info)).over(recipe)
         efficiency = constants.efficiency(device, framework_of(None)) if device else None
         links = with_spec_sheet(links, device, efficiency, job)
+        recipe = replace(recipe, dtype=info.dtype, precision=info.precision or "bf16")
+        recipe = with_state_defaults(recipe, framework, assumed)
     else:
-        recipe, assumed, profile = _estimate(recipe, cluster, basis, framework, constants)
+        recipe, assumed, device, profile = _estimate(recipe, cluster, basis, framework, constants)
         info, curves = profile.info, curves_of(profile)
         links, estimate = with_cluster(curves.links, cluster.links, elsewhere=True), (profile, curves)
 
-    runtime, warnings = constants.runtime(device, framework, info.source), list(links.notes)
+    has_experts = any(block.role == "moe_layer" for block in info.blocks)
+    runtime, warnings = constants.runtime(device, framework, info.source, has_experts), list(links.notes)
+    runtime = with_state_bytes(runtime, recipe, framework, device)
     if calibrator:
         calibration = calibrator(framework)
         runtime = calibrated(runtime, calibration)
@@ -97,7 +108,7 @@ def build_problem(
     flops = step_flops(info.shape, job.seq_len, job.global_batch, recipe.images) if info.shape else None
     peak = dict(device.peaks).get(info.dtype) if device else None
     problem = Problem(info, replace(curves, links=links.points), job, runtime, flops and float(flops), peak)
-    return Built(problem, framework, assumed, tuple(warnings), tuple(notes), estimate)
+    return Built(problem, framework, recipe, device, assumed, tuple(warnings), tuple(notes), estimate)
 
 
 def framework_for(recipe: Recipe, profile: ProfileInfo | None) -> type[Framework]:
@@ -111,7 +122,7 @@ def framework_for(recipe: Recipe, profile: ProfileInfo | None) -> type[Framework
 
 def _estimate(
     recipe: Recipe, cluster: Cluster, points: Points, framework: type[Framework], constants: Constants
-) -> tuple[Recipe, Assumed, Profile]:
+) -> tuple[Recipe, Assumed, Device, Profile]:
     if cluster.device is None:
         raise InputError("The device is not stated: give --device or --profile.")
     assert recipe.model
@@ -119,16 +130,22 @@ def _estimate(
     efficiency = constants.efficiency(cluster.device, framework)
     has_experts = bool(recipe.model and recipe.model.experts)
     device = as_measured(cluster.device, cluster.links, efficiency, has_experts)
-    device = cluster.with_network(device, efficiency, constants.unstated_network(framework), assumed)
+    device = cluster.with_network(device, efficiency, assumed)
     per_node = cluster.devices_per_node
     devices = cluster.devices or cluster.nodes * per_node
-    return recipe, assumed, estimate_recipe(recipe, framework, device, efficiency, points, per_node, devices)
+    device = placed(device, cluster.nvlink_domain, per_node)
+    return (
+        recipe,
+        assumed,
+        device,
+        estimate_recipe(recipe, framework, device, efficiency, points, per_node, devices),
+    )
 
 
 def _memory_limit(
     cluster: Cluster, info: ProfileInfo, target: Target, runtime: Runtime, notes: list[str]
 ) -> int:
-    sheet_bytes = cluster.device.memory_bytes if cluster.device else None
+    sheet_bytes = cluster.device.usable_memory_bytes if cluster.device else None
     memory_bytes = cluster.memory_bytes or info.device_memory_bytes or sheet_bytes
     if cluster.memory_limit_bytes is not None:
         if memory_bytes and cluster.memory_limit_bytes > memory_bytes:

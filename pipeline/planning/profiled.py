@@ -22,19 +22,30 @@ _MOST_VOCAB_PADDING = 8192
 _MOST_WEIGHT_RATIO = 1.25
 _ANY_LENGTH = 2**13
 
+_OF_STATE = frozenset({"grad_dtype", "optimizer"})
+"""These change the bytes of training state, which no profile holds."""
+
 
 def recipe_on_profile(
     asked: Recipe, script: Recipe, info: ProfileInfo, curves: Curves, notes: list[str]
 ) -> Recipe:
     """Options win over the script, and the script over the profile, but for the target."""
-    for name in options_of(Training):
+    for name in sorted(options_of(Training).keys() - _OF_STATE):
         wanted, had = getattr(asked, name), getattr(info, name, None)
+        if name == "precision" and wanted in ("bf16", "fp8"):
+            wanted = None if (wanted == "fp8") == ("fp8" in (had or "")) and had != "nvfp4" else wanted
         if wanted is not None and str(wanted).lower() != str(had).lower():
             raise InputError(
                 f"{option_name(name)} is for estimates: the profile {info.name} was made with its own."
             )
     if script.dtype not in (None, info.dtype):
         notes.append(f"The script trains in {script.dtype}, but is priced in the profile's {info.dtype}.")
+    if script.precision not in (None, had_precision := info.precision or "bf16"):
+        notes.append(
+            f"Warning: the script trains in {script.precision}, but the profile is in {had_precision}."
+        )
+    if (asked.optimizer or script.optimizer or "adam") != "adam":
+        notes.append("The optimizer's state is counted as chosen, but its time is the profile's own.")
     recipe, lengths = asked.over(script), text_lengths(info.blocks, curves.blocks)
     if len(lengths) > 1 and not recipe.seq_len:
         raise InputError(

@@ -74,6 +74,8 @@ def checked(model: CostModel, strategy: Strategy, strict: bool) -> tuple[str, ..
             "The profile has no selective_us and selective_bytes for its layers, so selective recompute "
             "cannot be priced. Measure them with stagewise profile."
         )
+    for lack in model.lacks(strategy.layout):
+        raise InputError(f"Cannot price {strategy.layout.describe()}: {lack.detail}.")
     return tuple(rejection.detail for rejection in rejections)
 
 
@@ -102,6 +104,11 @@ def _layout(model: CostModel, stated: StatedPlan, base: Layout | None) -> Layout
     selective = old.selective if stated.recompute is None else stated.recompute == "selective"
     # Any other axis is as stated, else as in the script, else off.
     layout = old._replace(**given)._replace(**sharding._asdict())
+    layout = layout._replace(recompute_modules=layout.recompute_modules if selective else "")
+    if base and "overlap" in given and "tp_overlap" not in given:
+        layout = layout._replace(tp_overlap=None)
+    if base and sharding.ep == 1 and "ep_overlap" not in given:
+        layout = layout._replace(ep_overlap=False)
     return layout._replace(pp=pp, vpp=vpp, dp=dp, micro_batch=micro_batch, selective=selective)
 
 
@@ -146,6 +153,13 @@ def _default_split(
         raise InputError(f"{layers} layers cannot fill pp {layout.pp} x vpp {layout.vpp} chunks.")
     if layers % layout.chunks:
         assumed["layers_per_stage"] = "even, with the end stages shorter"
+    if shape and shape.mtp_layers and layout.chunks > 1:
+        # An MTP layer and its own pass through the head weigh about two layers.
+        *before, last = level_split(layers + 2 * shape.mtp_layers, layout.chunks)
+        kept = max(last - 2 * shape.mtp_layers, 0)
+        if layers - kept >= len(before):
+            assumed["layers_per_stage"] = "even, with room for MTP in the last stage"
+            return (*level_split(layers - kept, len(before)), kept)
     return level_split(layers, layout.chunks)
 
 

@@ -33,6 +33,8 @@ def _run_json(row: int, one: Scored) -> dict[str, Any]:
         "strategy": candidate and candidate.strategy.describe(),
         "layers_per_stage": candidate and candidate.strategy.layers_per_stage,
         "predicted_step_time_s": candidate and candidate.step_time_s,
+        "predicted_low_s": candidate and candidate.step_time_low_s,
+        "predicted_high_s": candidate and candidate.step_time_high_s,
         "predicted_peak_memory_bytes": candidate and candidate.peak_memory_bytes,
         "fits": prediction and prediction.fits,
         "at_risk": candidate and candidate.at_risk,

@@ -1,6 +1,6 @@
 """Reads a problem's curves, and turns layouts into the cost terms that pricing and the search use."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from operator import attrgetter
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from pipeline.spec.profile import Block, BlockCost, Label, Sharding, weakest
 from pipeline.spec.result import Rejection
 from pipeline.spec.strategy import Layout
 
-VERSION = 1
+VERSION = 2
 """Stored with each search. Raise it with any change that moves a prediction."""
 
 
@@ -106,6 +106,23 @@ class CostModel:
             raise InputError(f"Cannot price {layout.describe()}: {found.detail}. {self.coverage()}")
         return found
 
+    def lacks(self, layout: Layout) -> Iterator[Rejection]:
+        """The layout's choices that the profile has no figures for."""
+        costs = list(self.point_of(layout).costs[: self.chain.layer_kinds])
+        routed = [cost for cost in costs if cost.expert_weight_bytes and layout.ep * layout.etp > 1]
+        needs = [
+            (f"recompute of {name}", f"{terms.MODULE_FIGURES[name]}_us", costs) for name in layout.modules
+        ]
+        needs += [("ep overlap", "dispatch_us", routed)] * layout.ep_overlap
+        needs += [("offload by module", "moe_act_bytes", costs)] * bool(layout.offloaded_modules)
+        if layout.dispatcher not in (None, "alltoall"):
+            needs.append((f"the dispatcher {layout.dispatcher}", f"{layout.dispatcher}_us", routed))
+        for choice, figure, among in needs:
+            if any(getattr(cost, figure) is None for cost in among):
+                yield Rejection(
+                    "unmeasured", f"the profile has no {figure}, which {choice} needs; an estimate has"
+                )
+
     def layer_shardings(self) -> list[Sharding]:
         """The shardings that the layers have samples at. Where there are experts, those layers decide."""
         names = [kind.name for kind in self.chain.kinds[: self.chain.layer_kinds]]
@@ -151,8 +168,8 @@ class CostModel:
         # With one stage and one replica, all the traffic lies inside the blocks' times.
         return Evidence(point.label, link_label or point.label, notes)
 
-    def costs(self, layouts: Sequence[Layout]) -> LayoutCosts:
-        """The layouts must share pp and vpp."""
+    def costs(self, layouts: Sequence[Layout], values: Floats | None = None) -> LayoutCosts:
+        """The layouts must share pp and vpp. `values`, [layout, kind, BlockCost], replaces the curves'."""
         pp, vpp = layouts[0].pp, layouts[0].vpp
         distinct: dict[_Grid, int] = {}
         which = np.array([distinct.setdefault(grid, len(distinct)) for grid in map(_grid_of, layouts)])
@@ -161,12 +178,9 @@ class CostModel:
         rates = np.array(shared_rates)[which]
         dense, expert = (terms.Replicas(*rates[:, grid].T[:, :, None]) for grid in (0, 1))
         grids = terms.Grids(dense, expert, np.array(self.traffic.tied_s_per_byte(pp)))
-        values = np.array([point.values for point in points])[which]
+        values = np.array([point.values for point in points])[which] if values is None else values
         blocks = terms.Blocks(*(values[..., BlockCost._fields.index(name)] for name in terms.Blocks._fields))
-        axes = dict(zip(Layout._fields, zip(*layouts, strict=True), strict=True))
-        columns = terms.Layouts(
-            *(np.array(axes[name], np.float64)[:, None] for name in terms.Layouts._fields)
-        )
+        columns = terms.layout_columns(layouts, self.chain.layers)
         micro_batches = self.problem.job.global_batch // (columns.dp * columns.micro_batch)
         block_terms = terms.block_terms(self.problem, self.chain, blocks, columns, grids, micro_batches)
         sent = terms.sent_bytes(self.problem.runtime, self.chain, blocks, columns)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from itertools import product
+from itertools import chain, product
 
 from pipeline.search import legality
 from pipeline.search.cost_model import CostModel, Point
@@ -126,9 +126,33 @@ class Layouts:
                 if vpp > 1 and not space.vpp:
                     return
                 continue
-            self.legal[pp, vpp] += [
-                plain._replace(zero=zero, selective=choice) for zero, choice in product(zeros, selective)
-            ]
+            for option in self._options(plain, selective):
+                self.legal[pp, vpp] += [option._replace(zero=zero) for zero in zeros]
+
+    def _options(self, plain: Layout, selective: Sequence[bool]) -> Iterator[Layout]:
+        """An axis that is not pinned is off."""
+        space, model = self._space, self._model
+        recomputes = [
+            (on, modules) for on in selective for modules in (on and space.recompute_modules) or ("",)
+        ]
+        for (on, modules), dispatcher, ep_overlap, offload in product(
+            recomputes, space.dispatcher or (None,), space.ep_overlap or (False,), space.offload or ("none",)
+        ):
+            layout = plain._replace(
+                selective=on,
+                recompute_modules=modules,
+                dispatcher=dispatcher,
+                ep_overlap=ep_overlap,
+                offload=offload,
+            )
+            is_usual = not (modules or dispatcher or ep_overlap or offload != "none")
+            if is_usual or not self._rejected(
+                layout,
+                chain(
+                    legality.option_rejections(self._problem, layout, model.has_experts), model.lacks(layout)
+                ),
+            ):
+                yield layout
 
     def _default_vpp(self, pp: int) -> Sequence[int]:
         if pp == 1 or not legality.can_interleave(self._problem.job.target):

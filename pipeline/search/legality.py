@@ -96,6 +96,25 @@ def interleaving_rejections(problem: Problem, layout: Layout) -> Iterator[Reject
         yield Rejection(TARGET, f"interleaving is not known to work on {job.target}")
 
 
+def option_rejections(problem: Problem, layout: Layout, has_experts: bool) -> Iterator[Rejection]:
+    """The rules on the dispatcher, expert overlap, recompute by module and offload."""
+    shape, modules = problem.profile.shape, layout.modules
+    if layout.dispatcher and not has_experts:
+        yield Rejection("experts", f"the dispatcher {layout.dispatcher} needs a model with experts")
+    if (
+        layout.dispatcher in ("deepep", "hybridep") and layout.ep * layout.etp == 1
+    ):  # token_dispatcher.py:1346
+        yield Rejection("experts", f"the dispatcher {layout.dispatcher} needs ep or etp above 1")
+    if layout.ep_overlap and layout.ep == 1:  # T:3004
+        yield Rejection("experts", "ep overlap needs ep above 1")
+    if not has_experts and (idle := sorted({"moe", "moe_act", "shared_experts"}.intersection(modules))):
+        yield Rejection("recompute", f"recompute of {idle[0]} needs a model with experts")
+    if "mla_up_proj" in modules and shape and not shape.mla:  # T:1959
+        yield Rejection("recompute", "recompute of mla_up_proj needs latent attention")
+    if layout.offloaded_modules and not has_experts:  # T:1887
+        yield Rejection("offload", "a model without experts can offload activations only at pp 1")
+
+
 def zero_rejections(target: Target, pp: int, zero: int, overlap: bool) -> Iterator[Rejection]:
     return _of_target(launchable(target).zero_rejections(pp, zero, overlap))
 
@@ -115,6 +134,7 @@ def rejections(problem: Problem, strategy: Strategy, has_experts: bool) -> list[
         *sharding_rejections(problem, layout.sharding, has_experts),
         *grid_rejections(problem, layout, has_experts),
         *interleaving_rejections(problem, layout),
+        *option_rejections(problem, layout, has_experts),
         *zero_rejections(target, layout.pp, layout.zero, layout.overlap),
     ]
     if layout.selective and any(strategy.recompute_counts):  # T:1903

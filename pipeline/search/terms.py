@@ -3,6 +3,8 @@
 Each function works on arrays of [layout, kind of block].
 """
 
+from collections.abc import Sequence
+from functools import lru_cache
 from math import log2
 from typing import NamedTuple
 
@@ -11,14 +13,23 @@ import numpy as np
 from pipeline.search.chain import Chain, Floats
 from pipeline.search.layout_costs import BYTE_TERMS, CostTerm
 from pipeline.spec.problem import Problem
-from pipeline.spec.profile import LEADING_ROLES, WEIGHT_GRADIENT_SHARE
+from pipeline.spec.profile import LAYER_ROLES, LEADING_ROLES, WEIGHT_GRADIENT_SHARE
 from pipeline.spec.runtime import Runtime
+from pipeline.spec.strategy import DISPATCHERS, OFFLOADED_MODULES, RECOMPUTE_MODULES, Layout
 from pipeline.spec.units import DTYPE_BYTES
 
 # Gradient and Adam bytes per parameter (Megatron-LM, docs/user-guide/features/dist_optimizer.md).
 _MEGATRON_STATE_BYTES = {"bf16": (4, 12), "fp16": (2, 16), "fp32": (4, 8)}
 _LEAST_STRETCH = 0.1
 """No correction takes a block's time below this share of itself."""
+_OFFLOAD_DRAG = 0.1
+"""The share of an offload's time that shows even beside compute: it takes memory bandwidth and host calls."""
+_LEAST_SHARDED_PARAMETERS = 100_000
+"""A smaller block, such as the final norm, travels with its neighbour."""
+MODULE_FIGURES = {name: name for name in RECOMPUTE_MODULES} | {
+    "core_attn": "selective", "mlp": "feed_forward", "moe": "feed_forward"
+}  # fmt: skip
+"""How the fields of `BlockCost` begin that describe each module."""
 
 
 class Blocks(NamedTuple):
@@ -38,6 +49,20 @@ class Blocks(NamedTuple):
     expert_activation_bytes: Floats
     overlap_us: Floats
     weight_gradient_us: Floats
+    layernorm_us: Floats
+    layernorm_bytes: Floats
+    moe_act_us: Floats
+    moe_act_bytes: Floats
+    mla_up_proj_us: Floats
+    mla_up_proj_bytes: Floats
+    shared_experts_us: Floats
+    shared_experts_bytes: Floats
+    feed_forward_us: Floats
+    feed_forward_bytes: Floats
+    dispatch_us: Floats
+    allgather_us: Floats
+    deepep_us: Floats
+    hybridep_us: Floats
 
 
 class Layouts(NamedTuple):
@@ -55,12 +80,75 @@ class Layouts(NamedTuple):
     zero: Floats
     selective: Floats
     overlap: Floats
+    ep_overlap: Floats
+    overlaps_tp: Floats
+    offloads_optimizer: Floats
+    offloaded_layers: Floats
+    """As a share of all layers."""
+    offloaded_modules: Floats
+    """As a share of the two that can be."""
+    modules: dict[str, Floats]
+    dispatchers: dict[str, Floats]
+    """By name, 1 for the layouts that use it. A name that none uses is left out."""
+
+
+_NUMBERS = Layouts._fields[: Layouts._fields.index("overlaps_tp")]
+
+
+def layout_columns(layouts: Sequence[Layout], layers: int) -> Layouts:
+    axes = dict(zip(Layout._fields, zip(*layouts, strict=True), strict=True))
+    choices = ("overlap", "tp_overlap", "selective", "recompute_modules", "dispatcher", "offload", "pp")
+    rows = [_choices(layers, *row) for row in zip(*(axes[name] for name in choices), strict=True)]
+    overlaps_tp, optimizer, by_layer, by_module, *switches = np.array(rows, np.float64).T[:, :, None]
+    used = {name: on for name, on in zip(RECOMPUTE_MODULES + DISPATCHERS, switches, strict=True) if on.any()}
+    return Layouts(
+        **{name: np.array(axes[name], np.float64)[:, None] for name in _NUMBERS},
+        overlaps_tp=overlaps_tp,
+        offloads_optimizer=optimizer,
+        offloaded_layers=by_layer,
+        offloaded_modules=by_module,
+        modules={name: on for name, on in used.items() if name in RECOMPUTE_MODULES},
+        dispatchers={name: on for name, on in used.items() if name in DISPATCHERS},
+    )
+
+
+@lru_cache(maxsize=4096)
+def _choices(
+    layers: int,
+    overlap: bool,
+    tp_overlap: bool | None,
+    selective: bool,
+    modules: str,
+    dispatcher: str | None,
+    offload: str,
+    pp: int,
+) -> tuple[float, ...]:
+    layout = Layout(
+        pp=pp,
+        selective=selective,
+        overlap=overlap,
+        tp_overlap=tp_overlap,
+        recompute_modules=modules,
+        offload=offload,
+    )
+    # `moe` takes in the modules inside it.
+    recomputed = set(layout.modules) - ({"moe_act", "shared_experts"} if "moe" in layout.modules else set())
+    return (
+        layout.overlaps_tp,
+        offload == "optimizer",
+        layout.offloaded_layers(layers) / layers,
+        len(layout.offloaded_modules) / len(OFFLOADED_MODULES),
+        *(name in recomputed for name in RECOMPUTE_MODULES),
+        *(name == dispatcher for name in DISPATCHERS),
+    )
 
 
 class Replicas(NamedTuple):
     """A data-parallel group: its size, and seconds per byte of each collective over it."""
 
     size: Floats
+    ring_hops: Floats
+    """The steps of a ring that crosses the network; 0 for one that does not."""
     all_reduce: Floats
     reduce_scatter: Floats
     all_gather: Floats
@@ -71,6 +159,33 @@ class Grids(NamedTuple):
     expert: Replicas
     tied_s_per_byte: Floats
     """The all-reduce between the two copies of a tied embedding; 0 where there is none."""
+
+
+class State(NamedTuple):
+    """Bytes per parameter, for each kind of block."""
+
+    weight: Floats
+    low_copies: Floats
+    """Those beside the 16-bit weights, or all of them where they take their place."""
+    replaces_weight: Floats
+    gathered: Floats
+    gradient: float
+    optimizer: Floats
+
+
+def _state(problem: Problem, chain: Chain) -> State:
+    runtime = problem.runtime
+    weight, gradient, optimizer = state_bytes(problem.profile.dtype, runtime)
+    is_layer = np.array([kind.role in (*LAYER_ROLES, "mtp") for kind in chain.kinds])
+    replaces = is_layer & (runtime.low_gather_bytes is not None)
+    return State(
+        np.full(len(is_layer), float(weight)),
+        is_layer * runtime.low_weight_bytes,
+        replaces,
+        np.where(replaces, runtime.low_gather_bytes or 0, weight),
+        gradient,
+        np.where(is_layer, optimizer, runtime.table_optimizer_bytes or optimizer),
+    )
 
 
 def state_bytes(dtype: str, runtime: Runtime) -> tuple[float, float, float]:
@@ -100,19 +215,23 @@ def block_terms(
     """[layout, kind, CostTerm]"""
     terms = np.zeros((*blocks.forward_us.shape, len(CostTerm)))
     trained = np.array([not kind.frozen for kind in chain.kinds])
-    _add_compute(terms, problem, blocks, layouts, trained)
+    _add_compute(terms, problem, blocks, layouts, trained, micro_batches)
     _add_activations(terms, problem, chain, blocks, layouts, trained)
     weight_bytes = _weights_held(problem, chain, blocks, layouts)
     parameters = weight_bytes / DTYPE_BYTES[problem.profile.dtype]
     expert = _given(blocks.expert_weight_bytes) / DTYPE_BYTES[problem.profile.dtype]
     expert = np.minimum(expert, parameters)
+    state = _state(problem, chain)
     for share, replicas in ((parameters - expert, grids.dense), (expert, grids.expert)):
-        _add_state(terms, problem, blocks, layouts, share, replicas, trained)
-        terms[..., CostTerm.SYNC_S] += _sync_s(problem, layouts, share * trained, replicas, micro_batches)
+        _add_state(terms, problem, blocks, layouts, share, replicas, trained, state)
+        terms[..., CostTerm.SYNC_S] += _sync_s(
+            problem, layouts, share * trained, replicas, micro_batches, state
+        )
     _hide_sync(terms, problem.runtime, layouts, micro_batches)
     _add_replica_wait(terms, problem, layouts, micro_batches)
     _add_shared_table(terms, problem, chain, parameters * trained, grids)
     _add_gathered(terms, problem, layouts, parameters, trained)
+    _add_expert_buffers(terms, chain, blocks, layouts)
     if problem.runtime.placeholder_gradients and problem.profile.source == "estimated":
         _add_placeholders(terms, chain, blocks)
     terms[..., CostTerm.WEIGHT_GRADIENT_S] = terms[..., CostTerm.BACKWARD_S] * _weight_gradient_share(blocks)
@@ -134,10 +253,41 @@ def _extra_routed(problem: Problem, layouts: Layouts) -> Floats:
     return np.asarray(np.minimum(problem.job.imbalance, layouts.ep) - 1.0)
 
 
-def _add_compute(terms: Floats, problem: Problem, blocks: Blocks, layouts: Layouts, trained: Floats) -> None:
+def _recomputed(blocks: Blocks, layouts: Layouts, unit: str) -> Floats:
+    """The time that selective recompute reruns, or the bytes that it drops, but for attention's."""
+    total, is_moe = np.zeros_like(blocks.forward_us), _given(blocks.expert_weight_bytes) > 0
+    for name, used in layouts.modules.items():
+        if name != "core_attn":
+            applies = is_moe if name == "moe" else ~is_moe if name == "mlp" else True
+            total += used * applies * _given(getattr(blocks, f"{MODULE_FIGURES[name]}_{unit}"))
+    return total
+
+
+def _dispatch_change_us(
+    problem: Problem, blocks: Blocks, layouts: Layouts, micro_batches: Floats
+) -> tuple[Floats, Floats]:
+    """What the dispatcher changes in forward plus backward, and what expert overlap then hides."""
+    both_us, change_us = blocks.forward_us + blocks.backward_us, np.zeros_like(blocks.forward_us)
+    for name, used in layouts.dispatchers.items():
+        if name != "alltoall":
+            change_us += used * _given(getattr(blocks, f"{name}_us") - both_us)
+    dispatch_us = _given(blocks.dispatch_us)
+    traffic_us = np.maximum(dispatch_us + change_us, 0)
+    # A forward pass is paired with another micro-batch's backward pass, so the warm-up has no partner.
+    alone = np.where(layouts.pp > 1, layouts.pp * (1 + 1 / layouts.vpp), 1)
+    paired = np.maximum(1 - alone / np.maximum(micro_batches, 1), 0)
+    hidden_us = problem.runtime.ep_overlap_hidden * paired * np.minimum(traffic_us, both_us - dispatch_us)
+    return change_us, layouts.ep_overlap * hidden_us
+
+
+def _add_compute(
+    terms: Floats, problem: Problem, blocks: Blocks, layouts: Layouts, trained: Floats, micro_batches: Floats
+) -> None:
     both_us = blocks.forward_us + blocks.backward_us
-    change_us = _extra_routed(problem, layouts) * _given(blocks.expert_us)
-    change_us -= layouts.overlap * _given(blocks.overlap_us)
+    dispatcher_us, hidden_us = _dispatch_change_us(problem, blocks, layouts, micro_batches)
+    expert_us = np.maximum(_given(blocks.expert_us) + dispatcher_us, 0)
+    change_us = _extra_routed(problem, layouts) * expert_us + dispatcher_us - hidden_us
+    change_us -= layouts.overlaps_tp * _given(blocks.overlap_us)
     runtime, attention_us = problem.runtime, _given(blocks.selective_us)
     # Attention is timed in the forward pass only; it is taken to have the same share of the backward one.
     change_us += (runtime.attention_scale - 1) * both_us * attention_us / np.maximum(blocks.forward_us, 1e-12)
@@ -146,22 +296,59 @@ def _add_compute(terms: Floats, problem: Problem, blocks: Blocks, layouts: Layou
     stretch = np.maximum(stretch, scale * _LEAST_STRETCH)
     terms[..., CostTerm.FORWARD_S] = blocks.forward_us * stretch
     terms[..., CostTerm.BACKWARD_S] = blocks.backward_us * stretch * trained
-    terms[..., CostTerm.SELECTIVE_S] = (
-        attention_us * runtime.attention_scale * scale * layouts.selective * trained
-    )
+    rerun_s = attention_us * runtime.attention_scale * scale * layouts.modules.get("core_attn", 0)
+    terms[..., CostTerm.SELECTIVE_S] = (rerun_s + _recomputed(blocks, layouts, "us") * stretch) * trained
 
 
 def _add_activations(
     terms: Floats, problem: Problem, chain: Chain, blocks: Blocks, layouts: Layouts, trained: Floats
 ) -> None:
-    scale = problem.runtime.activation_scale
-    saved = blocks.activation_bytes + _extra_routed(problem, layouts) * _given(blocks.expert_activation_bytes)
-    saved = saved * scale * trained
-    rebuilt = np.minimum(_given(blocks.selective_bytes) * scale * layouts.selective, saved)
-    terms[..., CostTerm.ACTIVATION_BYTES] = saved - rebuilt
-    terms[..., CostTerm.DROPPED_BYTES] = np.maximum(saved - rebuilt - boundary_bytes(chain, blocks), 0)
-    terms[..., CostTerm.WORKING_BYTES] = rebuilt
+    scale, extra = problem.runtime.activation_scale, _extra_routed(problem, layouts)
+    saved = (blocks.activation_bytes + extra * _given(blocks.expert_activation_bytes)) * scale * trained
+    dropped = _given(blocks.selective_bytes) * layouts.modules.get("core_attn", 0)
+    dropped = dropped + _recomputed(blocks, layouts, "bytes")
+    if "moe" in layouts.modules:
+        dropped += layouts.modules["moe"] * extra * _given(blocks.expert_activation_bytes)
+    rebuilt = np.minimum(dropped * scale, saved)
+    offloaded, returned = _add_offload(terms, problem, chain, blocks, layouts, saved - rebuilt)
+    kept = saved - rebuilt - offloaded
+    terms[..., CostTerm.ACTIVATION_BYTES] = kept
+    terms[..., CostTerm.DROPPED_BYTES] = np.maximum(kept - boundary_bytes(chain, blocks), 0)
+    terms[..., CostTerm.WORKING_BYTES] = rebuilt + returned
     terms[..., CostTerm.WORKSPACE_BYTES] = blocks.workspace_bytes * scale
+
+
+def _add_offload(
+    terms: Floats, problem: Problem, chain: Chain, blocks: Blocks, layouts: Layouts, kept: Floats
+) -> tuple[Floats, Floats]:
+    """Adds its time. Returns the bytes that the host keeps, and those that are on their way at once.
+
+    Offloading some of the layers is priced as offloading that share of each, since the copies of those
+    layers run beside the compute of all.
+    """
+    if not (layouts.offloaded_layers.any() or layouts.offloaded_modules.any()):
+        return np.zeros(()), np.zeros(())
+    whole = kept * (np.arange(len(chain.kinds)) < chain.layer_kinds)
+    inputs = np.minimum(_given(blocks.expert_activation_bytes) - _given(blocks.moe_act_bytes), whole)
+    by_module = layouts.offloaded_modules * inputs * (1 - layouts.modules.get("moe", 0))
+    offloaded = layouts.offloaded_layers * whole + by_module
+    copy_s = offloaded / problem.runtime.host_bytes_per_s
+    for term in (CostTerm.FORWARD_S, CostTerm.BACKWARD_S):
+        compute_s = terms[..., term]
+        terms[..., term] = np.maximum(compute_s, copy_s) + _OFFLOAD_DRAG * np.minimum(compute_s, copy_s)
+    return offloaded, 2 * ((layouts.offloaded_layers > 0) * whole + by_module)
+
+
+def _add_expert_buffers(terms: Floats, chain: Chain, blocks: Blocks, layouts: Layouts) -> None:
+    """Expert overlap has one more chunk in flight (at pp 1, a layer). An all-gather holds all ep's tokens."""
+    layers = np.where(layouts.pp > 1, np.ceil(chain.layers / (layouts.pp * layouts.vpp)), 1)
+    saved = terms[:, : chain.layer_kinds, CostTerm.ACTIVATION_BYTES].max(axis=1, keepdims=True)
+    terms[..., CostTerm.WORKSPACE_BYTES] += layouts.ep_overlap * layers * saved
+    if "allgather" in layouts.dispatchers:
+        gathered = (
+            2 * layouts.ep * layouts.etp * blocks.output_bytes * (_given(blocks.expert_weight_bytes) > 0)
+        )
+        terms[..., CostTerm.WORKSPACE_BYTES] += layouts.dispatchers["allgather"] * gathered
 
 
 def _weights_held(problem: Problem, chain: Chain, blocks: Blocks, layouts: Layouts) -> Floats:
@@ -187,33 +374,49 @@ def _add_state(
     parameters: Floats,
     replicas: Replicas,
     trained: Floats,
+    state: State,
 ) -> None:
-    weight, gradient, optimizer = state_bytes(problem.profile.dtype, problem.runtime)
+    runtime, on_host = problem.runtime, layouts.offloads_optimizer
 
     def held(sharded_from: int) -> Floats:
         return np.asarray(parameters / np.where(layouts.zero >= sharded_from, replicas.size, 1))
 
-    terms[..., CostTerm.WEIGHT_BYTES] += held(3) * weight
-    runtime = problem.runtime
+    # Only a sharded optimizer gathers weights, and so only it can do without the 16-bit ones.
+    wide = state.weight * (1 - state.replaces_weight * (layouts.zero > 0))
+    terms[..., CostTerm.WEIGHT_BYTES] += held(3) * (wide + state.low_copies)
     buffers = np.where(layouts.zero == 0, runtime.replica_buffer_bytes, runtime.shard_buffer_bytes)
-    terms[..., CostTerm.GRADIENT_BYTES] += held(2) * (gradient + buffers * (replicas.size > 1)) * trained
-    terms[..., CostTerm.OPTIMIZER_BYTES] += held(1) * optimizer * trained
-    timed = blocks.optimizer_us * 1e-6 * weight / np.maximum(blocks.weight_bytes, 1)
-    per_parameter = np.where(np.isnan(timed), problem.runtime.optimizer_s_per_parameter, timed)
-    terms[..., CostTerm.OPTIMIZER_S] += held(1) * per_parameter * trained * runtime.compute_scale
+    terms[..., CostTerm.GRADIENT_BYTES] += (
+        held(2) * (state.gradient + buffers * (replicas.size > 1)) * trained
+    )
+    terms[..., CostTerm.OPTIMIZER_BYTES] += held(1) * state.optimizer * trained * (1 - on_host)
+    timed = blocks.optimizer_us * 1e-6 * state.weight / np.maximum(blocks.weight_bytes, 1)
+    each_s = np.where(np.isnan(timed), runtime.optimizer_s_per_parameter, timed) * runtime.compute_scale
+    # Gradients go to the host and weights come back, both in fp32.
+    host_s = runtime.host_optimizer_s_per_parameter + 8 / runtime.host_bytes_per_s
+    terms[..., CostTerm.OPTIMIZER_S] += held(1) * np.where(on_host, host_s, each_s) * trained
 
 
 def _sync_s(
-    problem: Problem, layouts: Layouts, parameters: Floats, replicas: Replicas, micro_batches: Floats
+    problem: Problem,
+    layouts: Layouts,
+    parameters: Floats,
+    replicas: Replicas,
+    micro_batches: Floats,
+    state: State,
 ) -> Floats:
     """From ZeRO 2 gradients leave after every micro-batch; at ZeRO 3 weights arrive for both its passes."""
-    weight, gradient, _ = state_bytes(problem.profile.dtype, problem.runtime)
+    runtime = problem.runtime
     scatters = np.where(layouts.zero >= 2, micro_batches, 1)
     gathers = np.where(layouts.zero == 3, 2 * micro_batches, 1)
-    sharded = scatters * gradient * replicas.reduce_scatter + gathers * weight * replicas.all_gather
-    sharded = sharded * np.where(layouts.zero == 1, problem.runtime.sharded_sync_scale, 1)
-    per_parameter = np.where(layouts.zero == 0, gradient * replicas.all_reduce, sharded)
-    return np.asarray(parameters * per_parameter * problem.runtime.sync_scale)
+    sharded = (
+        scatters * state.gradient * replicas.reduce_scatter + gathers * state.gathered * replicas.all_gather
+    )
+    sharded = sharded * np.where(layouts.zero == 1, runtime.sharded_sync_scale, 1)
+    per_parameter = np.where(layouts.zero == 0, state.gradient * replicas.all_reduce, sharded)
+    # Each block is then a collective of its own, and a ring takes a step for each rank however small it is.
+    rings = (layouts.zero >= 2) * (scatters + gathers) * (parameters > _LEAST_SHARDED_PARAMETERS)
+    latency_s = rings * replicas.ring_hops * runtime.ring_hop_s
+    return np.asarray((parameters * per_parameter + latency_s) * runtime.sync_scale)
 
 
 def _hide_sync(terms: Floats, runtime: Runtime, layouts: Layouts, micro_batches: Floats) -> None:

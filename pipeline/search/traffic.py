@@ -26,7 +26,7 @@ class Group(NamedTuple):
 
 class Traffic:
     def __init__(self, problem: Problem) -> None:
-        self._problem = problem
+        self.problem = problem
         self._read = cache(_link_curves(problem.curves.links).at)
         self._largest_bytes = max((point.bytes for point in problem.curves.links), default=2**30)
         shape = problem.profile.shape
@@ -35,35 +35,38 @@ class Traffic:
 
     def group(self, ranks: int, pp: int, gradient_bytes: float) -> Group:
         """Gradients move in a few large buffers, so one bandwidth serves however the layers are split."""
-        job = self._problem.job
+        job = self.problem.job
         size = min(2 ** round(log2(max(gradient_bytes / pp, 1))), self._largest_bytes)
-        return Group(ranks, replica_nodes(ranks, pp, job.devices, job.devices_per_node), size)
+        return Group(ranks, replica_nodes(ranks, pp, job.devices, job.domain), size)
 
     def _rates(self, group: Group) -> tuple[float, ...]:
         """The fields of `terms.Replicas`."""
         times_us = (self._read(op, *group).time_us for op in _COLLECTIVES)
-        return (group.ranks, *(time_us * 1e-6 / group.message_bytes for time_us in times_us))
+        ring_hops = (group.ranks - 1) * (group.nodes > 1)
+        return (group.ranks, ring_hops, *(time_us * 1e-6 / group.message_bytes for time_us in times_us))
 
     def _tied_reading(self, pp: int) -> list[LinkReading]:
-        nodes = min(2, self._problem.job.nodes)
+        nodes = min(2, self.problem.job.domains)
         return [self._read("all_reduce", 2, nodes, self._largest_bytes)] if self._tied and pp > 1 else []
 
     def tied_s_per_byte(self, pp: int) -> float:
         return sum(reading.time_us for reading in self._tied_reading(pp)) * 1e-6 / self._largest_bytes
 
     def crossings(self, pp: int, vpp: int) -> tuple[bool, ...]:
-        return crossings(pp, vpp, self._problem.job.devices, self._problem.job.devices_per_node)
+        return crossings(pp, vpp, self.problem.job.devices, self.problem.job.domain)
 
     def hop_s(self, pp: int, vpp: int, size_bytes: Floats, overlap: Floats) -> Floats:
         """[layout, chunk boundary]: one send over it. Only interleaved schedules can hide their sends."""
-        runtime = self._problem.runtime
+        runtime = self.problem.runtime
         sizes, which = np.unique(size_bytes, return_inverse=True)
         times_us = [
             [self._read("send_recv", 2, nodes, size).time_us for nodes in (1, 2)] for size in sizes.tolist()
         ]
         exposed = runtime.send_scale * (1 - runtime.hidden_share * overlap * (vpp > 1))
         links = np.array(self.crossings(pp, vpp), dtype=np.int64)
-        return np.asarray(np.array(times_us)[which.ravel()][:, links] * 1e-6 * exposed)
+        return np.asarray(
+            np.array(times_us)[which.ravel()][:, links] * 1e-6 * exposed + runtime.chunk_overhead_s
+        )
 
     def evidence(
         self, layout: Layout, groups: tuple[Group, ...], send_bytes: float

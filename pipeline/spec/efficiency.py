@@ -1,58 +1,71 @@
-"""The constants that turn a spec sheet's peaks into times."""
+"""The constants that turn the rates of kernels, timed alone, into the times of training."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Efficiency:
-    """The defaults are first guesses. `accuracy.defaults` has the values that were fitted to real runs."""
+    """The defaults are first guesses. `planning/constants.toml` has the values fitted to real runs."""
 
-    matmul: float = 0.78
-    """The share of peak FLOP/s that a large, well-aligned matrix product reaches."""
-    matmul_half_depth: float = 200.0
-    """A product that sums over so few terms reaches half of that."""
-    matmul_half_outputs: float = 5e5
-    """So does one with so few outputs, as its last wave of tiles leaves processors idle."""
-    misaligned: float = 0.2
+    matmul: float = 0.95
+    """The share of its rate that a matrix product keeps in a long run."""
+    throttling: float = 0.1
+    """The further share that it loses on Hopper and later, whose clocks the power limit sets."""
+    fp8_matmul: float = 1.0
+    block_matmul: float = 1.0
+    """Multiply that share for all low-precision products, and again for those with block scales."""
+    misaligned: float = 0.15
     """The share that is left when a side is not a multiple of 8."""
-    grouped: float = 0.85
-    """The share that is left for the experts' products, which differ in size."""
-    attention: float = 0.6
-    """Flash attention's share of peak in the forward pass."""
-    attention_backward: float = 0.75
-    """The share of that in the backward pass, which reruns the scores without counting them."""
-    attention_half_length: float = 600.0
-    """Over a sequence this short, flash attention reaches half of that."""
-    memory: float = 0.8
-    """The share of the memory bandwidth that a kernel reaches."""
+    grouped: float = 1.0
+    """Multiplies it for the experts' products."""
+    attention: float = 1.0
+    attention_backward: float = 1.0
+    """The share of its rate that flash attention keeps, and the share of that in the backward pass."""
+    memory: float = 1.0
+    """The share of a plain copy's speed that other kernels reach. It is for users to set, and not fitted."""
     elementwise_passes: float = 1.2
     loss_passes: float = 1.2
-    """Bytes really moved over those that fused kernels would move: in elementwise work, and in the loss."""
-    accumulation_bytes: float = 5.0
-    """Moved per parameter and micro-batch to add its gradient to the sum, beyond what compute hides."""
-    kernel_us: float = 3.0
-    """What each kernel adds on the device, whatever its size."""
-    routing_us: float = 400.0
-    """The same for routing tokens to experts: many small kernels, and the host waits for their counts."""
+    cast_passes: float = 1.0
+    permute_passes: float = 1.0
+    """Bytes really moved over those counted: in elementwise work, the loss, casts, and sorting by expert."""
+    accumulation_passes: float = 0.7
+    """The share of the reading and writing of the gradients' sum, each micro-batch, that no product hides."""
+    optimizer_passes: float = 1.3
+    """Bytes really moved by the optimizer, the gradient norm and the copy back, over those counted."""
+    kernel_us: float = 4.0
+    """What each operation adds on the device, whatever its size."""
+    routing_us: float = 150.0
+    """The same for routing tokens to experts, which takes many small kernels."""
+    expert_kernel_us: float = 5.0
+    """In low precision, what each expert adds to a grouped product: its tokens are padded and cast apart."""
     launch_us: float = 65.0
     """What the host needs to issue one operation of the forward pass."""
     backward_launch: float = 1.5
-    transfer_launch: float = 0.3
+    transfer_launch: float = 0.5
+    cast_launch: float = 1.0
     routing_launch: float = 15.0
-    """The same for the backward pass, for a transfer and for routing to experts, as multiples of that."""
+    expert_launch: float = 0.2
+    """As multiples of that: the backward pass, a transfer, a product's casts, routing, and each expert."""
+    fused_routing_launch: float = 0.7
+    """The share of routing's calls that is left with DeepEP or HybridEP."""
     host_sharpness: float = 6.0
     """The exponent of the norm that joins the host's time and the device's: if large, their maximum."""
-    intra_node: float = 0.78
+    synced_sharpness: float = 2.5
+    """The same in a layer where the host waits for the counts of tokens, and so cannot run ahead."""
+    intra_node: float = 1.0
+    """The share of a collective's rate that it keeps inside a block."""
     inter_node: float = 0.85
-    """The share of a link's bandwidth that a large transfer reaches."""
-    collective_us: float = 20.0
-    """What each collective costs to start."""
-    intra_node_latency_us: float = 1.5
+    """The share of the network's bandwidth that a large transfer reaches."""
+    exchange: float = 0.9
+    network_exchange: float = 0.9
+    """Multiply those two for the experts' traffic, where every rank sends to every other."""
+    collective_us: float = 15.0
+    """What each collective inside a block adds to its time alone: ranks reach it at different moments."""
     inter_node_latency_us: float = 12.0
-    """Per hop."""
-    concurrent_hidden: float = 0.6
-    """The share that is hidden of the transfers which the framework always runs beside compute."""
-    overlap_hidden: float = 0.7
-    """The share of the remaining tensor-parallel traffic that switching overlap on hides."""
-    optimizer_moved_bytes: float = 42.0
-    """Read and written per parameter by Adam, the gradient norm and the copy back to the weights."""
+    """For each doubling of the nodes."""
+    concurrent_hidden: float = 0.7
+    """The share that is hidden of the transfers which the framework always runs beside a product."""
+    overlap_hidden: float = 0.6
+    """The same for the remaining tensor-parallel traffic, with tp overlap on."""
+    ring_hidden: float = 0.7
+    """The same for context parallelism's ring, beside attention."""

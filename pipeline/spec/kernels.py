@@ -2,6 +2,11 @@
 
 from typing import Literal, NamedTuple
 
+GRAPH_SCOPES = ("attn", "mamba", "mlp", "moe", "moe_router", "moe_preprocess")
+"""The parts of a layer that Megatron can capture in CUDA graphs of their own."""
+PARTIAL_GRAPHS = tuple(scope for scope in GRAPH_SCOPES if scope != "moe")
+"""All whose shapes do not depend on the routing."""
+
 
 class Kernels(NamedTuple):
     """The defaults are Megatron's, with Transformer Engine."""
@@ -14,5 +19,15 @@ class Kernels(NamedTuple):
     """Each tp rank's share of the vocabulary is padded to a multiple of this."""
     compiled_loss: bool = False
     """Megatron's `native` fusion of the loss. It is not in place, and briefly holds a second fp32 copy."""
-    dispatch_by_node: bool = True
-    """A token crosses the network once for each node that holds one of its experts, as with DeepEP."""
+    precision: str = "bf16"
+    """bf16, or a key of `LOW_PRECISIONS`."""
+    fp8_attention: bool = False
+    grad_bytes: float = 4
+    """Of the buffer that micro-batches add their gradients to."""
+    optimizer: str = "adam"
+    graphed: tuple[str, ...] = ()
+    """The `GRAPH_SCOPES` that replay a CUDA graph, or ("full",) for the whole step."""
+    grouped_gemm: bool = True
+    """Without it, each expert is a module of its own."""
+    padded_experts: bool = False
+    """Tokens are dropped or padded to a capacity, so the host need not wait for their counts."""

@@ -39,6 +39,17 @@ class Job:
             | {name: getattr(self.training, name) for name in options_of(Training)}
         )
 
+    nvlink_domain: int | None = None
+    """The job's devices that NVLink joins, where that is more than one node's."""
+
+    @property
+    def domain(self) -> int:
+        return self.nvlink_domain or self.devices_per_node
+
+    @property
+    def domains(self) -> int:
+        return -(-self.devices // self.domain)
+
     @property
     def devices(self) -> int:
         return self.nodes * self.devices_per_node
@@ -73,6 +84,11 @@ class Space:
     dp: tuple[int, ...] = ()
     micro_batch: tuple[int, ...] = ()
     zero: tuple[int, ...] = ()
+    ep_overlap: tuple[bool, ...] = ()
+    dispatcher: tuple[str, ...] = ()
+    recompute_modules: tuple[str, ...] = ()
+    """Each entry is one set of modules, as `Layout` spells it."""
+    offload: tuple[str, ...] = ()
     recompute: str = "auto"
     """auto (selective, or one count for all stages), per-stage, none, selective, full, or a count."""
     overlap: bool = False

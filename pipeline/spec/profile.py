@@ -90,6 +90,23 @@ class BlockCost(NamedTuple):
     """The part of forward plus backward that overlapping its tp and cp traffic would hide."""
     weight_gradient_us: float | None = None
     """The part of `backward_us` that computes the weights' gradients. The rest gives the input's gradient."""
+    layernorm_us: float | None = None
+    layernorm_bytes: float | None = None
+    moe_act_us: float | None = None
+    moe_act_bytes: float | None = None
+    mla_up_proj_us: float | None = None
+    mla_up_proj_bytes: float | None = None
+    shared_experts_us: float | None = None
+    shared_experts_bytes: float | None = None
+    feed_forward_us: float | None = None
+    feed_forward_bytes: float | None = None
+    """What recomputing each of Megatron's other modules reruns and drops. The last is `mlp`, or `moe`."""
+    dispatch_us: float | None = None
+    """The part of forward plus backward that goes when tokens need not be sent to their experts."""
+    allgather_us: float | None = None
+    deepep_us: float | None = None
+    hybridep_us: float | None = None
+    """Forward plus backward with that dispatcher in place of the all-to-all."""
 
 
 WEIGHT_GRADIENT_SHARE = 0.4
@@ -131,6 +148,8 @@ class ProfileInfo:
     device: str | None = None
     attention: str | None = None
     """The attention kernel: flash, unfused, or what the framework calls it."""
+    precision: str | None = None
+    """The low-precision recipe; None where every product is in `dtype`."""
     device_memory_bytes: int | None = None
     devices_per_node: int | None = None
     cluster: str | None = None

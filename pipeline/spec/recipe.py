@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pipeline.spec.model import Model
 from pipeline.spec.option import PLANNING, Option
+from pipeline.spec.precision import GRAD_BYTES, MOMENT_BYTES, PRECISIONS
 from pipeline.spec.target import Target
 from pipeline.spec.vision import Images
 
@@ -26,6 +27,45 @@ class Training:
     fused_cross_entropy: Annotated[
         bool | None, Option("Estimate the loss as fused. Default: not.", commands=PLANNING)
     ] = None
+    precision: Annotated[
+        str | None,
+        Option(
+            "Of the matrix products: bf16 (the default), fp8 (the device's usual recipe), fp8-current, "
+            "fp8-delayed, fp8-block, mxfp8 or nvfp4.",
+            "RECIPE",
+            commands=PLANNING,
+            choices=PRECISIONS,
+        ),
+    ] = None
+    grad_dtype: Annotated[
+        str | None,
+        Option(
+            "The gradients' type. Default: the framework's.",
+            "fp32|bf16",
+            commands=PLANNING,
+            choices=tuple(GRAD_BYTES),
+        ),
+    ] = None
+    optimizer: Annotated[
+        str | None,
+        Option(
+            "adam (the default), adam-bf16 (16-bit moments), adam-8bit or muon.",
+            "NAME",
+            commands=PLANNING,
+            choices=tuple(MOMENT_BYTES),
+        ),
+    ] = None
+    cuda_graphs: Annotated[
+        str | None,
+        Option("What replays a CUDA graph. Default: none.", "none|partial|full", commands=PLANNING),
+    ] = None
+    """`partial` may name Megatron's scopes, as partial:attn+moe_router."""
+    fp8_param_gather: bool | None = None
+    """The layers' weights are held and gathered in low precision, with no 16-bit copy."""
+    fp8_attention: bool | None = None
+    grouped_gemm: bool | None = None
+    padded_experts: bool | None = None
+    """Each expert drops or pads its tokens to a fixed capacity."""
     cross_entropy_fusion_impl: str | None = None
     """As Megatron names it: te, or native."""
     cp_type: str | None = None

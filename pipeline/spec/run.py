@@ -35,6 +35,16 @@ class Widths(NamedTuple):
     qk_nope_head_dim: int | None = None
     qk_rope_head_dim: int | None = None
     v_head_dim: int | None = None
+    mtp_layers: int | None = None
+    sliding_window: int | None = None
+    """On every second layer, from the first."""
+    layer_pattern: str | None = None
+    """A hybrid's layers, one letter each: M Mamba, E experts, * attention, - MLP."""
+    mamba_heads: int | None = None
+    mamba_head_dim: int | None = None
+    mamba_state: int | None = None
+    mamba_groups: int | None = None
+    moe_latent: int | None = None
 
 
 def widths_of(model: Model) -> Widths:
@@ -87,6 +97,29 @@ class RunSetup(NamedTuple):
     """As Megatron names it: te, or native."""
     cp_type: str | None = None
     overlap: bool | None = None
+    tp_overlap: bool | None = None
+    ep_overlap: bool | None = None
+    dispatcher: str | None = None
+    recompute_modules: str | None = None
+    """As `Layout` spells them, or torchtitan's `per-op`."""
+    offload: str | None = None
+    precision: str | None = None
+    precision_detail: str | None = None
+    """The variant of a recipe, as torchao-rowwise."""
+    grad_dtype: str | None = None
+    optimizer: str | None = None
+    cuda_graphs: str | None = None
+    fp8_param_gather: bool | None = None
+    fp8_attention: bool | None = None
+    grouped_gemm: bool | None = None
+    moe_routing: str | None = None
+    """forced-balance, token-drop or natural."""
+    nvlink_domain: int | None = None
+    compile: bool | None = None
+    task: str | None = None
+    """pretrain, sft or lora."""
+    lora_rank: int | None = None
+    lora_targets: str | None = None
 
 
 class Measurement(NamedTuple):

@@ -31,12 +31,28 @@ class Runtime:
     """Per step: data loading, gradient norm and logging. It is counted with the optimizer."""
     hidden_share: float = 0.9
     """The most that overlap can hide of any transfer."""
+    ep_overlap_hidden: float = 0.6
+    """The share of the experts' traffic that overlap hides, up to the compute beside it."""
+    chunk_overhead_s: float = 0.0
+    """Added to each send between stages: the schedule's own work on the host, which nothing hides."""
+    ring_hop_s: float = 4e-6
+    """For each rank of a ring across the network. FSDP pays it for every block, in every micro-batch."""
+    host_bytes_per_s: float = 22e9
+    """What offload reaches between a device and its host."""
+    host_optimizer_s_per_parameter: float = 1e-9
+    """Adam on the host's processors, which the devices of a node share."""
     optimizer_s_per_parameter: float = 3e-11
     """For profiles that did not time the optimizer."""
     gradient_bytes: float | None = None
     """Per parameter. None follows Megatron for the dtype."""
     optimizer_bytes: float | None = None
     """Per parameter, before sharding. None follows Megatron for the dtype."""
+    table_optimizer_bytes: float | None = None
+    """The same for the embedding and the head, where they have another optimizer."""
+    low_weight_bytes: float = 0.0
+    """Per parameter of a layer: its low-precision copies, in the orientations that the products need."""
+    low_gather_bytes: float | None = None
+    """What a sharded optimizer gathers of it, if those copies take the place of the 16-bit weights."""
     replica_buffer_bytes: float = 0.0
     shard_buffer_bytes: float = 0.0
     """Per parameter: further copies made for data-parallel traffic, at ZeRO 0 and at ZeRO 1."""

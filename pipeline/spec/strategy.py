@@ -5,11 +5,15 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from pipeline.spec.checks import parse_sizes
-from pipeline.spec.errors import InputError
+from pipeline.spec.errors import InputError, did_you_mean
+from pipeline.spec.limits import MAX_BLOCKS
 from pipeline.spec.profile import Sharding
 
 Recompute = Literal["auto", "per-stage", "none", "selective", "full"] | tuple[int, ...]
 _MODES: tuple[Recompute, ...] = ("auto", "per-stage", "none", "selective", "full")
+DISPATCHERS = ("allgather", "alltoall", "deepep", "hybridep")
+RECOMPUTE_MODULES = ("core_attn", "layernorm", "mla_up_proj", "mlp", "moe", "moe_act", "shared_experts")
+OFFLOADED_MODULES = ("expert_fc1", "moe_act")
 
 
 class Layout(NamedTuple):
@@ -30,6 +34,39 @@ class Layout(NamedTuple):
     """Selective recompute, which excludes recomputing whole layers."""
     overlap: bool = False
     """Gradient, parameter and in-block traffic run beside the compute."""
+    tp_overlap: bool | None = None
+    """Tensor-parallel traffic alone. None follows `overlap`."""
+    ep_overlap: bool = False
+    """One micro-batch's expert traffic runs beside another's compute."""
+    dispatcher: str | None = None
+    """None is the profile's own, which in an estimate is alltoall."""
+    recompute_modules: str = ""
+    """What `selective` covers, as 'mla_up_proj,mlp'. Empty means core_attn."""
+    offload: str = "none"
+    """none, optimizer or activations; or with what: 'activations:40-layers', 'activations:moe_act'."""
+
+    @property
+    def overlaps_tp(self) -> bool:
+        return self.overlap if self.tp_overlap is None else self.tp_overlap
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        """Those that are recomputed."""
+        return tuple((self.recompute_modules or "core_attn").split(",")) if self.selective else ()
+
+    def offloaded_layers(self, layers: int) -> int:
+        """How many of the model's layers keep their activations on the host. By default, half at pp 1."""
+        if self.offload == "activations" and self.pp == 1:
+            return layers // 2
+        stated = re.fullmatch(r"activations:(\d+)-layers", self.offload)
+        return min(int(stated[1]), layers) if stated else 0
+
+    @property
+    def offloaded_modules(self) -> tuple[str, ...]:
+        """Those whose inputs every layer keeps on the host. Megatron offloads whole layers only at pp 1."""
+        if self.offload == "activations":
+            return OFFLOADED_MODULES if self.pp > 1 else ()
+        return tuple(name for name in OFFLOADED_MODULES if name in self.offload)
 
     @property
     def sharding(self) -> Sharding:
@@ -56,8 +93,15 @@ class Layout(NamedTuple):
             (f"dp{self.dp}", True),
             (f"mb{self.micro_batch}", True),
             (f"zero{self.zero}", True),
-            ("selective", self.selective),
+            (f"selective:{self.recompute_modules}".rstrip(":"), self.selective),
             ("overlap", self.overlap),
+            (
+                "tp-overlap" if self.overlaps_tp else "no-tp-overlap",
+                self.sp and self.overlaps_tp != self.overlap,
+            ),
+            (str(self.dispatcher), self.dispatcher is not None),
+            ("ep-overlap", self.ep_overlap),
+            (f"offload-{self.offload}", self.offload != "none"),
         ]
         return " ".join(text for text, shown in parts if shown)
 
@@ -128,3 +172,42 @@ def parse_recompute(text: str | None) -> Recompute | None:
             f"Unknown --recompute {text!r}. Use {', '.join(map(str, _MODES))} or a number of layers."
         )
     return parse_sizes(text, "--recompute", least=0)
+
+
+def parse_modules(text: str, name: str = "--recompute-modules") -> str:
+    """As `Layout.recompute_modules` holds them: in one order, and empty for core_attn alone."""
+    words = set(re.split(r"[\s,+;|]+", text.lower().replace("-", "_").strip("[]() ").replace("'", ""))) - {""}
+    for word in sorted(words - set(RECOMPUTE_MODULES)) or ([] if words else [text]):
+        hint = did_you_mean(word, RECOMPUTE_MODULES)
+        raise InputError(f"Unknown {name} {word[:40]!r}.{hint} Use {', '.join(RECOMPUTE_MODULES)}.")
+    return "" if words == {"core_attn"} else ",".join(sorted(words))
+
+
+def parse_offload(text: str, name: str = "--offload") -> str:
+    word, modules = text.strip().lower(), "|".join(OFFLOADED_MODULES)
+    if not re.fullmatch(
+        rf"none|optimizer|activations(:(\d{{1,4}}-layers|({modules})(\+({modules}))?))?", word
+    ):
+        raise InputError(
+            f"Unknown {name} {text[:40]!r}. Use none, optimizer or activations; or say which, as "
+            "activations:40-layers or activations:expert_fc1+moe_act."
+        )
+    return word
+
+
+def layout_string_chunks(text: str, name: str) -> tuple[int, ...]:
+    """The decoder layers of each chunk in one of Megatron's layout strings."""
+    room = 4 * MAX_BLOCKS
+
+    def repeat(match: re.Match[str]) -> str:
+        nonlocal room
+        room -= len(match[1]) * int(match[2])
+        if room < 0:
+            raise InputError(f"{name} holds more than the limit of {MAX_BLOCKS:,} blocks.")
+        return match[1] * int(match[2])
+
+    text = re.sub(r"([EtmL])\*(\d{1,9})", repeat, text.replace(",", ""))
+    text = re.sub(r"\(([^()]+)\)\*(\d{1,9})", repeat, text)
+    if not re.fullmatch(r"[EtmL|]+", text):
+        raise InputError(f"{name} is {text[:40]!r}, which is no layout such as Et*3|(tt|)*2tL.")
+    return tuple(stage.count("t") for stage in text.split("|"))

@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import gcd
 
+from pipeline.analytic.rates import device_rates
+from pipeline.analytic.roofline import Roofline
 from pipeline.planning.options import PlanRequest
 from pipeline.report.inference_json import Document, training_json
 from pipeline.report.plan_json import candidate_json
 from pipeline.spec.efficiency import Efficiency
 from pipeline.spec.errors import InputError
 from pipeline.spec.inference import Deployment
+from pipeline.spec.kernels import Kernels
 from pipeline.spec.units import DTYPE_BYTES
 from pipeline.store.store import Store
 from pipeline.workflows.infer_notes import no_effect
@@ -50,7 +53,7 @@ def price_step(store: Store, request: InferRequest, deployment: Deployment) -> D
         memory_limit=request.memory_limit,
         calibration=request.calibration,
     )
-    simulation = run_simulate(store, plan, lambda fitted: _with_efficiencies(fitted, request))
+    simulation = run_simulate(store, plan, lambda fitted: _with_efficiencies(fitted, request, deployment))
     step = simulation.candidate
     deployment = replace(deployment, memory_limit_bytes=simulation.problem.job.memory_limit_bytes)
     document = training_json(deployment, step, candidate_json(step), request.device_hour_price)
@@ -63,15 +66,27 @@ def _devices_per_node(deployment: Deployment) -> int:
     return deployment.devices if deployment.devices <= size else gcd(deployment.devices, size)
 
 
-def _with_efficiencies(fitted: Efficiency, request: InferRequest) -> Efficiency:
-    """Attention keeps its distance from the matrix products."""
-    scale = (request.flops_efficiency or fitted.matmul) / fitted.matmul
+def _with_efficiencies(fitted: Efficiency, request: InferRequest, deployment: Deployment) -> Efficiency:
+    """The user's are shares of a peak, and the estimate's are shares of a kernel's rate."""
+    device, dtype = deployment.device, deployment.dtype
+    rates, sustained = device_rates(device), Roofline(device, dtype, Kernels(), fitted).sustained
+
+    def of_rate(share: float | None, peak: float, rate: float, usual: float) -> float:
+        return share * peak / rate if share else usual
+
+    products = rates.rate("matmul", dtype).per_s * sustained
+    matmul = of_rate(request.flops_efficiency, device.peak_flops_per_s(dtype), products, fitted.matmul)
+    ring = rates.rate("all_gather", size=deployment.tp).per_s
     return replace(
         fitted,
-        matmul=fitted.matmul * scale,
-        attention=fitted.attention * scale,
-        memory=request.memory_efficiency or fitted.memory,
-        intra_node=request.intra_node_efficiency or fitted.intra_node,
+        matmul=matmul,
+        attention=fitted.attention * matmul / fitted.matmul,
+        memory=of_rate(
+            request.memory_efficiency, device.memory_bytes_per_s, rates.memory_bytes_per_s, fitted.memory
+        ),
+        intra_node=of_rate(
+            request.intra_node_efficiency, device.intra_node_bytes_per_s, ring, fitted.intra_node
+        ),
         inter_node=request.inter_node_efficiency or fitted.inter_node,
     )
 

@@ -136,7 +136,7 @@ def _cluster(store: Store, request: PlanRequest, script: "ScriptJob | None", fou
         devices_per_node=per_node or found.usual_devices_per_node or 8,
         name=name,
         links=cluster_links(store, name, asked),
-        memory_bytes=found.device.memory_bytes if found.device and request.device else None,
+        memory_bytes=found.device.usable_memory_bytes if found.device and request.device else None,
         memory_limit_bytes=None if limit is None else parse_size_bytes(str(limit), "--memory-limit"),
     )
 

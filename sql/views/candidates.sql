@@ -15,6 +15,11 @@ SELECT
     zero,  -- ZeRO stage.
     selective,  -- Selective recompute.
     overlap,  -- Traffic runs beside the compute.
+    tp_overlap,  -- The same for tp traffic alone; NULL follows overlap.
+    ep_overlap,  -- The same for expert traffic.
+    dispatcher,  -- How tokens reach their experts.
+    recompute_modules,  -- What selective covers; empty means core_attn.
+    offload,  -- What the host keeps.
     layers_per_stage,  -- Decoder layers on each pipeline rank.
     layers_per_chunk,  -- Decoder layers in each chunk, in model order.
     recompute,  -- As --recompute spells it.

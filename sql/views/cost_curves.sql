@@ -23,6 +23,20 @@ SELECT
     selective_bytes,  -- The part of activation_bytes that selective recompute drops.
     expert_us,  -- The part of both passes that grows with the tokens routed to the device.
     expert_activation_bytes,  -- The part of activation_bytes that grows likewise.
+    layernorm_us,  -- As selective_us, for that module.
+    layernorm_bytes,  -- As selective_bytes, for that module.
+    moe_act_us,  -- As selective_us, for that module.
+    moe_act_bytes,  -- As selective_bytes, for that module.
+    mla_up_proj_us,  -- As selective_us, for that module.
+    mla_up_proj_bytes,  -- As selective_bytes, for that module.
+    shared_experts_us,  -- As selective_us, for that module.
+    shared_experts_bytes,  -- As selective_bytes, for that module.
+    feed_forward_us,  -- As selective_us, for that module.
+    feed_forward_bytes,  -- As selective_bytes, for that module.
+    dispatch_us,  -- The part of both passes that sends tokens to experts.
+    allgather_us,  -- Both passes with that dispatcher.
+    deepep_us,  -- Both passes with that dispatcher.
+    hybridep_us,  -- Both passes with that dispatcher.
     overlap_us,  -- The part of both passes that overlapping the block's traffic would hide.
     weight_gradient_us,  -- The weight gradients' part of backward_us.
     repeats,  -- How many samples the point rests on.

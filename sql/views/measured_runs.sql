@@ -32,6 +32,12 @@ SELECT
     (r.setup ->> 'layers_per_stage')::INTEGER[] AS layers_per_stage,  -- Decoder layers per rank; with vpp, per chunk.
     r.setup ->> 'recompute' AS recompute,  -- As --recompute spells it.
     (r.setup ->> 'overlap')::BOOLEAN AS overlap,  -- Traffic ran beside the compute.
+    (r.setup ->> 'tp_overlap')::BOOLEAN AS tp_overlap,  -- The same for tp traffic alone; NULL follows overlap.
+    (r.setup ->> 'ep_overlap')::BOOLEAN AS ep_overlap,  -- The same for expert traffic.
+    r.setup ->> 'dispatcher' AS dispatcher,  -- How tokens reach their experts.
+    r.setup ->> 'recompute_modules' AS recompute_modules,  -- What selective covers; empty means core_attn.
+    r.setup ->> 'offload' AS offload,  -- What the host keeps.
+    r.setup ->> 'precision' AS precision,  -- The low-precision recipe, if any.
     (r.setup ->> 'flash_attention')::BOOLEAN AS flash_attention,  -- A fused attention kernel was used.
     r.setup ->> 'dtype' AS dtype,  -- The weights' type.
     r.status,  -- ok, oom, failed, or unfinished for a log without a finished step.

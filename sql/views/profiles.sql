@@ -25,6 +25,7 @@ SELECT
     source,  -- measured, imported or estimated.
     dtype,  -- The weights' type.
     attention,  -- The attention kernel.
+    precision,  -- The low-precision recipe, if any.
     device,  -- The device's name.
     device_memory_bytes,  -- One device's memory.
     devices_per_node,  -- As recorded with the profile.

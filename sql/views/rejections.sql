@@ -13,6 +13,11 @@ SELECT
     zero,  -- ZeRO stage.
     selective,  -- Selective recompute.
     overlap,  -- Traffic runs beside the compute.
+    tp_overlap,  -- The same for tp traffic alone; NULL follows overlap.
+    ep_overlap,  -- The same for expert traffic.
+    dispatcher,  -- How tokens reach their experts.
+    recompute_modules,  -- What selective covers; empty means core_attn.
+    offload,  -- What the host keeps.
     reason,  -- A short code to group by, such as memory or batch.
     detail,  -- The reason in words.
     needed_bytes  -- For memory: no split of this layout needs less.

@@ -76,7 +76,8 @@ def test_a_slow_attention_kernel_is_put_down_to_attention(cli, predict, tmp_path
     measured = [row | {"step_time_s": time} for row, time in zip(rows, truth, strict=True)]
     by = cli("calibrate", write_runs(tmp_path / "ours.csv", measured), "--name", "ours", "--json").json
     assert by["corrections"]["attention"] == pytest.approx(2, rel=0.15)
-    assert by["corrections"]["compute"] == pytest.approx(1, abs=0.05)
+    # Attention has more of the backward pass than of the forward one, which a calibration does not know.
+    assert by["corrections"]["compute"] == pytest.approx(1, abs=0.08)
     assert by["leave_one_out_error"] < by["error_before"] / 2
 
 

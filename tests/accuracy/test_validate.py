@@ -124,13 +124,13 @@ def test_a_stated_network_is_used(validate):
     assert slow["predicted_step_time_s"] - fast["predicted_step_time_s"] > 8e9 * 6 / 12.5e9 / 2
 
 
-def test_unknown_frameworks_and_generations_get_the_middle_of_the_known_ones(validate):
-    names = ("megatron-core", "nanotron", "composer", "megatron-legacy", "torchtitan")
-    *known, unknown = (
-        run["predicted_step_time_s"]
-        for run in validate([{"framework": name, "flash_attention": 1} for name in names])["runs"]
+def test_an_unknown_framework_is_slower_than_megatron_and_has_a_wider_range(validate):
+    known, unknown = validate([{"framework": name} for name in ("megatron-core", "our-own")])["runs"]
+    assert 1 < unknown["predicted_step_time_s"] / known["predicted_step_time_s"] < 1.5
+    assert (
+        unknown["predicted_high_s"] / unknown["predicted_low_s"]
+        > known["predicted_high_s"] / known["predicted_low_s"]
     )
-    assert min(known) < unknown < max(known)
 
 
 def test_stored_runs_and_logs_are_validated_too(cli, tmp_path):

@@ -141,7 +141,7 @@ def test_every_preset_has_a_whole_estimate_that_never_beats_the_peak():
         blocks = {block.name: block for block in profile.info.blocks}
         assert {sample.block for sample in profile.samples} == set(blocks)
         for name, sharding, batch, length, cost in profile.samples[::7]:
-            assert all(figure is not None and figure >= 0 for figure in cost)
+            assert all(figure is None or figure >= 0 for figure in cost) and None not in cost[:13]
             flops = total(model, blocks[name], Work(batch, length, sharding, images=Images()), "flops")
             assert cost.forward_us > flops / 989e6
             assert cost.expert_weight_bytes <= cost.weight_bytes

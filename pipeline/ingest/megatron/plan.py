@@ -7,7 +7,7 @@ from pipeline.ingest.megatron.arguments import Arguments
 from pipeline.ingest.megatron.model import has_experts, read_layers, real_layers
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_BLOCKS
-from pipeline.spec.strategy import Layout, Strategy
+from pipeline.spec.strategy import Layout, Strategy, layout_string_chunks
 
 _PP = ("pipeline_model_parallel_size",)
 _LAYOUT = ("pipeline_model_parallel_layout",)
@@ -128,21 +128,10 @@ def _chunks(args: Arguments, pp: int) -> list[int]:
 
 
 def _layout_chunks(args: Arguments) -> list[int]:
-    room = 4 * MAX_BLOCKS
-
-    def repeat(match: re.Match[str]) -> str:
-        nonlocal room
-        room -= len(match[1]) * int(match[2])
-        if room < 0:
-            raise args.error(_LAYOUT, f"holds more than the limit of {MAX_BLOCKS:,} blocks.")
-        return match[1] * int(match[2])
-
-    text = (args.text(*_LAYOUT) or "").replace(",", "")
-    text = re.sub(r"([EtmL])\*(\d{1,9})", repeat, text)
-    text = re.sub(r"\(([^()]+)\)\*(\d{1,9})", repeat, text)
-    if not re.fullmatch(r"[EtmL|]+", text):
-        raise args.error(_LAYOUT, f"is {text[:40]!r}, which is no layout such as Et*3|(tt|)*2tL.")
-    return [stage.count("t") for stage in text.split("|")]
+    try:
+        return list(layout_string_chunks(args.text(*_LAYOUT) or "", ""))
+    except InputError as error:
+        raise args.error(_LAYOUT, str(error).strip()) from None
 
 
 def _without_noop(args: Arguments, padded: list[int]) -> list[int]:

@@ -35,7 +35,7 @@ def _split(costs, row, full, limit_bytes):
     for stage, pinned in enumerate(costs.pinned_totals[row].tolist()):
         held = float(costs.in_flight[row, stage, 0, 0])
         fixed = pinned[Total.STATE_BYTES] + held * pinned[Total.ACTIVATION_BYTES] + dropped
-        fixed += max(figure[CostTerm.WORKSPACE_BYTES], float(costs.pinned_peaks[row, stage, 1]))
+        fixed += max(figure[CostTerm.WORKSPACE_BYTES], float(costs.pinned_peaks.workspace_bytes[row, stage]))
         each = layer[Total.STATE_BYTES] + held * (layer[Total.ACTIVATION_BYTES] - dropped)
         reached = {}
         for start, (slowest_s, split) in best.items():

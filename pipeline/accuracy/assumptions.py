@@ -10,6 +10,7 @@ from pipeline.spec.limits import MAX_BLOCKS, MAX_DEVICES, check_limit
 from pipeline.spec.model import Experts, LatentAttention, Model, Window
 from pipeline.spec.recipe import Assumed
 from pipeline.spec.run import RunSetup, Widths
+from pipeline.spec.schedule import INTERLEAVED, ONE_F_ONE_B, parse_schedule, ranks_by_chunk, usual_vpp
 from pipeline.spec.strategy import Layout, parse_recompute
 
 Value = TypeVar("Value")
@@ -95,7 +96,9 @@ def _experts(widths: Widths, ffn_hidden: int, assumed: Assumed) -> Experts | Non
 
 def stated_plan(setup: RunSetup, assumed: Assumed) -> StatedPlan:
     """A degree of parallelism that is not stated is 1, and a switch is off. Neither is worth a mention."""
-    tp, cp, ep, pp, vpp = (size or 1 for size in (setup.tp, setup.cp, setup.ep, setup.pp, setup.vpp))
+    tp, cp, ep, pp = (size or 1 for size in (setup.tp, setup.cp, setup.ep, setup.pp))
+    schedule = parse_schedule(setup.schedule) if setup.schedule and pp > 1 else ONE_F_ONE_B
+    vpp = assumed.fill("vpp", setup.vpp, 2) if schedule == INTERLEAVED else setup.vpp or usual_vpp(schedule)
     devices = setup.devices or tp * cp * pp * need("devices", setup.dp)
     check_limit("The run", devices, MAX_DEVICES, "devices")
     check_limit("The pipeline", pp * vpp, MAX_BLOCKS, "chunks")
@@ -119,6 +122,7 @@ def stated_plan(setup: RunSetup, assumed: Assumed) -> StatedPlan:
         **({"etp": etp} if etp else {}),
         "pp": pp,
         "vpp": vpp if pp > 1 else 1,
+        "schedule": schedule,
         "dp": dp,
         "micro_batch": micro_batch,
         "zero": assumed.fill("zero", setup.zero, 0) if dp * cp > 1 else setup.zero or 0,
@@ -133,5 +137,6 @@ def stated_plan(setup: RunSetup, assumed: Assumed) -> StatedPlan:
     split = setup.layers_per_stage or ()
     if len(split) == pp:  # A runs file may give the layers of each rank, which its chunks then share.
         by_stage = [level_split(count, axes["vpp"]) for count in split]
-        split = tuple(count for chunks in zip(*by_stage, strict=True) for count in chunks)
+        ranks = ranks_by_chunk(schedule, pp, axes["vpp"])
+        split = tuple(by_stage[rank][chunk // pp] for chunk, rank in enumerate(ranks))
     return StatedPlan(axes, split, recompute, spell=str)

@@ -5,6 +5,7 @@ from typing import Any
 
 from pipeline.spec.result import Candidate, Search
 from pipeline.spec.run import MeasuredRun, widths_of
+from pipeline.spec.schedule import ONE_F_ONE_B, family_of, usual_vpp
 from pipeline.spec.strategy import Strategy
 
 _DEGREES = ("tp", "cp", "ep", "pp", "vpp")
@@ -37,7 +38,9 @@ def strategy_differences(run: MeasuredRun, strategy: Strategy) -> list[str]:
     """Likewise for the plan. A degree of parallelism that is not stated is 1."""
     layout = strategy.layout
     ran = run.setup._asdict()
+    ran["vpp"] = ran["vpp"] or usual_vpp(ran["schedule"])
     ran |= {name: ran[name] or 1 for name in _DEGREES}
+    ran["schedule"] = family_of(ran["schedule"] or ONE_F_ONE_B)
     planned = layout._asdict() | {
         "recompute": strategy.recompute,
         "layers_per_stage": strategy.layers_per_chunk,

@@ -55,6 +55,7 @@ class _Job(_Home, _Axes, total=False):
     target: str
     pp: Sizes
     vpp: Sizes
+    schedule: str | Sequence[str]
     dp: Sizes
     zero: Sizes
     recompute: Sizes

@@ -93,6 +93,20 @@ class Launchable(Framework, ABC):
     def can_interleave(self) -> bool:
         return True
 
+    @property
+    def schedules(self) -> tuple[str, ...]:
+        """The pipeline schedules that it runs beside 1F1B, from `spec/schedule.py`."""
+        return ()
+
+    @property
+    def defers_weight_gradients(self) -> bool:
+        """If not, it runs a backward pass whole even where its schedule has room for the two parts."""
+        return True
+
+    def schedule_rejections(self, problem: Problem, layout: Layout) -> Iterator[str]:
+        """Its own rules for one of its `schedules`."""
+        return iter(())
+
     def sharding_rejections(self, problem: Problem, sharding: Sharding, has_experts: bool) -> Iterator[str]:
         """The rules that need only tp, sp, cp, ep and etp."""
         return iter(())

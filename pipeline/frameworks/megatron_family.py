@@ -106,6 +106,8 @@ class MegatronFamily(Launchable):
 
 def even_split(strategy: Strategy) -> Settings:
     """For chunks that are all as large as the largest."""
+    if strategy.layout.schedule == "dualpipev":  # MindSpeed halves each stage, and refuses a vpp flag.
+        return {"schedules_method": "dualpipev"}
     largest = str(max(strategy.layers_per_chunk))
     return {"num_layers_per_virtual_pipeline_stage": largest} if strategy.layout.vpp > 1 else {}
 

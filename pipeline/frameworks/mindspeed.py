@@ -60,6 +60,24 @@ class MindSpeed(MegatronFamily):
     def has_context_parallelism(self) -> bool:
         return not self._plain_flags_only
 
+    @property
+    def schedules(self) -> tuple[str, ...]:
+        return () if self._plain_flags_only else ("dualpipev",)
+
+    @property
+    def defers_weight_gradients(self) -> bool:
+        """Only --dualpipev-dw-detach does, which is off by default and not in every release."""
+        return False
+
+    def schedule_rejections(self, problem: Problem, layout: Layout) -> Iterator[str]:
+        """MindSpeed's pipeline_parallel/dualpipev_feature.py."""
+        if (shape := problem.profile.shape) and shape.tied_embeddings:
+            yield f"on {self}, dualpipev needs untied embeddings"
+        if layout.cp > 1:
+            yield f"{self} refuses dualpipev with cp"
+        if layout.overlap:
+            yield f"{self} refuses dualpipev with overlapped gradient traffic (see --no-overlap)"
+
     def sharding_rejections(self, problem: Problem, sharding: Sharding, has_experts: bool) -> Iterator[str]:
         if (shape := problem.profile.shape) and sharding.cp > 1:  # LLM context_parallel
             narrow = shape.window is not None and shape.window.size < problem.job.seq_len

@@ -9,6 +9,7 @@ from pipeline.ingest.table import Row, find_header, keyword, read_table
 from pipeline.spec.errors import InputError
 from pipeline.spec.precision import GRAD_BYTES, MOMENT_BYTES, PRECISIONS
 from pipeline.spec.run import MeasuredRun, Measurement, MemoryKind, RunSetup, RunStatus, Widths
+from pipeline.spec.schedule import known_schedule
 from pipeline.spec.strategy import DISPATCHERS, layout_string_chunks, parse_modules, parse_offload
 from pipeline.spec.units import GIB
 
@@ -51,12 +52,12 @@ _LABELS = ("name", "model", "source", "sweep", "note", "cluster")
 _DTYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16", "float32": "fp32"}
 _CP_TYPES = {"ring": "ring", "p2p": "ring", "a2a": "all_to_all", "ulysses": "all_to_all"}
 _OUTCOMES = ("status", "step_time_s", "peak_memory_gib", "memory_kind")
-_RESTATED = ("nodes", "pp_layout", "recompute_layers", "schedule")
+_RESTATED = ("nodes", "pp_layout", "recompute_layers")
 """Columns that say in another way what a field of the set-up holds."""
 _UNREAD = ("origin", "quality")
 """For people."""
 _CHOICES = {
-    "precision": PRECISIONS,
+    "precision": (*PRECISIONS, "fp16", "fp32"),
     "grad_dtype": tuple(GRAD_BYTES),
     "optimizer": tuple(MOMENT_BYTES),
     "dispatcher": DISPATCHERS,
@@ -88,6 +89,10 @@ def _setup(row: Row) -> RunSetup:
     values: dict[str, Any] = {column: row.optional_integer(column) for column in _COUNTS + _DEGREES}
     values |= {column: row.optional_flag(column) for column in _SWITCHES}
     values |= {column: _choice(row, column, known) for column, known in _CHOICES.items()}
+    # A precision of fp16 or fp32 only says that nothing runs below the dtype.
+    values["dtype"] = _word(row, "dtype", _DTYPES)
+    if values["precision"] in ("fp16", "fp32"):
+        values |= {"dtype": values["dtype"] or values["precision"], "precision": None}
     values |= {column: _lower(row, column) for column in ("precision_detail", "lora_targets")}
     if row.has("nodes"):
         values["devices"], values["devices_per_node"] = _on_nodes(
@@ -103,6 +108,7 @@ def _setup(row: Row) -> RunSetup:
         inter_node_gbit_per_node=_positive(row, "inter_node_gbit_per_node"),
         allreduce_gb_per_s=_positive(row, "allreduce_gb_per_s"),
         widths=Widths(*(_width(row, column) for column in Widths._fields)),
+        schedule=_schedule(row),
         zero=zero,
         layers_per_stage=_split(row),
         recompute=_recompute(row),
@@ -115,7 +121,6 @@ def _setup(row: Row) -> RunSetup:
             graphs := _lower(row, "cuda_graphs") or "", graphs
         )
         or None,
-        dtype=_word(row, "dtype", _DTYPES),
         cross_entropy_fusion_impl=_word(row, "cross_entropy_fusion_impl", {}),
         cp_type=_word(row, "cp_type", _CP_TYPES),
         **values,
@@ -188,6 +193,12 @@ def _word(row: Row, column: str, synonyms: dict[str, str]) -> str | None:
         return None
     word = keyword(row.text(column))
     return synonyms.get(word, word)
+
+
+def _schedule(row: Row) -> str | None:
+    """One that is not modelled is kept, so that the run is stored. It is only not priced."""
+    text = row.text("schedule").lower() if row.has("schedule") else "none"
+    return None if text == "none" else known_schedule(text) or text
 
 
 def _width(row: Row, column: str) -> Any:

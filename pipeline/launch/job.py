@@ -40,7 +40,7 @@ _MINDSPEED_FLAGS = {
 _ASCEND = re.compile(r"^[^#\n]*?\b(NPUS_PER_NODE|HCCL_\w+|ASCEND_\w+|PYTORCH_NPU_\w+)=", re.MULTILINE)
 _COUNTS = re.compile(r"_size$|_layers$|^seq_length$|^num_(attention_heads|query_groups|experts)$")
 _NOT_PRICED = re.compile(
-    r"fp8(_format)?|schedules_method|swap_\w+(?<!_times)|reuse_fp32_param|optimizer_cpu_offload|cpu_offloading"
+    r"fp8(_format)?|swap_\w+(?<!_times)|reuse_fp32_param|optimizer_cpu_offload|cpu_offloading"
     r"|use_precision_aware_optimizer|grad_reduce_in_bf16|recompute_(activation_function|norm|modules|in_\w+)"
     r"|moe_(layer_recompute|fb_overlap|zero_memory)|overlap_moe_expert_parallel_comm|lora_r|rampup_batch_size"
     r"|use_tp_pp_dp_mapping|distribute_saved_activations|enable_recompute_layers_per_pp_rank|deepspeed"

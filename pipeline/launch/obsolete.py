@@ -51,6 +51,8 @@ def obsolete_flags(strategy: Strategy, old: Arguments) -> dict[str, int]:
         (("overlap_param_gather", "use_precision_aware_optimizer"), SWITCH, not layout.zero),
         (("optimizer_cpu_offload", "swap_optimizer", "fp8_param_gather"), SWITCH, not layout.zero),
         (("overlap_param_gather_with_optimizer_step",), SWITCH, not layout.zero or layout.vpp == 1),
+        (("dualpipev_dw_detach",), SWITCH, layout.schedule != "dualpipev"),
+        (("swap_attention", "tp_2d"), SWITCH, layout.schedule == "dualpipev"),
         (("tp_comm_overlap", "use_mc2", "use_ascend_mc2"), SWITCH, not layout.sp),
         (("no_overlap_p2p_communication",), SWITCH, layout.vpp > 1 and layout.pp == 2),
         (

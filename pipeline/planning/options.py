@@ -17,6 +17,7 @@ from pipeline.spec.limits import MAX_BLOCKS, MAX_DEVICES, check_limit
 from pipeline.spec.option import COMPARE, PLANNING, SEARCH, SIMULATE, Option, option_name, options_of
 from pipeline.spec.problem import Space
 from pipeline.spec.recipe import Training
+from pipeline.spec.schedule import INTERLEAVED, SCHEDULES, known_schedule
 from pipeline.spec.strategy import (
     DISPATCHERS,
     Layout,
@@ -88,6 +89,15 @@ class PlanRequest(Training):
     pp: Annotated[Sizes, _axis("pipeline sizes", "Pipeline size. Default: 1.")] = None
     vpp: Annotated[
         Sizes, _axis("numbers of chunks on a pipeline rank", "Chunks per pipeline rank. Default: 1.")
+    ] = None
+    schedule: Annotated[
+        str | Sequence[str] | None,
+        Option(
+            f"Try only these pipeline schedules: {', '.join(SCHEDULES)}. Default: all that the target runs.",
+            "NAME[,NAME...]",
+            one=f"The pipeline schedule: {', '.join(SCHEDULES)}. Default: 1f1b, interleaved with vpp.",
+            choices=SCHEDULES,
+        ),
     ] = None
     dp: Annotated[
         Sizes, _axis("data-parallel sizes", "It follows from the rest; if given, it is checked.")
@@ -238,6 +248,8 @@ class PlanRequest(Training):
         if value is None or not option.choices:
             return () if value is None else (value,)
         words = tuple(_text(value).lower().replace("_", "-").replace(",", " ").split())
+        if name == "schedule":
+            words = tuple(known_schedule(word) or word for word in words)
         for word in words or ("",):
             if word not in option.choices:
                 hint = did_you_mean(word, option.choices)
@@ -295,6 +307,8 @@ class PlanRequest(Training):
             )
         axes = [axis.name for axis in fields(Space) if axis.default == ()]
         pins: dict[str, Any] = {axis: tuple(sorted(set(self.values(axis)))) for axis in axes}
+        if pins["schedule"] == (INTERLEAVED,) and pins["vpp"] == (1,):
+            raise InputError(f"--schedule {INTERLEAVED} needs --vpp above 1.")
         return Space(
             recompute=str(recompute[0]) if isinstance(recompute, tuple) else recompute,
             overlap=bool(self.overlap),

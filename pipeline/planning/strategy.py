@@ -15,6 +15,7 @@ from pipeline.spec.option import option_name
 from pipeline.spec.profile import Sharding
 from pipeline.spec.recipe import Assumed
 from pipeline.spec.result import Rejection
+from pipeline.spec.schedule import INTERLEAVED, ONE_F_ONE_B, family_of, usual_vpp
 from pipeline.spec.strategy import Layout, Recompute, Strategy
 
 
@@ -93,6 +94,11 @@ def _layout(model: CostModel, stated: StatedPlan, base: Layout | None) -> Layout
     stages = given.get("pp", old.pp)
     keeps_chunks = stages > 1 and len(split) in (0, stages * old.vpp)
     vpp = given.get("vpp", old.vpp if keeps_chunks else 1)
+    schedule = given.get("schedule", old.schedule if stages > 1 and vpp == old.vpp else ONE_F_ONE_B)
+    if "schedule" in given and "vpp" not in given and not (vpp > 1 and schedule in (INTERLEAVED, "zb-1p")):
+        vpp = usual_vpp(schedule)
+    if schedule == INTERLEAVED and vpp == 1:
+        raise InputError(f"{stated.spell('schedule')} {INTERLEAVED} needs {stated.spell('vpp')} above 1.")
     pp = given.get("pp", max(len(split) // vpp, 1) if split else old.pp)
     devices = model.problem.job.devices
     dp = max(devices // (sharding.tp * sharding.cp * pp), 1)
@@ -109,6 +115,7 @@ def _layout(model: CostModel, stated: StatedPlan, base: Layout | None) -> Layout
         layout = layout._replace(tp_overlap=None)
     if base and sharding.ep == 1 and "ep_overlap" not in given:
         layout = layout._replace(ep_overlap=False)
+    layout = layout._replace(schedule=family_of(schedule))
     return layout._replace(pp=pp, vpp=vpp, dp=dp, micro_batch=micro_batch, selective=selective)
 
 
@@ -211,12 +218,11 @@ def _recompute_counts(stated: StatedPlan, plan: Strategy, base: Strategy | None)
         raise InputError(
             f"{name} has {len(given)} entries. Give one count, or one for each of the {pp} stages."
         )
-    counts = tuple(min(max(given[stage::pp]), most) for stage in range(pp))
-    for chunk, layers in enumerate(plan.layers_per_chunk):
-        if min(given[chunk], layers) != min(counts[chunk % pp], layers):
-            raise InputError(
-                f"{name} differs between the chunks of stage {chunk % pp}: a rank has one count."
-            )
+    by_chunk = replace(plan, layers_per_chunk=given)
+    counts = tuple(min(max(by_chunk.chunks_of(stage)), most) for stage in range(pp))
+    for count, layers, stage in zip(given, plan.layers_per_chunk, plan.layout.chunk_ranks, strict=True):
+        if min(count, layers) != min(counts[stage], layers):
+            raise InputError(f"{name} differs between the chunks of stage {stage}: a rank has one count.")
     return counts
 
 

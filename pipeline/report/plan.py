@@ -8,6 +8,7 @@ from pipeline.report.plan_terms import decimals_for, print_terms
 from pipeline.report.terminal import duration, gib, print_table, say
 from pipeline.spec.problem import NO_LIMIT_BYTES, Problem
 from pipeline.spec.result import Candidate, Search, Stage
+from pipeline.spec.schedule import ONE_F_ONE_B
 from pipeline.spec.units import GIB
 
 _SPLIT_WIDTH = 16
@@ -60,6 +61,7 @@ def ranking_table(candidates: Sequence[Candidate]) -> tuple[list[str], list[list
         ("etp", axis("etp"), any(layout.etp != layout.tp for layout in layouts)),
         ("pp", axis("pp"), True),
         ("vpp", axis("vpp"), any(layout.vpp > 1 for layout in layouts)),
+        ("schedule", axis("schedule_name"), any(layout.schedule != ONE_F_ONE_B for layout in layouts)),
         ("dp", axis("dp"), True),
         ("mb", axis("micro_batch"), True),
         ("zero", axis("zero"), True),

@@ -16,7 +16,7 @@ def candidate_json(candidate: Candidate) -> dict[str, Any]:
     return {
         "rank": candidate.rank,
         "strategy": strategy.describe(),
-        **strategy.layout._asdict(),
+        **strategy.layout.as_shown(),
         "layers_per_stage": list(strategy.layers_per_stage),
         "layers_per_chunk": list(strategy.layers_per_chunk),
         "recompute": strategy.recompute,

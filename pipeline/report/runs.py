@@ -2,6 +2,7 @@
 
 from pipeline.report.terminal import duration
 from pipeline.spec.run import MeasuredRun, RunSetup
+from pipeline.spec.schedule import INTERLEAVED, ONE_F_ONE_B
 from pipeline.spec.units import MIB
 
 _ENDINGS = {"oom": "out of memory", "failed": "failed", "unfinished": "no finished step"}
@@ -12,7 +13,10 @@ def describe_layout(setup: RunSetup) -> str:
     degrees = {"tp": setup.tp, "cp": setup.cp, "ep": setup.ep, "pp": setup.pp, "vpp": setup.vpp}
     shown = {name: size for name, size in degrees.items() if size != 1 or name in ("tp", "pp")}
     shown |= {"dp": setup.dp, "mb": setup.micro_batch, "zero": setup.zero or None}
-    return " ".join(f"{name}{size}" for name, size in shown.items() if size is not None)
+    words = [f"{name}{size}" for name, size in shown.items() if size is not None]
+    return " ".join(
+        words if setup.schedule in (None, ONE_F_ONE_B, INTERLEAVED) else [*words, f"{setup.schedule}"]
+    )
 
 
 def describe_run(run: MeasuredRun) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 
 from pipeline.curves.blocks import text_lengths
 from pipeline.curves.links import ASSUMED_LINK_NOTES
+from pipeline.frameworks.registry import launchable
 from pipeline.search import legality
 from pipeline.search.chain import Floats
 from pipeline.search.cost import price_all
@@ -19,7 +20,9 @@ from pipeline.search.sensitivity import sensitivities
 from pipeline.search.split.solver import MOST_MIXED_LAYERS
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem, Space
+from pipeline.spec.profile import WEIGHT_GRADIENT_SHARE
 from pipeline.spec.result import Candidate, RejectedLayout
+from pipeline.spec.schedule import ONE_F_ONE_B
 from pipeline.spec.strategy import Layout
 from pipeline.spec.units import GIB, MIB
 
@@ -73,6 +76,7 @@ def assumptions(model: CostModel, layouts: Sequence[Layout]) -> list[str]:
         notes.append(
             "The profile does not single out expert weights, so all of an MoE layer counts as experts."
         )
+    notes += _on_schedules(problem, layouts)
     notes += [*_on_routing(model, layouts), *_on_lengths(model), *_on_placement(problem, layouts)]
     return list(dict.fromkeys(notes))
 
@@ -84,6 +88,21 @@ def impossible_mfu(candidate: Candidate) -> list[str]:
         f"Warning: an MFU of {candidate.mfu:.0%} is impossible. The profile is of a smaller model or a "
         "faster device than the one named, or its times are in another unit."
     ]
+
+
+def _on_schedules(problem: Problem, layouts: Sequence[Layout]) -> Iterator[str]:
+    if all(layout.schedule == ONE_F_ONE_B for layout in layouts):
+        return
+    target = problem.job.target
+    if not launchable(target).defers_weight_gradients:
+        yield f"{target} is taken to run each backward pass whole, without putting off weight gradients."
+        return
+    if all(point.cost.weight_gradient_us is None for point in problem.curves.blocks if point.cost):
+        yield (
+            "The profile does not time weight gradients apart, so they are taken as "
+            f"{WEIGHT_GRADIENT_SHARE:.0%} of the backward pass."
+        )
+    yield "Any recompute is priced once, but torch may repeat it in both parts of a split backward pass."
 
 
 def _on_placement(problem: Problem, layouts: Sequence[Layout]) -> Iterator[str]:

@@ -9,7 +9,7 @@ import numpy as np
 from pipeline.search.chain import Floats, Ints, starts_of
 from pipeline.search.cost_model import CostModel
 from pipeline.search.layout_costs import CostTerm, LayoutCosts
-from pipeline.search.load import PER_STAGE, Load, fitted_load, per_rank, pipeline_s, rank_load
+from pipeline.search.load import PER_STAGE, Load, fitted_load, per_rank, rank_load
 from pipeline.spec.problem import Problem
 from pipeline.spec.profile import weakest
 from pipeline.spec.result import Candidate, Stage
@@ -33,16 +33,16 @@ def with_least_recompute(problem: Problem, strategy: Strategy) -> Strategy:
 def price_all(model: CostModel, costs: LayoutCosts, strategies: Sequence[Strategy]) -> list[Candidate]:
     """One strategy per row of `costs`."""
     splits = np.array([strategy.layers_per_chunk for strategy in strategies])
-    counts = np.array([strategy.recompute_counts * costs.vpp for strategy in strategies])
+    counts = np.array([strategy.counts_per_chunk for strategy in strategies])
     load = rank_load(costs, starts_of(splits), splits, counts)
     stages = _stages(costs, splits, counts, load, model.problem.runtime.step_overhead_s)
-    pipeline = pipeline_s(costs, load)
+    pipeline = costs.schedule.time_s(costs.micro_batches, load.times)
     rows = zip(
         strategies,
         stages,
         load.update_s.argmax(axis=1).tolist(),
         pipeline.tolist(),
-        np.maximum(pipeline - costs.micro_batches * load.time_s.max(axis=1), 0).tolist(),
+        np.maximum(pipeline - costs.micro_batches * load.times.rank_s.max(axis=1), 0).tolist(),
         load.memory_bytes.max(axis=1).tolist(),
         strict=True,
     )

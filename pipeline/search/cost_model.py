@@ -8,9 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.curves.blocks import BlockCurves, Reading, image_lengths, text_lengths
+from pipeline.frameworks.registry import launchable
 from pipeline.search import terms
 from pipeline.search.chain import Chain, Floats
-from pipeline.search.layout_costs import LayoutCosts
+from pipeline.search.layout_costs import CostTerm, LayoutCosts
+from pipeline.search.schedules.registry import schedule_of
 from pipeline.search.traffic import Group, Traffic
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem
@@ -169,8 +171,8 @@ class CostModel:
         return Evidence(point.label, link_label or point.label, notes)
 
     def costs(self, layouts: Sequence[Layout], values: Floats | None = None) -> LayoutCosts:
-        """The layouts must share pp and vpp. `values`, [layout, kind, BlockCost], replaces the curves'."""
-        pp, vpp = layouts[0].pp, layouts[0].vpp
+        """The layouts share pp, vpp and schedule. `values`, [layout, kind, BlockCost], replaces curves."""
+        pp, vpp, schedule = layouts[0].pp, layouts[0].vpp, schedule_of(layouts[0])
         distinct: dict[_Grid, int] = {}
         which = np.array([distinct.setdefault(grid, len(distinct)) for grid in map(_grid_of, layouts)])
         firsts = np.unique(which, return_index=True)[1].tolist()
@@ -183,9 +185,11 @@ class CostModel:
         columns = terms.layout_columns(layouts, self.chain.layers)
         micro_batches = self.problem.job.global_batch // (columns.dp * columns.micro_batch)
         block_terms = terms.block_terms(self.problem, self.chain, blocks, columns, grids, micro_batches)
+        if schedule.replayed and not launchable(self.problem.job.target).defers_weight_gradients:
+            block_terms[..., CostTerm.WEIGHT_GRADIENT_S] = 0
         sent = terms.sent_bytes(self.problem.runtime, self.chain, blocks, columns)
-        hop_s = self.traffic.hop_s(pp, vpp, sent, columns.overlap)
+        hop_s = schedule.hops(self.traffic.hop_s(pp, vpp, sent, columns.overlap))
         send_s = np.zeros((len(layouts), pp * vpp))
         send_s[:, :-1] += hop_s
         send_s[:, 1:] += hop_s
-        return LayoutCosts(self.chain, pp, vpp, micro_batches[:, 0].astype(np.int64), block_terms, send_s)
+        return LayoutCosts(self.chain, schedule, micro_batches[:, 0].astype(np.int64), block_terms, send_s)

@@ -1,6 +1,7 @@
-"""A step time, split by block, pass and link."""
+"""A step time, split by block, pass and link, or by model chunk."""
 
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,10 +9,10 @@ from pipeline.curves.links import scope
 from pipeline.search.chain import Floats, starts_of
 from pipeline.search.cost import blocks_held
 from pipeline.search.cost_model import CostModel
-from pipeline.search.layout_costs import CostTerm, LayoutCosts
-from pipeline.search.load import Load, rank_load, stalled_s
+from pipeline.search.layout_costs import CostTerm
+from pipeline.search.load import per_rank, rank_load
 from pipeline.spec.problem import Problem
-from pipeline.spec.result import Contribution, Term
+from pipeline.spec.result import Candidate, Contribution, Term
 from pipeline.spec.strategy import Strategy
 
 
@@ -19,12 +20,12 @@ def contributions(problem: Problem, strategy: Strategy) -> list[Contribution]:
     """Shares that sum to the step time, largest first."""
     model, layout = CostModel(problem), strategy.layout
     costs = model.costs([layout])
-    split, counts = np.array([strategy.layers_per_chunk]), np.array([strategy.recompute_counts * layout.vpp])
+    split, counts = np.array([strategy.layers_per_chunk]), np.array([strategy.counts_per_chunk])
     load = rank_load(costs, starts_of(split), split, counts)
     held = blocks_held(costs, split, split)[0] + costs.chain.pinned(costs.chunks)
-    passes = _passes_on_critical_path(costs, load)
+    passes = costs.schedule.critical_passes(costs.micro_batches, load.times)
     run, recomputed = passes @ held, passes @ blocks_held(costs, split, np.minimum(split, counts))[0]
-    heaviest = held[int(load.update_s[0].argmax()) :: layout.pp].sum(axis=0)
+    heaviest = held[costs.schedule.ranks == load.update_s[0].argmax()].sum(axis=0)
     terms = costs.terms[0].T
 
     by_block: dict[Term, Floats] = {
@@ -41,7 +42,8 @@ def contributions(problem: Problem, strategy: Strategy) -> list[Contribution]:
 
     point = model.point_of(layout)
     hop_s = 0.0
-    for chunk, crosses in enumerate(model.traffic.crossings(layout.pp, layout.vpp)):
+    crossings = costs.schedule.hops(np.array([model.traffic.crossings(layout.pp, layout.vpp)], np.float64))
+    for chunk, crosses in enumerate(crossings[0].astype(bool).tolist()):
         # A chunk's sends are the hop before it and the hop after it.
         hop_s = float(costs.send_s[0, chunk]) - hop_s
         shares[f"send_recv {scope(1 + crosses)}", "send"] += hop_s * float(passes[chunk : chunk + 2].sum())
@@ -52,16 +54,35 @@ def contributions(problem: Problem, strategy: Strategy) -> list[Contribution]:
     return sorted(found, key=lambda share: -share.time_s)
 
 
-def _passes_on_critical_path(costs: LayoutCosts, load: Load) -> Floats:
-    """How many times each chunk's time counts in `load.pipeline_s`."""
-    slowest, micro_batches = int(load.time_s[0].argmax()), int(costs.micro_batches[0])
-    passes = np.full(costs.chunks, float(costs.vpp == 1))
-    passes[slowest :: costs.pp] = micro_batches
-    if costs.vpp == 1:
-        return passes
-    # The stall is linear in the chunks' times, so one chunk at a time gives its weights.
-    largest = (np.arange(costs.chunks) == load.chunk_s[0].argmax()).astype(np.float64)
-    stalled = micro_batches * stalled_s(np.ones(costs.chunks), largest, costs.pp, costs.vpp)
-    steady = max(passes, stalled, key=lambda counts: float(counts @ load.chunk_s[0]))
-    total: Floats = steady + (costs.pp - 1) * largest
-    return total
+class ChunkTimes(NamedTuple):
+    """One model chunk, for one micro-batch."""
+
+    forward_s: float
+    backward_s: float
+    weight_s: float
+    """The weight gradients' part of `backward_s`."""
+    recompute_s: float
+    send_s: float
+
+
+def chunk_times(problem: Problem, candidate: Candidate) -> list[ChunkTimes]:
+    """The candidate's own stage times, which may be from an earlier release, shared among their chunks."""
+    strategy = candidate.strategy
+    costs, split = CostModel(problem).costs([strategy.layout]), np.array([strategy.layers_per_chunk])
+    sums = (blocks_held(costs, split, split)[0] + costs.chain.pinned(costs.chunks)) @ costs.terms[0]
+    recomputed = blocks_held(costs, split, np.minimum(split, strategy.counts_per_chunk))[0] @ costs.terms[0]
+
+    def shared(field: str, weights: Floats) -> Floats:
+        weights = weights + 1e-30
+        stage_s = np.array([getattr(stage, field) for stage in candidate.stages])
+        return np.asarray(weights * (stage_s / per_rank(costs, weights[None])[0])[costs.schedule.ranks])
+
+    backward_s = shared("backward_s", sums[:, CostTerm.BACKWARD_S])
+    columns = (
+        shared("forward_s", sums[:, CostTerm.FORWARD_S]),
+        backward_s,
+        backward_s * sums[:, CostTerm.WEIGHT_GRADIENT_S] / (sums[:, CostTerm.BACKWARD_S] + 1e-30),
+        shared("recompute_s", sums[:, CostTerm.SELECTIVE_S] + recomputed[:, CostTerm.FORWARD_S]),
+        shared("send_s", costs.send_s[0]),
+    )
+    return list(map(ChunkTimes, *(column.tolist() for column in columns)))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.search.chain import Chain, Floats, Ints
-from pipeline.search.schedule import in_flight
+from pipeline.search.schedules.base import Schedule
 
 
 class CostTerm(IntEnum):
@@ -63,11 +63,10 @@ class Peaks(NamedTuple):
 
 @dataclass(frozen=True)
 class LayoutCosts:
-    """Layouts with the same pp and vpp, one per row. Bytes are whole numbers, so their sums are exact."""
+    """Layouts with one schedule, pp and vpp, one per row. Bytes are whole, so their sums are exact."""
 
     chain: Chain
-    pp: int
-    vpp: int
+    schedule: Schedule
     micro_batches: Ints
     terms: Floats
     """[row, kind, CostTerm]"""
@@ -78,8 +77,20 @@ class LayoutCosts:
         return len(self.micro_batches)
 
     @property
+    def pp(self) -> int:
+        return self.schedule.pp
+
+    @property
+    def vpp(self) -> int:
+        return self.schedule.vpp
+
+    @property
     def chunks(self) -> int:
         return self.pp * self.vpp
+
+    @property
+    def plain_1f1b(self) -> bool:
+        return self.vpp == 1 and not self.schedule.replayed
 
     def take(self, rows: Ints | slice) -> "LayoutCosts":
         return replace(
@@ -115,10 +126,5 @@ class LayoutCosts:
 
     @cached_property
     def in_flight(self) -> Floats:
-        """[row, stage, moment, model chunk]; see `schedule.in_flight`."""
-        if self.vpp == 1:
-            ahead = in_flight(self.pp, 1, self.pp)
-            return np.asarray(np.minimum(ahead, self.micro_batches[:, None, None, None]))
-        # By three groups of micro-batches every rank has shown its whole pattern.
-        distinct, which = np.unique(np.minimum(self.micro_batches, 3 * self.pp), return_inverse=True)
-        return np.stack([in_flight(self.pp, self.vpp, int(count)) for count in distinct])[which]
+        """[row, stage, moment, model chunk]; see `Schedule.in_flight`."""
+        return self.schedule.in_flight(self.micro_batches)

@@ -13,6 +13,7 @@ from pipeline.spec.checks import divisors
 from pipeline.spec.problem import Space
 from pipeline.spec.profile import Sharding
 from pipeline.spec.result import RejectedLayout, Rejection
+from pipeline.spec.schedule import INTERLEAVED, ONE_F_ONE_B, V_SCHEDULES, family_of, name_of
 from pipeline.spec.strategy import Layout
 
 DEFAULT_VPP = (1, 2, 3, 4, 5, 6, 8)
@@ -25,11 +26,12 @@ class Layouts:
 
     def __init__(self, model: CostModel, space: Space) -> None:
         self._model, self._space, self._problem = model, space, model.problem
-        self.legal: dict[tuple[int, int], list[Layout]] = defaultdict(list)
-        """By pp and vpp."""
+        self.legal: dict[tuple[int, int, str], list[Layout]] = defaultdict(list)
+        """By pp, vpp and schedule."""
         self.rejections: list[RejectedLayout] = []
         self._zero_stages = cache(self._find_zero_stages)
         self._chunk_rejection = cache(self._find_chunk_rejection)
+        self._schedules = cache(self._find_schedules)
         self._sizes = self._micro_batches()
         for sharding in self._shardings():
             self._add_sharding(sharding)
@@ -117,17 +119,9 @@ class Layouts:
         zeros, rejected = self._zero_stages(pp, layout.dp * layout.cp > 1)
         for zero, rejection in rejected:
             self._rejected(layout._replace(zero=zero), [rejection])
-        for vpp in space.vpp or self._default_vpp(pp):
-            plain = layout._replace(vpp=vpp)
-            if self._rejected(
-                plain,
-                self._chunk_rejection(pp, vpp) or legality.interleaving_rejections(self._problem, plain),
-            ):
-                if vpp > 1 and not space.vpp:
-                    return
-                continue
+        for plain in self._scheduled(layout):
             for option in self._options(plain, selective):
-                self.legal[pp, vpp] += [option._replace(zero=zero) for zero in zeros]
+                self.legal[pp, plain.vpp, plain.schedule] += [option._replace(zero=zero) for zero in zeros]
 
     def _options(self, plain: Layout, selective: Sequence[bool]) -> Iterator[Layout]:
         """An axis that is not pinned is off."""
@@ -154,10 +148,35 @@ class Layouts:
             ):
                 yield layout
 
-    def _default_vpp(self, pp: int) -> Sequence[int]:
-        if pp == 1 or not legality.can_interleave(self._problem.job.target):
-            return (1,)
-        return [vpp for vpp in DEFAULT_VPP if vpp == 1 or not self._chunk_rejection(pp, vpp)]
+    def _scheduled(self, layout: Layout) -> Iterator[Layout]:
+        """The layout under each schedule and vpp that can run."""
+        for schedule, sizes in self._schedules(layout.pp).items():
+            for vpp in sizes:
+                plain = layout._replace(vpp=vpp, schedule=schedule)
+                rejections = self._chunk_rejection(layout.pp, vpp)
+                if not self._rejected(
+                    plain, rejections or legality.schedule_rejections(self._problem, plain)
+                ):
+                    yield plain
+                elif vpp > 1 and not self._space.vpp:
+                    break
+
+    def _find_schedules(self, pp: int) -> dict[str, Sequence[int]]:
+        """Each schedule to try, with its sizes of vpp. What is pinned is tried even if it must fail."""
+        space, target = self._space, self._problem.job.target
+        pinned = set(map(family_of, space.schedule))
+        many = pp > 1 and (legality.can_interleave(target) or INTERLEAVED in space.schedule)
+        usual = [vpp for vpp in DEFAULT_VPP if vpp == 1 or (many and not self._chunk_rejection(pp, vpp))]
+        found: dict[str, Sequence[int]] = {}
+        for schedule in sorted(pinned) or (legality.schedules(target) if pp > 1 else [ONE_F_ONE_B]):
+            sizes = space.vpp or usual
+            if schedule in V_SCHEDULES:
+                sizes = [2] if 2 in sizes else (space.vpp or [2]) if pinned else []
+            elif pinned and schedule == ONE_F_ONE_B:
+                named = [vpp for vpp in sizes if name_of(schedule, vpp) in space.schedule]
+                sizes = named or [vpp for vpp in space.vpp if vpp > 1] or [2]
+            found[schedule] = sizes
+        return found
 
     def _find_zero_stages(self, pp: int, has_replicas: bool) -> tuple[list[int], list[tuple[int, Rejection]]]:
         """The ZeRO stages to try, and the rejections worth recording."""

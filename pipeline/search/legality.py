@@ -8,10 +8,12 @@ from collections.abc import Iterable, Iterator
 
 from pipeline.frameworks.base import SplitRule
 from pipeline.frameworks.registry import launchable
+from pipeline.search.schedules.registry import schedule_of
 from pipeline.spec.mixer_rules import mixer_fault
 from pipeline.spec.problem import Problem
 from pipeline.spec.profile import Sharding
 from pipeline.spec.result import Rejection
+from pipeline.spec.schedule import ONE_F_ONE_B
 from pipeline.spec.strategy import Layout, Strategy
 from pipeline.spec.target import Target
 
@@ -82,7 +84,25 @@ def grid_rejections(problem: Problem, layout: Layout, has_experts: bool) -> Iter
     yield from _of_target(launchable(job.target).grid_rejections(problem, layout))
 
 
-def interleaving_rejections(problem: Problem, layout: Layout) -> Iterator[Rejection]:
+def schedules(target: Target) -> tuple[str, ...]:
+    """The values of `Layout.schedule` that it runs."""
+    return (ONE_F_ONE_B, *launchable(target).schedules)
+
+
+def schedule_rejections(problem: Problem, layout: Layout) -> Iterator[Rejection]:
+    """The rules on the schedule and vpp."""
+    target = problem.job.target
+    if layout.schedule == ONE_F_ONE_B:
+        yield from _interleaving_rejections(problem, layout)
+        return
+    yield from schedule_of(layout).rejections(problem.job.micro_batches(layout))
+    if layout.schedule in schedules(target):
+        yield from _of_target(launchable(target).schedule_rejections(problem, layout))
+    else:
+        yield Rejection(TARGET, f"{target} has no {layout.schedule} schedule")
+
+
+def _interleaving_rejections(problem: Problem, layout: Layout) -> Iterator[Rejection]:
     job, pp = problem.job, layout.pp
     if layout.vpp == 1:
         return
@@ -133,7 +153,7 @@ def rejections(problem: Problem, strategy: Strategy, has_experts: bool) -> list[
     found = [
         *sharding_rejections(problem, layout.sharding, has_experts),
         *grid_rejections(problem, layout, has_experts),
-        *interleaving_rejections(problem, layout),
+        *schedule_rejections(problem, layout),
         *option_rejections(problem, layout, has_experts),
         *zero_rejections(target, layout.pp, layout.zero, layout.overlap),
     ]

@@ -10,17 +10,15 @@ import numpy as np
 
 from pipeline.search.chain import Floats, Ints
 from pipeline.search.layout_costs import CostTerm, LayoutCosts, Total
+from pipeline.search.schedules.base import Times
 
 PER_STAGE = -1
 """In place of a recompute count: every rank takes the least count with which it fits."""
-ABSORBED = 1.25
-"""Replays show that a rank's lead over the next absorbs a chunk of up to this many times the mean."""
 
 
 class Load(NamedTuple):
-    chunk_s: Floats
-    """Per chunk and micro-batch; all other fields are per rank."""
-    time_s: Floats
+    times: Times
+    """Per micro-batch. All other fields are per rank."""
     recompute_s: Floats
     update_s: Floats
     activation_bytes: Floats
@@ -56,23 +54,45 @@ def rank_load(costs: LayoutCosts, start: Ints, layers: Ints, count: Ints) -> Loa
     update_s = per_rank(costs, update_s + pinned[Total.UPDATE_S])
     recompute_s = per_rank(costs, np.broadcast_to(recompute_s, chunk_s.shape))
     return Load(
-        chunk_s, per_rank(costs, chunk_s), recompute_s, update_s, activations, working, workspace, memory
+        _times(costs, start, layers, chunk_s), recompute_s, update_s, activations, working, workspace, memory
     )
+
+
+def _times(costs: LayoutCosts, start: Ints, layers: Ints, chunk_s: Floats) -> Times:
+    """A chunk's sends fall half to its forward pass. Recompute goes with the input's gradient."""
+    forward_s = weight_s = np.zeros(())
+    if costs.schedule.replayed:
+        forward_s, weight_s = (
+            chunk_sums(costs, start, layers, term)
+            for term in (CostTerm.FORWARD_S, CostTerm.WEIGHT_GRADIENT_S)
+        )
+        forward_s = forward_s + costs.send_s[(..., *(None,) * (layers.ndim - 2))] / 2
+    return Times(per_rank(costs, chunk_s), chunk_s, forward_s, weight_s)
+
+
+def chunk_sums(costs: LayoutCosts, start: Ints, layers: Ints, term: CostTerm) -> Floats:
+    """[layout, chunk, ...]: one cost term, summed over each chunk's blocks."""
+    tail, values = (None,) * (layers.ndim - 2), costs.terms[..., term]
+    total = (values @ costs.chain.pinned(costs.chunks).T)[(..., *tail)]
+    for kind in range(costs.chain.layer_kinds):
+        total = total + costs.chain.among(kind, start, layers) * values[(slice(None), kind, None, *tail)]
+    return np.asarray(total)
 
 
 def per_rank(costs: LayoutCosts, values: Floats, combine: np.ufunc = np.add) -> Floats:
     """From [layout, chunk, ...] to [layout, stage, ...]."""
     if costs.vpp == 1:
         return values
-    return np.asarray(
-        combine.reduce(values.reshape(len(values), costs.vpp, costs.pp, *values.shape[2:]), axis=1)
-    )
+    return np.asarray(combine.reduce(costs.schedule.by_rank(values), axis=1))
 
 
 def _activations_held(costs: LayoutCosts, saved: Floats) -> Floats:
     if costs.vpp == 1:
-        return np.asarray(saved * costs.in_flight.reshape(len(costs), costs.pp, *(1,) * (saved.ndim - 2)))
-    by_chunk = saved.reshape(len(costs), costs.vpp, costs.pp, -1).transpose(0, 2, 1, 3)
+        held = costs.in_flight[:, :, 0, 0]
+        return np.asarray(saved * held.reshape(len(costs), costs.pp, *(1,) * (saved.ndim - 2)))
+    by_chunk = (
+        costs.schedule.by_rank(saved).reshape(len(costs), costs.vpp, costs.pp, -1).transpose(0, 2, 1, 3)
+    )
     return np.asarray(
         (costs.in_flight @ by_chunk).max(axis=2).reshape(len(costs), costs.pp, *saved.shape[2:])
     )
@@ -88,8 +108,8 @@ def fitted_load(
         return rank_load(costs, start, layers, counts), counts
 
     def load_at(rank_counts: Ints) -> Load:
-        repeats = (1, costs.vpp if rank_counts.shape[1] > 1 else 1, *(1,) * (layers.ndim - 2))
-        return rank_load(costs, start, layers, np.tile(rank_counts, repeats))
+        per_chunk = rank_counts[:, costs.schedule.ranks] if rank_counts.shape[1] > 1 else rank_counts
+        return rank_load(costs, start, layers, per_chunk)
 
     # Memory never rises with the count, so bisect; a rank that cannot fit ends at the most.
     low, high = np.maximum(counts, 0), np.where(counts == PER_STAGE, layers.max(), counts)
@@ -100,24 +120,13 @@ def fitted_load(
     return load_at(high), high
 
 
-def pipeline_s(costs: LayoutCosts, load: Load) -> Floats:
-    """The slowest rank works through every micro-batch, and waits for the pipeline to fill and drain."""
-    slowest = load.time_s.max(axis=1)
-    micro_batches = costs.micro_batches.reshape(-1, *(1,) * (slowest.ndim - 1))
-    if costs.vpp == 1:
-        return np.asarray(load.time_s.sum(axis=1) + (micro_batches - 1) * slowest)
-    largest = load.chunk_s.max(axis=1)
-    pace = np.maximum(slowest, stalled_s(load.time_s.sum(axis=1), largest, costs.pp, costs.vpp))
-    return np.asarray(micro_batches * pace + (costs.pp - 1) * largest)
-
-
-def stalled_s(all_chunks_s: Floats, largest_s: Floats, pp: int, vpp: int) -> Floats:
-    """Interleaved ranks run in step, so a chunk far above the mean holds up even balanced ranks."""
-    return np.asarray(all_chunks_s * (1 - ABSORBED / vpp) / pp + largest_s)
+def quick_step_s(costs: LayoutCosts, load: Load) -> Floats:
+    """The step time less its fixed overhead. For a schedule that is replayed, a lower bound on it."""
+    return np.asarray(costs.schedule.quick_s(costs.micro_batches, load.times) + load.update_s.max(axis=1))
 
 
 def step_s_if_fits(costs: LayoutCosts, load: Load, limit_bytes: Floats) -> Floats:
-    """The step time less its fixed overhead; infinite where a rank is over the limit."""
+    """As `quick_step_s`, but infinite where a rank is over the limit."""
     peak = load.memory_bytes.max(axis=1)
     fits = peak <= limit_bytes.reshape(-1, *(1,) * (peak.ndim - 1))
-    return np.where(fits, pipeline_s(costs, load) + load.update_s.max(axis=1), np.inf)
+    return np.where(fits, quick_step_s(costs, load), np.inf)

@@ -1,4 +1,4 @@
-"""All legal layouts of a search under one index, solved in batches that share pp and vpp."""
+"""All legal layouts of a search under one index, solved in batches that share pp, vpp and schedule."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -33,7 +33,7 @@ class Found(NamedTuple):
 
 class Pool:
     def __init__(
-        self, model: CostModel, legal: Mapping[tuple[int, int], Sequence[Layout]], recompute: str
+        self, model: CostModel, legal: Mapping[tuple[int, int, str], Sequence[Layout]], recompute: str
     ) -> None:
         self._model = model
         groups = [layouts for _, layouts in sorted(legal.items())]

@@ -89,6 +89,7 @@ class Space:
     recompute_modules: tuple[str, ...] = ()
     """Each entry is one set of modules, as `Layout` spells it."""
     offload: tuple[str, ...] = ()
+    schedule: tuple[str, ...] = ()
     recompute: str = "auto"
     """auto (selective, or one count for all stages), per-stage, none, selective, full, or a count."""
     overlap: bool = False

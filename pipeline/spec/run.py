@@ -84,6 +84,7 @@ class RunSetup(NamedTuple):
     etp: int | None = None
     pp: int | None = None
     vpp: int | None = None
+    schedule: str | None = None
     dp: int | None = None
     zero: int | None = None
     layers_per_stage: tuple[int, ...] | None = None

@@ -2,12 +2,13 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pipeline.spec.checks import parse_sizes
 from pipeline.spec.errors import InputError, did_you_mean
 from pipeline.spec.limits import MAX_BLOCKS
 from pipeline.spec.profile import Sharding
+from pipeline.spec.schedule import ONE_F_ONE_B, V_SCHEDULES, chunks_by_rank, name_of, ranks_by_chunk
 
 Recompute = Literal["auto", "per-stage", "none", "selective", "full"] | tuple[int, ...]
 _MODES: tuple[Recompute, ...] = ("auto", "per-stage", "none", "selective", "full")
@@ -44,6 +45,8 @@ class Layout(NamedTuple):
     """What `selective` covers, as 'mla_up_proj,mlp'. Empty means core_attn."""
     offload: str = "none"
     """none, optimizer or activations; or with what: 'activations:40-layers', 'activations:moe_act'."""
+    schedule: str = ONE_F_ONE_B
+    """1f1b (which vpp above 1 interleaves), zb-1p, zb-v or dualpipev. Users see `schedule_name`."""
 
     @property
     def overlaps_tp(self) -> bool:
@@ -69,6 +72,19 @@ class Layout(NamedTuple):
         return tuple(name for name in OFFLOADED_MODULES if name in self.offload)
 
     @property
+    def schedule_name(self) -> str:
+        return name_of(self.schedule, self.vpp)
+
+    def as_shown(self) -> dict[str, Any]:
+        """Its fields as users see them."""
+        return self._asdict() | {"schedule": self.schedule_name}
+
+    @property
+    def chunk_ranks(self) -> tuple[int, ...]:
+        """The pipeline rank of each model chunk."""
+        return ranks_by_chunk(self.schedule, self.pp, self.vpp)
+
+    @property
     def sharding(self) -> Sharding:
         return Sharding(self.tp, self.sp, self.cp, self.ep, self.etp)
 
@@ -89,7 +105,8 @@ class Layout(NamedTuple):
         parts = [
             (self.sharding.describe(), True),
             (f"pp{self.pp}", True),
-            (f"vpp{self.vpp}", self.vpp > 1),
+            (f"vpp{self.vpp}", self.vpp > 1 and self.schedule not in V_SCHEDULES),
+            (self.schedule, self.schedule != ONE_F_ONE_B),
             (f"dp{self.dp}", True),
             (f"mb{self.micro_batch}", True),
             (f"zero{self.zero}", True),
@@ -112,12 +129,18 @@ class Strategy:
 
     layout: Layout
     layers_per_chunk: tuple[int, ...]
-    """Decoder layers in model order. Chunk i runs on pipeline rank i mod pp."""
+    """Decoder layers in model order. `Layout.chunk_ranks` says where each chunk runs."""
     recompute_counts: tuple[int, ...]
     """Per pipeline rank, Megatron's `block` count: each of its chunks recomputes at most this many layers."""
 
     def chunks_of(self, stage: int) -> tuple[int, ...]:
-        return self.layers_per_chunk[stage :: self.layout.pp]
+        layout = self.layout
+        own = chunks_by_rank(layout.schedule, layout.pp, layout.vpp)[stage]
+        return tuple(self.layers_per_chunk[chunk] for chunk in own)
+
+    @property
+    def counts_per_chunk(self) -> tuple[int, ...]:
+        return tuple(self.recompute_counts[rank] for rank in self.layout.chunk_ranks)
 
     @property
     def layers_per_stage(self) -> tuple[int, ...]:

@@ -118,7 +118,7 @@ def _strategy(candidate: Candidate) -> dict[str, object]:
     strategy = candidate.strategy
     lists = ("layers_per_stage", "layers_per_chunk", "recompute_layers")
     return {
-        **strategy.layout._asdict(),
+        **strategy.layout.as_shown(),
         "recompute": strategy.recompute,
         **{name: ",".join(map(str, getattr(strategy, name))) for name in lists},
     }

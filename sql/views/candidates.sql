@@ -10,6 +10,7 @@ SELECT
     etp,  -- Tensor-parallel size of the experts.
     pp,  -- Pipeline stages.
     vpp,  -- Interleaved chunks per stage.
+    if(schedule = '1f1b' AND vpp > 1, 'interleaved-1f1b', schedule) AS schedule,  -- As --schedule names it.
     dp,  -- Data-parallel size.
     micro_batch,  -- Sequences per micro-batch.
     zero,  -- ZeRO stage.

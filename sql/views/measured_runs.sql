@@ -27,6 +27,7 @@ SELECT
     (r.setup ->> 'etp')::BIGINT AS etp,  -- Tensor-parallel size of the experts.
     (r.setup ->> 'pp')::BIGINT AS pp,  -- Pipeline stages.
     (r.setup ->> 'vpp')::BIGINT AS vpp,  -- Interleaved chunks per stage.
+    r.setup ->> 'schedule' AS schedule,  -- The pipeline schedule, if stated.
     (r.setup ->> 'dp')::BIGINT AS dp,  -- Data-parallel size.
     (r.setup ->> 'zero')::INTEGER AS zero,  -- ZeRO stage.
     (r.setup ->> 'layers_per_stage')::INTEGER[] AS layers_per_stage,  -- Decoder layers per rank; with vpp, per chunk.

@@ -6,8 +6,9 @@ import pytest
 from pipeline.report.plots.style import to_plotly
 from pipeline.report.plots.timeline import MAX_DRAWN_PASSES, extent, replay, timeline_figure
 from pipeline.search.cost import price
-from pipeline.spec.result import Stage
+from pipeline.spec.strategy import Layout, Strategy
 from tests.history.values import JOB, make_profile, problem_of, strategy_of
+from tests.search.cases import even_problem
 
 PROBLEM = problem_of(make_profile())
 
@@ -15,15 +16,28 @@ PROBLEM = problem_of(make_profile())
 @pytest.mark.parametrize("vpp", [1, 3])
 def test_even_stages_give_the_textbook_bubble(vpp):
     """Narayanan et al. 2021: (m + (p - 1) / v) * (forward + backward)."""
-    plan = price(PROBLEM, strategy_of([3 // vpp] * 4 * vpp, vpp=vpp))
-    even = replace(plan, stages=[Stage(stage, 3, 0, 1.0, 2.0, *[0] * 10) for stage in range(4)])
-    assert max(span.start_s + span.length_s for span in replay(even, 8)) == pytest.approx((8 + 3 / vpp) * 3)
+    problem = even_problem(4, 8, 12)
+    plan = price(problem, Strategy(Layout(pp=4, vpp=vpp), (3 // vpp,) * 4 * vpp, (0,) * 4))
+    assert last_pass_s(replay(problem, plan, 8)) == pytest.approx((8 + 3 / vpp) * 3 * 3)
+
+
+def last_pass_s(spans):
+    return max(span.start_s + span.length_s for span in spans if span.of)
+
+
+@pytest.mark.parametrize("schedule", ["zb-1p", "zb-v", "dualpipev"])
+def test_a_zero_bubble_plan_is_drawn_as_long_as_it_is_priced(schedule):
+    strategy = strategy_of([0, 4, 5, 3], recompute=1, vpp=2)
+    plan = price(PROBLEM, replace(strategy, layout=strategy.layout._replace(schedule=schedule)))
+    count = PROBLEM.job.micro_batches(strategy.layout)
+    assert last_pass_s(replay(PROBLEM, plan, count)) == pytest.approx(plan.pipeline_time_s)
+    assert "weight gradients" in {trace.name for trace in to_plotly(timeline_figure(PROBLEM, plan)).data}
 
 
 @pytest.mark.parametrize(("split", "vpp"), [([12], 1), ([5, 4, 2, 1], 1), ([0, 4, 5, 3], 2)])
 def test_each_stage_does_all_its_work_and_one_thing_at_a_time(split, vpp):
     plan = price(PROBLEM, strategy_of(split, recompute=1, vpp=vpp))
-    spans = replay(plan, 6)
+    spans = replay(PROBLEM, plan, 6)
     for stage in plan.stages:
         own = [span for span in spans if span.stage == stage.stage]
         work_s = 6 * stage.time_s + stage.gradient_sync_s + stage.optimizer_s

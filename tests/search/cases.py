@@ -58,6 +58,15 @@ def random_problem(seed, kinds, layers, devices, target="megatron"):
     return Problem(info, Curves(tuple(points), links(rng.uniform(1, 30), rng.uniform(10, 200))), job)
 
 
+def even_problem(pp, micro_batches, layers):
+    """A layer's forward pass and each half of its backward pass take one second. All else is free."""
+    blocks = (Block("embedding", "embedding", 1), Block("layer", "layer", layers), Block("head", "head", 1))
+    free, layer = BlockCost(0, 0, 0, 0, 0), BlockCost(1e6, 2e6, 0, 0, MIB, weight_gradient_us=1e6)
+    points = (point("embedding", free), point("layer", layer), point("head", free))
+    info = ProfileInfo("even", "even", blocks, "bf16", "measured")
+    return Problem(info, Curves(points, links(0, 0)), Job(1, pp, micro_batches, 1024, 2**50))
+
+
 @cache
 def compositions(layers, least):
     if len(least) == 1:
@@ -75,7 +84,10 @@ def brute_force_s(problem, layout, per_stage=False):
         if launchable(problem.job.target).can_split(problem, plain):
             each = [range(max(plain.chunks_of(stage)) + 1) for stage in range(layout.pp)]
             shared = [(count,) * layout.pp for count in range(max(split) + 1)]
-            plans += [(split, counts * layout.vpp) for counts in (product(*each) if per_stage else shared)]
+            plans += [
+                (split, [counts[rank] for rank in layout.chunk_ranks])
+                for counts in (product(*each) if per_stage else shared)
+            ]
     if not plans:
         return np.inf
     splits, counts = (np.array(column).T[None] for column in zip(*plans, strict=True))

@@ -9,7 +9,7 @@ import pytest
 from pipeline.search.chain import level_split
 from pipeline.search.cost import price
 from pipeline.search.explain import contributions
-from pipeline.search.schedule import in_flight, passes
+from pipeline.search.schedules.registry import find_schedule
 from pipeline.spec.curves import Curves
 from pipeline.spec.problem import Job, Problem
 from pipeline.spec.profile import Block, BlockCost, ProfileInfo
@@ -73,8 +73,8 @@ def test_bytes_per_parameter_are_megatrons(dtype, zero, expected):
 
 def held_at_peak(pp, vpp, micro_batches, stage, bytes_of_chunk):
     held = [
-        (1 if step.forward else -1) * bytes_of_chunk[step.chunk]
-        for step in passes(pp, vpp, micro_batches, stage)
+        (1 if step.kind == "forward" else -1) * bytes_of_chunk[step.chunk]
+        for step in find_schedule("1f1b", pp, vpp).passes(micro_batches, stage)
     ]
     return max(np.cumsum(held))
 
@@ -84,7 +84,10 @@ def held_at_peak(pp, vpp, micro_batches, stage, bytes_of_chunk):
     [(1, 8, [4, 3, 2, 1]), (1, 2, [2, 2, 2, 1]), (2, 8, [11, 9, 7, 5]), (2, 4, [8, 8, 7, 5])],
 )
 def test_micro_batches_in_flight_are_megatrons(vpp, micro_batches, expected):
-    assert in_flight(4, vpp, micro_batches).sum(axis=2).max(axis=1).tolist() == expected
+    assert (
+        find_schedule("1f1b", 4, vpp).in_flight(np.array([micro_batches]))[0].sum(axis=2).max(axis=1).tolist()
+        == expected
+    )
     assert [held_at_peak(4, vpp, micro_batches, stage, [1] * 8) for stage in range(4)] == expected
 
 
@@ -104,12 +107,17 @@ def test_activations_equal_a_replay_with_uneven_chunks(seed):
 
 def replayed_s(pp, vpp, micro_batches, chunk_s):
     """Event by event, with a third of each chunk's time in its forward pass."""
-    queues, clocks, ended = [passes(pp, vpp, micro_batches, s)[::-1] for s in range(pp)], [0.0] * pp, {}
+    queues, clocks, ended = (
+        [find_schedule("1f1b", pp, vpp).passes(micro_batches, s)[::-1] for s in range(pp)],
+        [0.0] * pp,
+        {},
+    )
     while any(queues):
         for stage, queue in enumerate(queues):
             while queue:
-                forward, batch, chunk = queue[-1]
-                after = (True, batch, chunk - 1) if forward else (False, batch, chunk + 1)
+                kind, batch, chunk = queue[-1]
+                forward = kind == "forward"
+                after = (kind, batch, chunk - 1 if forward else chunk + 1)
                 if 0 <= after[2] < pp * vpp and after not in ended:
                     break
                 clocks[stage] = max(clocks[stage], ended.get(after, 0)) + chunk_s[chunk] * (2 - forward) / 3

@@ -10,6 +10,7 @@ from pipeline.ingest.megatron.model import read_model
 from pipeline.ingest.megatron.plan import read_attention, read_dtype, read_strategy
 from pipeline.spec.errors import InputError
 from pipeline.spec.run import MeasuredRun, Measurement, RunSetup, RunStatus, widths_of
+from pipeline.spec.schedule import ONE_F_ONE_B
 from pipeline.spec.units import MIB
 
 _IDENTITY = (
@@ -55,6 +56,8 @@ def _setup(args: Arguments, remarks: list[str]) -> RunSetup:
     strategy = read_strategy(args, devices)
     layout = strategy.layout._asdict()
     del layout["selective"]
+    if layout["schedule"] == ONE_F_ONE_B:
+        del layout["schedule"]  # vpp says it all, and the run keeps the id that it had in format 1.
     cp_type = args.text("cp_comm_type", "context_parallel_algo") or ""
     by_heads = "a2a" in cp_type or "ulysses" in cp_type or args.has("ds_sequence_parallel_size")
     setup = RunSetup(

@@ -7,6 +7,7 @@ from pipeline.ingest.megatron.arguments import Arguments
 from pipeline.ingest.megatron.model import has_experts, read_layers, real_layers
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_BLOCKS
+from pipeline.spec.schedule import ONE_F_ONE_B
 from pipeline.spec.strategy import Layout, Strategy, layout_string_chunks
 
 _PP = ("pipeline_model_parallel_size",)
@@ -32,6 +33,8 @@ def read_strategy(args: Arguments, devices: int) -> Strategy:
         raise args.error(_PP, f"is {pp}; the limit is {MAX_BLOCKS:,}.")
     chunks = tuple(_chunks(args, pp))
     layout = _layout(args, devices, pp, len(chunks) // pp)
+    if layout.schedule != ONE_F_ONE_B and layout.vpp != 2:
+        raise args.error(("schedules_method",), "needs two equal chunks a stage: remove the list of layers.")
     return Strategy(layout, chunks, (_recompute_count(args, max(chunks)),) * pp)
 
 
@@ -68,12 +71,21 @@ def _layout(args: Arguments, devices: int, pp: int, vpp: int) -> Layout:
         etp=etp if ep > 1 or has_experts(args) else tp,
         pp=pp,
         vpp=vpp,
+        schedule=_schedule(args),
         dp=devices // replica,
         micro_batch=args.need("micro_batch_size"),
         zero=_zero(args),
         selective=args.is_on("recompute_activations") or args.text("recompute_granularity") == "selective",
         overlap=args.is_on("overlap_grad_reduce"),
     )
+
+
+def _schedule(args: Arguments) -> str:
+    """MindSpeed's flag has one value. It does nothing without a pipeline."""
+    method = args.text("schedules_method")
+    if method not in (None, "dualpipev"):
+        raise args.error(("schedules_method",), f"is {method[:40]!r}, but only dualpipev is known.")
+    return method if method and (args.number(*_PP) or 1) > 1 else ONE_F_ONE_B
 
 
 def _zero(args: Arguments) -> int:
@@ -174,6 +186,11 @@ def _vpp(args: Arguments, stages: list[int]) -> int:
             ("num_layers_per_virtual_pipeline_stage",), f"does not divide {stages[0]} layers a stage."
         )
     vpp = stages[0] // per_chunk if per_chunk else args.number(*names) or 1
+    if _schedule(args) != ONE_F_ONE_B:
+        if any(layers % 2 for layers in stages):
+            fix = "Pad --num-layers to a multiple of 2 x pp with --noop-layers."
+            raise args.error(("schedules_method",), f"cannot halve a stage of {stages[0]} layers. {fix}")
+        return 2
     if any(layers % vpp for layers in stages):
         raise args.error(names, f"is {vpp}, which does not divide every stage's layers.")
     return vpp if len(stages) > 1 else 1

@@ -1,12 +1,15 @@
 """The pipeline timeline: a plan's schedule, replayed with its stage times."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from typing import NamedTuple
 
 from pipeline.report.plots.style import BLUE, GREEN, GREY, ORANGE, PURPLE, TEAL, Figure, Trace, axis, figure
-from pipeline.search.schedule import Pass, passes
+from pipeline.search.explain import ChunkTimes, chunk_times
+from pipeline.search.schedules.base import Kind, Pass
+from pipeline.search.schedules.registry import schedule_of
+from pipeline.search.schedules.replay import KINDS, graph_of
 from pipeline.spec.problem import Problem
-from pipeline.spec.result import Candidate, Stage
+from pipeline.spec.result import Candidate
 from pipeline.spec.strategy import Layout
 
 MAX_DRAWN_PASSES = 1600
@@ -15,10 +18,12 @@ MAX_DRAWN_STAGES = 24
 _ENOUGH_MICRO_BATCHES = 64
 _NUMBERED_UP_TO_PASSES = 48
 """On one stage. Past this, a bar is too narrow for its micro-batch's number."""
+_BROWN = "#9c6b30"
 _COLORS = {
     "forward": BLUE,
     "recompute": GREEN,
     "backward": ORANGE,
+    "weight gradients": _BROWN,
     "send": GREY,
     "gradient sync": PURPLE,
     "optimizer": TEAL,
@@ -33,40 +38,21 @@ class Span(NamedTuple):
     of: Pass | None = None
 
 
-def _activities(stage: Stage, share: float, vpp: int, forward: bool) -> list[tuple[str, float]]:
-    send = ("send", stage.send_s / (2 * vpp))
-    if forward:
-        return [("forward", stage.forward_s * share), send]
-    return [("recompute", stage.recompute_s * share), ("backward", stage.backward_s * share), send]
-
-
-def replay(candidate: Candidate, micro_batches: int) -> list[Span]:
-    """One step: each pass starts once its stage is free and the pass that feeds it has ended.
-
-    A stage's time is shared among its chunks by their layers.
-    """
-    layout, chunks, stages = (
-        candidate.strategy.layout,
-        candidate.strategy.layers_per_chunk,
-        list(candidate.stages),
-    )
-    waiting = [deque(passes(layout.pp, layout.vpp, micro_batches, stage.stage)) for stage in stages]
-    free_s = [0.0] * layout.pp
-    ended_s: dict[Pass, float] = {}
-    spans = []
-    to_try = deque(range(layout.pp))
-    while to_try:
-        stage = stages[to_try.popleft()]
-        queue = waiting[stage.stage]
-        while queue and ((feeder := _feeder(queue[0], len(chunks))) is None or feeder in ended_s):
-            current = queue.popleft()
-            clock_s = max(free_s[stage.stage], ended_s[feeder] if feeder else 0.0)
-            share = chunks[current.chunk] / stage.layers if stage.layers else 1 / layout.vpp
-            for activity, length_s in _activities(stage, share, layout.vpp, current.forward):
-                spans.append(Span(stage.stage, activity, clock_s, length_s, current))
-                clock_s += length_s
-            free_s[stage.stage] = ended_s[current] = clock_s
-            to_try.append((stage.stage + (1 if current.forward else -1)) % layout.pp)
+def replay(problem: Problem, candidate: Candidate, micro_batches: int) -> list[Span]:
+    """One step: each pass starts once its stage is free and the pass that feeds it has ended."""
+    layout, stages = candidate.strategy.layout, candidate.stages
+    graph, chunks = graph_of(schedule_of(layout), micro_batches), chunk_times(problem, candidate)
+    activities = {
+        (kind, number): _activities(kind, chunk) for kind in KINDS for number, chunk in enumerate(chunks)
+    }
+    ends_s = graph.ends_s([sum(parts.values()) for parts in activities.values()])
+    spans, free_s, ranks = [], [0.0] * layout.pp, layout.chunk_ranks
+    for current, (before, feeder, _) in zip(graph.passes, graph.steps, strict=True):
+        clock_s, rank = max(ends_s[before], ends_s[feeder]), ranks[current.chunk]
+        for activity, length_s in activities[current.kind, current.chunk].items():
+            spans.append(Span(rank, activity, clock_s, length_s, current))
+            clock_s += length_s
+        free_s[rank] = clock_s
     for stage, end_s in zip(stages, free_s, strict=True):
         spans.append(Span(stage.stage, "gradient sync", end_s, stage.gradient_sync_s))
     # The gradient norm is global, so no optimizer starts before every stage has its gradients.
@@ -75,12 +61,13 @@ def replay(candidate: Candidate, micro_batches: int) -> list[Span]:
     return [span for span in spans if span.length_s > 0]
 
 
-def _feeder(current: Pass, chunks: int) -> Pass | None:
-    if current.forward:
-        return current._replace(chunk=current.chunk - 1) if current.chunk else None
-    if current.chunk == chunks - 1:
-        return current._replace(forward=True)
-    return current._replace(chunk=current.chunk + 1)
+def _activities(kind: Kind, chunk: ChunkTimes) -> dict[str, float]:
+    if kind == "weight":
+        return {"weight gradients": chunk.weight_s}
+    if kind == "forward":
+        return {"forward": chunk.forward_s, "send": chunk.send_s / 2}
+    backward_s = chunk.backward_s - chunk.weight_s * (kind == "input")
+    return {"recompute": chunk.recompute_s, "backward": backward_s, "send": chunk.send_s / 2}
 
 
 class Extent(NamedTuple):
@@ -112,7 +99,7 @@ def timeline_figure(problem: Problem, candidate: Candidate) -> Figure:
     shown = extent(problem, candidate)
     row_of = {stage: row for row, stage in enumerate(shown.stages)}
     by_activity = defaultdict(list)
-    for span in replay(candidate, shown.micro_batches):
+    for span in replay(problem, candidate, shown.micro_batches):
         if span.stage in row_of:
             by_activity[span.activity].append(span)
     numbered = 2 * shown.micro_batches * candidate.strategy.layout.vpp <= _NUMBERED_UP_TO_PASSES
@@ -131,7 +118,7 @@ def _bars(activity: str, spans: list[Span], row_of: dict[int, int], numbered: bo
     def detail(span: Span) -> str:
         return f", micro-batch {span.of.micro_batch + 1}, chunk {span.of.chunk}" if span.of else ""
 
-    is_pass = activity in ("forward", "backward")
+    is_pass = activity in ("forward", "backward", "weight gradients")
     trace = {
         "type": "bar",
         "orientation": "h",

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from pipeline.search.chain import Floats, Ints
 from pipeline.search.layout_costs import CostTerm, LayoutCosts, Total
-from pipeline.search.load import per_rank, stalled_s
+from pipeline.search.load import per_rank
 
 _SLACK = 1 - 1e-9
 """Keeps a bound below the exact figure despite rounding."""
@@ -96,7 +96,7 @@ class Relaxed:
         )
 
     def _step_s(self, level: Floats, count: Ints) -> Floats:
-        """The formula of `load.pipeline_s` plus the weight update, with a lower bound for each maximum in it.
+        """`Schedule.least_s` plus the weight update, with a lower bound for each maximum in it.
 
         A maximum over ranks is at least the rank that holds `level` layers, and at least the mean.
         """
@@ -113,17 +113,15 @@ class Relaxed:
         slowest = np.maximum(level * layer[Total.TIME_S] + recompute_s + low[Total.TIME_S], total_s / pp)
         slowest = np.maximum(slowest, high[Total.TIME_S])
         heaviest = np.maximum(level * layer[Total.UPDATE_S] + low[Total.UPDATE_S], update_s / pp)
-        if vpp == 1:
-            return np.asarray(total_s + (micro_batches - 1) * slowest + heaviest)
         chunk_s = np.maximum(slowest / vpp, np.ceil(level / vpp) * layer[Total.TIME_S])
-        slowest = np.maximum(slowest, stalled_s(total_s, chunk_s, pp, vpp))
-        return np.asarray(micro_batches * slowest + (pp - 1) * chunk_s + heaviest)
+        return np.asarray(costs.schedule.least_s(micro_batches, total_s, slowest, chunk_s) + heaviest)
 
     def widest(self, step_s: Floats) -> Floats:
         """[layout]: a rank with more layers than this makes the step slower than `step_s`."""
         costs = self.costs
-        repeats = costs.micro_batches - (costs.vpp == 1)
-        spare_s = step_s - costs.total_s * (costs.vpp == 1)
+        # Under plain 1F1B one micro-batch's time is the sum over all stages, whatever the split.
+        repeats = costs.micro_batches - costs.plain_1f1b
+        spare_s = step_s - costs.total_s * costs.plain_1f1b
 
         def most(layer: Floats) -> Floats:
             each_s = repeats * layer[:, Total.TIME_S] + layer[:, Total.UPDATE_S]

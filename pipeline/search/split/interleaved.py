@@ -1,6 +1,6 @@
-"""A near-best split where a rank holds several chunks.
+"""A near-best split where a rank holds several chunks, or the schedule has no formula for its time.
 
-A rank's time and memory then depend on chunks all along the model, so no small table is exact. Instead:
+A rank's cost then depends on chunks all along the model, so no small table is exact. Instead:
 
 1. For each number of layers that a rank might hold, spread them so that its chunks take equal time.
 2. Price each rank at each of those numbers. The price rises with the number.
@@ -35,14 +35,14 @@ def _shared_out(task: Task, guess: Ints) -> tuple[Plans, Plans]:
     costs, layers = task.costs, task.costs.chain.layers
     spare = layers - int(task.least.sum())
     filled = _level_chunks(
-        task, min(spare, task.width - int(task.least.reshape(costs.vpp, -1).sum(axis=0).min()))
+        task, min(spare, task.width - int(task.least[costs.schedule.chunks].sum(axis=0).min()))
     )
     starts = np.minimum(starts_of(guess)[..., None], np.maximum(layers - filled, 0))
     best = last = no_plans(costs)
     for keys in _slot_costs(task, starts, filled):
         extra = cheapest_slots(keys[..., 1:], spare) if spare else np.zeros(keys.shape[:2], np.int64)
         last = evaluate(
-            task, np.take_along_axis(filled, np.tile(extra, costs.vpp)[..., None], axis=2)[..., 0]
+            task, np.take_along_axis(filled, extra[:, costs.schedule.ranks][..., None], axis=2)[..., 0]
         )
         best.improve(np.arange(len(costs)), last)
     return best, last
@@ -56,12 +56,13 @@ def _level_chunks(task: Task, most: int) -> Ints:
     # A chunk's height is its time in layers, and each extra layer goes to the lowest. A later chunk holds
     # fewer micro-batches, so it wins a tie.
     height = pinned_s / np.maximum(layer_s, 1e-30) + task.least - 1e-6 * np.arange(costs.chunks)
-    height = height.reshape(len(costs), vpp, costs.pp)
+    height = costs.schedule.by_rank(height)
     added = np.zeros((most + 1, *height.shape), np.int64)
     for extra in range(most):
         lowest = (height + added[extra]).argmin(axis=1)
         added[extra + 1] = added[extra] + (lowest[:, None] == np.arange(vpp)[:, None])
-    return np.asarray(added.reshape(most + 1, len(costs), -1).transpose(1, 2, 0) + task.least[:, None])
+    added = added.reshape(most + 1, len(costs), -1)[..., np.argsort(costs.schedule.chunks.ravel())]
+    return np.asarray(added.transpose(1, 2, 0) + task.least[:, None])
 
 
 def _slot_costs(task: Task, starts: Ints, filled: Ints) -> list[Floats]:
@@ -69,8 +70,8 @@ def _slot_costs(task: Task, starts: Ints, filled: Ints) -> list[Floats]:
     costs = task.costs
     load, _ = fitted_load(costs, starts, filled, task.recompute, task.limit_bytes)
     share = load.memory_bytes / task.limit_bytes[:, None, None]
-    busy_s = costs.micro_batches[:, None, None] * load.time_s + load.update_s
+    busy_s = costs.micro_batches[:, None, None] * load.times.rank_s + load.update_s
     busy_s = np.where(share <= 1, busy_s * (1 + 1e-9 * share), np.inf)
-    bubble_s = (costs.pp - 1) * per_rank(costs, load.chunk_s, np.maximum)
+    bubble_s = (costs.pp - 1) * per_rank(costs, load.times.chunk_s, np.maximum)
     views = [busy_s + bubble_s] if costs.vpp > 1 else []
     return [np.maximum.accumulate(view, axis=2) for view in (*views, busy_s)]

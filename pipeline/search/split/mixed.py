@@ -46,7 +46,7 @@ def _tabulate(task: Task) -> Floats:
     )
     barrier = np.where(allowed, 0, np.inf)
     stages = np.empty((*barrier.shape[1:], 4, len(barrier)))
-    for measure, values in enumerate((load.recompute_s, load.time_s, load.update_s, load.memory_bytes)):
+    for measure, values in enumerate((load.recompute_s, load.times.rank_s, load.update_s, load.memory_bytes)):
         np.add(values, barrier, out=stages[..., measure, :].transpose(3, 0, 1, 2))
     return stages
 

@@ -16,7 +16,7 @@ from pipeline.search.split.bounds import Bounds, Relaxed
 from pipeline.search.split.interleaved import split_by_rank
 from pipeline.search.split.mixed import split_mixed
 from pipeline.search.split.polish import polish
-from pipeline.search.split.task import Plans, Task, evaluate, no_plans
+from pipeline.search.split.task import Plans, Task, evaluate, no_plans, replayed_step_s
 from pipeline.search.split.uniform import split_uniform
 
 ANY_COUNT = -2
@@ -30,7 +30,7 @@ _CELLS_AT_ONCE = 400_000
 
 @dataclass(frozen=True)
 class Solver:
-    """Layouts of one pp and vpp."""
+    """Layouts of one schedule, pp and vpp."""
 
     costs: LayoutCosts
     rule: SplitRule
@@ -54,16 +54,17 @@ class Solver:
     def _few_splits(self) -> bool:
         return (
             self.costs.chunks <= listed.FEW
+            and not self.costs.schedule.replayed
             and listed.count_splits(self.costs.chain.layers, self._least) <= listed.FEW
         )
 
     @property
     def _uniform(self) -> bool:
-        return self.costs.vpp == 1 and self.costs.chain.layer_kinds == 1 and PER_STAGE not in self.count
+        return self.costs.plain_1f1b and self.costs.chain.layer_kinds == 1 and PER_STAGE not in self.count
 
     @property
     def _tabulated(self) -> bool:
-        return self.costs.vpp == 1 and self.costs.chain.layers <= MOST_MIXED_LAYERS and not self.quick
+        return self.costs.plain_1f1b and self.costs.chain.layers <= MOST_MIXED_LAYERS and not self.quick
 
     @cached_property
     def exact(self) -> bool:
@@ -115,6 +116,8 @@ class Solver:
         new = (wanted != counts[rows, column[rows]]) | (widths > tried[rows])
         try_all = self._try if self.exact else self._try_coarse_to_fine
         try_all(best, rows[new], wanted[new], widths[new], limit_bytes, cutoff_s)
+        if costs.schedule.replayed and len(rows := np.flatnonzero(best.step_s < cutoff_s)):
+            best.step_s[rows] = replayed_step_s(costs.take(rows), best.splits[rows], best.counts[rows])
         best.step_s[best.step_s >= cutoff_s] = np.inf
         return best
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from pipeline.search.chain import Floats, Ints, starts_of
 from pipeline.search.layout_costs import LayoutCosts
-from pipeline.search.load import fitted_load, step_s_if_fits
+from pipeline.search.load import fitted_load, rank_load, step_s_if_fits
 
 
 class Task(NamedTuple):
@@ -66,8 +66,14 @@ def evaluate(task: Task, splits: Ints) -> Plans:
     load, counts = fitted_load(task.costs, starts_of(splits), splits, task.recompute, task.limit_bytes)
     step_s = step_s_if_fits(task.costs, load, task.limit_bytes)
     valid = (splits.sum(axis=1) == task.costs.chain.layers) & (splits >= task.least).all(axis=1)
-    counts = np.broadcast_to(counts, load.time_s.shape).copy()
+    counts = np.broadcast_to(counts, load.update_s.shape).copy()
     return Plans(splits, counts, np.where(valid, step_s, np.inf), load.memory_bytes.max(axis=1))
+
+
+def replayed_step_s(costs: LayoutCosts, splits: Ints, counts: Ints) -> Floats:
+    """The true step time of one plan a row, where `evaluate` gives only a bound. `counts` is [row, stage]."""
+    load = rank_load(costs, starts_of(splits), splits, counts[:, costs.schedule.ranks])
+    return np.asarray(costs.schedule.time_s(costs.micro_batches, load.times) + load.update_s.max(axis=1))
 
 
 def first_least(groups: Ints, values: Floats) -> Ints:

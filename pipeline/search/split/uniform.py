@@ -27,7 +27,7 @@ class _Table:
         sizes = np.arange(task.width + 1)[None, None]
         load = rank_load(task.costs, sizes, sizes, task.recompute[:, None, None])
         self.memory = load.memory_bytes
-        self.time = np.where(self.memory <= task.limit_bytes[:, None, None], load.time_s, np.inf)
+        self.time = np.where(self.memory <= task.limit_bytes[:, None, None], load.times.rank_s, np.inf)
         self.update = load.update_s
         self.forced = sizes <= task.least[:, None]
         self.slots = self.layers + task.costs.pp

@@ -59,7 +59,7 @@ def empty_store_file(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def stores_are_copied(empty_store_file, monkeypatch):
     """Copying a new store is far quicker than migrating one. tests/store overrides this."""
-    monkeypatch.setattr(Store, "_create", lambda store, _: shutil.copyfile(empty_store_file, store.path))
+    monkeypatch.setattr(Store, "_create", lambda store: shutil.copyfile(empty_store_file, store.path))
 
 
 @pytest.fixture(autouse=True)

@@ -79,6 +79,7 @@ def variant(number: int, profile: Profile, curves: Curves) -> tuple[Profile, Cur
         framework_version=f"0.{number % 20}",
         cluster=f"cluster-{number // 20 % 5}",
         model=f"model-{number // 100}",
+        shape=replace(profile.info.shape, vocab=profile.info.shape.vocab + number // 100 * 8192),
     )
     return replace(profile, info=info, samples=scaled(profile.samples)), replace(
         curves, blocks=scaled(curves.blocks)

@@ -143,8 +143,11 @@ class Store:
     def _transaction(self) -> Iterator[DuckDBPyConnection]:
         self.home.mkdir(parents=True, exist_ok=True)
         with turn(self.home, writing=True) as has_turn:
+            # With the home to ourselves, any draft is that of a process that was killed.
+            for leftover in self.home.glob(f"{_DRAFT}*") if has_turn else ():
+                leftover.unlink()
             if not self.path.exists():
-                self._create(has_turn)
+                self._create()
             # Closing a connection rolls back whatever it has not committed.
             with closing(self._open(False, has_turn)) as connection:
                 if not self._is_current(connection):
@@ -170,7 +173,7 @@ class Store:
             raise newer_store(self.path, f"its format is {version}; this release knows up to {latest}")
         return version == latest and has_current_views(connection)
 
-    def _create(self, has_turn: bool) -> None:
+    def _create(self) -> None:
         """Build the store under another name, so that a kill never leaves half a file in its place."""
         draft = self.home / f"{_DRAFT}{token_hex(4)}.duckdb"
         try:
@@ -182,8 +185,7 @@ class Store:
                 log_of(self.path).unlink(missing_ok=True)
                 _publish(draft, self.path)
         finally:
-            # With the home to ourselves, any other draft is that of a process that was killed.
-            for leftover in self.home.glob(f"{_DRAFT if has_turn else draft.name}*"):
+            for leftover in self.home.glob(f"{draft.name}*"):
                 leftover.unlink()
 
 

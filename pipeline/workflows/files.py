@@ -12,7 +12,7 @@ from pipeline.store.store import default_home
 
 SNAPSHOT = "snapshot.duckdb"
 _DATABASES = (
-    *(f"store.duckdb{suffix}" for suffix in ("", ".wal", ".tmp")),
+    *(f"store.duckdb{suffix}" for suffix in ("", ".wal", ".wal.checkpoint", ".wal.recovery", ".tmp")),
     *(f"mlflow.db{suffix}" for suffix in ("", "-wal", "-shm", "-journal")),
 )
 _OWN = (*_DATABASES, SNAPSHOT, "artifacts", "devices", "sweeps", "tracking", "uploads")

@@ -43,6 +43,10 @@ def installed(wheel, tmp_path_factory):
     site = tmp_path_factory.mktemp("site")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(site)
+    return entry_point(site, tmp_path_factory.mktemp("elsewhere"))
+
+
+def entry_point(site, folder):
     program = f"""
 import sys
 from importlib.metadata import distributions
@@ -53,7 +57,6 @@ main = distribution.entry_points["stagewise"].load()
 assert main.__code__.co_filename.startswith(sys.path[0])
 main()
 """
-    folder = tmp_path_factory.mktemp("elsewhere")
 
     def run(*arguments):
         environment = {name: value for name, value in os.environ.items() if name != "STAGEWISE_TRACK"}
@@ -89,6 +92,22 @@ def test_the_demo_runs_from_the_wheel_with_no_extras(installed):
     assert done.returncode == 0, done.stderr
     candidates = json.loads(done.stdout)["candidates"]
     assert f"Logged {len(candidates)} of {len(candidates)} candidates to MLflow" in done.stderr
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is no git checkout")
+def test_a_git_url_installs_the_wheels_files_and_runs_the_demo(wheel, tmp_path):
+    """From a commit of the working tree, so a file that .gitignore hides by mistake is missed."""
+    repository, site = tmp_path / "stagewise.git", tmp_path / "site"
+    subprocess.run(["git", "init", "--quiet", "--bare", repository], check=True)
+    git = ["git", "--git-dir", repository, "--work-tree", ROOT, "-c", "user.name=test", "-c", "user.email="]
+    subprocess.run([*git, "add", "--all"], cwd=ROOT, check=True)
+    subprocess.run([*git, "commit", "--quiet", "--no-gpg-sign", "--no-verify", "-m", "All"], check=True)
+    pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation"]
+    subprocess.run([*pip, "--no-compile", "--target", site, f"git+{repository.as_uri()}"], check=True)
+    files = {path.relative_to(site).as_posix() for path in (site / "pipeline").rglob("*") if path.is_file()}
+    assert files == {name for name in contents(wheel) if name.startswith("pipeline/")}
+    done = entry_point(site, tmp_path)("demo", "--track", "none", "--json")
+    assert done.returncode == 0 and json.loads(done.stdout)["candidates"], done.stderr
 
 
 @pytest.mark.parametrize(

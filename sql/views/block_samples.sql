@@ -9,7 +9,7 @@ SELECT
     ep,  -- Expert-parallel size.
     etp,  -- Tensor-parallel size of the experts.
     micro_batch,  -- Sequences per micro-batch.
-    seq_len,  -- Tokens per sequence, before context parallelism cuts it.
+    seq_len,  -- Tokens in a whole sequence.
     CASE WHEN forward_us IS NULL THEN 'oom' ELSE 'ok' END AS status,  -- ok, or oom for a point that failed and has no figures.
     forward_us,  -- The forward pass, with the traffic inside the block.
     backward_us,  -- The backward pass, likewise.

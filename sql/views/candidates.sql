@@ -1,6 +1,6 @@
 -- One row per candidate of a search. Its columns are the keys of a candidate in --json; its stages are in stages.
 SELECT
-    search_id,  -- Joins searches, stages and rejections.
+    search_id,  -- Joins searches.
     rank,  -- 1 is the best.
     strategy,  -- The plan's short name.
     tp,  -- Tensor-parallel size.
@@ -16,8 +16,8 @@ SELECT
     zero,  -- ZeRO stage.
     selective,  -- Selective recompute.
     overlap,  -- Traffic runs beside the compute.
-    tp_overlap,  -- The same for tp traffic alone; NULL follows overlap.
-    ep_overlap,  -- The same for expert traffic.
+    tp_overlap,  -- Overlap of tp traffic; NULL follows overlap.
+    ep_overlap,  -- Overlap of expert traffic.
     dispatcher,  -- How tokens reach their experts.
     recompute_modules,  -- What selective covers; empty means core_attn.
     offload,  -- What the host keeps.

@@ -2,7 +2,7 @@
 SELECT
     inference_calibration_id,  -- A hash of its name and constants.
     name,  -- What --calibration takes; the newest of a name counts.
-    stored_at,  -- When it was fitted, in UTC.
+    stored_at,  -- When it first entered a store.
     fit ->> 'engine' AS engine,  -- The engine; generic is fitted to all the runs.
     (fit ->> 'runs')::INTEGER AS runs,  -- How many runs it was fitted to.
     (fit ->> 'error')::DOUBLE AS left_out_error,  -- Median relative error in total latency on runs left out of the fit.

@@ -1,7 +1,7 @@
 -- One row per measured inference run.
 SELECT
     inference_run_id,  -- A hash of the row, so that ingesting twice stores once.
-    stored_at,  -- When it was stored, in UTC.
+    stored_at,  -- When it first entered a store.
     origin,  -- The file that it came from.
     source,  -- Who measured it.
     setup ->> 'engine' AS engine,  -- The serving engine.

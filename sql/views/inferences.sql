@@ -1,7 +1,7 @@
 -- One row per distinct result of `stagewise infer`. All figures are estimates, and memory is that of the fullest device.
 SELECT
     inference_id,  -- A hash of the result, so that asking twice stores once.
-    stored_at,  -- When it was first stored, in UTC.
+    stored_at,  -- When it first entered a store.
     author,  -- Who asked first.
     result ->> 'mode' AS mode,  -- inference or training.
     result ->> 'model' AS model,  -- The model's name.

@@ -23,7 +23,7 @@ SELECT
     cluster,  -- The cluster's name.
     op,  -- send_recv, all_reduce, all_gather, reduce_scatter or all_to_all.
     ranks,  -- Devices that take part.
-    nodes,  -- Nodes that they are spread over.
+    nodes,  -- Nodes that the ranks span.
     bytes,  -- The whole buffer, as nccl-tests counts it.
     time_us,  -- The time of one operation.
     assumed,  -- From a spec sheet or a tool's constants, not from a clock.

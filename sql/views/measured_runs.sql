@@ -2,7 +2,7 @@
 SELECT
     r.run_id,  -- A hash of what the file says, so the same in every store.
     r.name,  -- A log's file name, or as given with --name.
-    r.stored_at,  -- When it was ingested.
+    r.stored_at,  -- When it first entered a store.
     r.origin,  -- The file, and for a table the line.
     r.source,  -- Who measured it.
     r.sweep,  -- Runs of one sweep can be ranked against each other.
@@ -10,14 +10,14 @@ SELECT
     r.cluster,  -- The cluster's name.
     r.device,  -- The device's name.
     r.framework,  -- The training framework.
-    r.framework_version,  -- Its version.
+    r.framework_version,  -- The framework's version.
     r.tags,  -- As given with --tag.
     (r.setup ->> 'devices')::BIGINT AS devices,  -- Devices in all.
     r.devices_per_node,  -- Devices in each node.
     coalesce(r.shape ->> 'layers', r.setup ->> '$.widths.layers')::BIGINT AS layers,  -- Decoder layers.
     coalesce(r.shape ->> 'hidden', r.setup ->> '$.widths.hidden')::BIGINT AS hidden,  -- The model's width.
     coalesce(r.shape ->> 'vocab', r.setup ->> '$.widths.vocab')::BIGINT AS vocab,  -- From a log, as padded.
-    (r.setup ->> 'seq_len')::BIGINT AS seq_len,  -- Tokens per sequence.
+    (r.setup ->> 'seq_len')::BIGINT AS seq_len,  -- Tokens in a whole sequence.
     (r.setup ->> 'global_batch')::BIGINT AS global_batch,  -- Sequences per step.
     (r.setup ->> 'micro_batch')::BIGINT AS micro_batch,  -- Sequences per micro-batch.
     (r.setup ->> 'tp')::BIGINT AS tp,  -- Tensor-parallel size.
@@ -33,8 +33,8 @@ SELECT
     (r.setup ->> 'layers_per_stage')::INTEGER[] AS layers_per_stage,  -- Decoder layers per rank; with vpp, per chunk.
     r.setup ->> 'recompute' AS recompute,  -- As --recompute spells it.
     (r.setup ->> 'overlap')::BOOLEAN AS overlap,  -- Traffic ran beside the compute.
-    (r.setup ->> 'tp_overlap')::BOOLEAN AS tp_overlap,  -- The same for tp traffic alone; NULL follows overlap.
-    (r.setup ->> 'ep_overlap')::BOOLEAN AS ep_overlap,  -- The same for expert traffic.
+    (r.setup ->> 'tp_overlap')::BOOLEAN AS tp_overlap,  -- Overlap of tp traffic; NULL follows overlap.
+    (r.setup ->> 'ep_overlap')::BOOLEAN AS ep_overlap,  -- Overlap of expert traffic.
     r.setup ->> 'dispatcher' AS dispatcher,  -- How tokens reach their experts.
     r.setup ->> 'recompute_modules' AS recompute_modules,  -- What selective covers; empty means core_attn.
     r.setup ->> 'offload' AS offload,  -- What the host keeps.

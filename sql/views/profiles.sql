@@ -28,10 +28,10 @@ SELECT
     precision,  -- The low-precision recipe, if any.
     device,  -- The device's name.
     device_memory_bytes,  -- One device's memory.
-    devices_per_node,  -- As recorded with the profile.
+    devices_per_node,  -- Devices in each node.
     cluster,  -- The cluster's name.
     framework,  -- The training framework.
-    framework_version,  -- What NAME@VERSION picks by.
+    framework_version,  -- The framework's version.
     library_versions,  -- Other libraries' versions, as library_versions['torch'].
     tags,  -- Read one as tags['team'].
     layers,  -- Decoder layers.

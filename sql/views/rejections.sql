@@ -14,8 +14,8 @@ SELECT
     zero,  -- ZeRO stage.
     selective,  -- Selective recompute.
     overlap,  -- Traffic runs beside the compute.
-    tp_overlap,  -- The same for tp traffic alone; NULL follows overlap.
-    ep_overlap,  -- The same for expert traffic.
+    tp_overlap,  -- Overlap of tp traffic; NULL follows overlap.
+    ep_overlap,  -- Overlap of expert traffic.
     dispatcher,  -- How tokens reach their experts.
     recompute_modules,  -- What selective covers; empty means core_attn.
     offload,  -- What the host keeps.

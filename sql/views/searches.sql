@@ -14,14 +14,14 @@ SELECT
     p.device,  -- The device's name.
     CASE WHEN (s.options ->> 'cluster') IS NULL AND s.cluster IS NOT DISTINCT FROM (s.profile ->> 'cluster')
         THEN p.cluster ELSE coalesce(s.cluster, p.cluster) END AS cluster,  -- As given with --cluster, else the profile's.
-    p.framework,  -- The profile's framework.
-    p.framework_version,  -- Its version.
+    p.framework,  -- The training framework.
+    p.framework_version,  -- The framework's version.
     map_concat(p.tags, coalesce(s.tags, MAP {})) AS tags,  -- Its own tags over its profile's.
     (s.job ->> 'nodes')::INTEGER AS nodes,  -- Number of nodes.
-    (s.job ->> 'devices_per_node')::INTEGER AS devices_per_node,  -- Devices in each.
+    (s.job ->> 'devices_per_node')::INTEGER AS devices_per_node,  -- Devices in each node.
     (s.job ->> 'nodes')::INTEGER * (s.job ->> 'devices_per_node')::INTEGER AS devices,  -- Devices in all.
     (s.job ->> 'global_batch')::BIGINT AS global_batch,  -- Sequences per step.
-    (s.job ->> 'seq_len')::BIGINT AS seq_len,  -- Tokens per sequence.
+    (s.job ->> 'seq_len')::BIGINT AS seq_len,  -- Tokens in a whole sequence.
     (s.job ->> 'memory_limit_bytes')::BIGINT AS memory_limit_bytes,  -- The budget of each device.
     (s.job ->> '$.target.framework') || '@' || (s.job ->> '$.target.version') AS target,  -- What the plans must launch on.
     s.calibration,  -- The name of the calibration applied.

@@ -1,7 +1,7 @@
 """Releases of megatron-core beside the installed one.
 
-From 0.17 the wheel holds Megatron-LM's argument parser, but asks for Python 3.12. Its Python runs on 3.11 too,
-so pip is told to fetch it for 3.12, and it is unzipped once into the virtual environment.
+From 0.17 the wheel holds Megatron-LM's argument parser, but asks for Python 3.12. Its Python runs on 3.11
+too, so pip is told to fetch it for 3.12, and it is unzipped once into the virtual environment.
 """
 
 import subprocess

@@ -72,6 +72,7 @@ class _Job(_Home, _Axes, total=False):
 class _ProfiledJob(_Job, _Kernels, _Images, total=False):
     profile: str
     model: File
+    vocab_size: int
     device: File
     cluster: str
 

@@ -39,7 +39,7 @@ def export(
     Example: stagewise export last:1 --script pretrain.sh -o pretrain-planned.sh
     """
     from pipeline.report.export import print_environment, print_heading, print_verbatim
-    from pipeline.report.terminal import notice, print_json, print_notes, short_id
+    from pipeline.report.terminal import notice, print_json, print_notes, print_warnings, short_id
     from pipeline.store.store import Store
     from pipeline.workflows.export import export_candidate
     from pipeline.workflows.export_document import deliver_export
@@ -48,6 +48,7 @@ def export(
     result = export_candidate(store, reference, script, options.parse_pairs(variables, "--set"), target)
     document = deliver_export(store, result, output, as_json, force)
     candidate, output, diff = result.candidate, document["output"], document["diff"]
+    notes = print_warnings(result.notes)
     print_heading(f"{short_id(result.search_id)}:{candidate.rank}", result.problem, candidate.strategy)
     if as_json:
         print_json(document)
@@ -57,6 +58,6 @@ def export(
         print_environment(result.environment)
     elif not script:
         notice("Each stage has its own recompute count, which no flag can say, so this is a launcher script.")
-    print_notes(result.notes)
+    print_notes(notes)
     if output:
         notice(f"Wrote {output}.")

@@ -27,14 +27,15 @@ def simulate(
     """
     request = plan_options.request_of(given)
     from pipeline.report.plan import print_candidate
-    from pipeline.report.terminal import print_json, print_notes
+    from pipeline.report.terminal import print_json, print_notes, print_warnings
     from pipeline.store.store import Store
     from pipeline.workflows.plan_documents import simulation_json
     from pipeline.workflows.simulate import run_simulate
 
     priced = run_simulate(Store(home), request)
+    notes = print_warnings(priced.notes)
     if as_json:
         print_json(simulation_json(priced))
     else:
-        print_candidate(priced.problem, priced.candidate)
-    print_notes(priced.notes)
+        print_candidate(priced.problem, priced.candidate, priced.parameters)
+    print_notes(notes)

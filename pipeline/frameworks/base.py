@@ -118,6 +118,18 @@ class Launchable(Framework, ABC):
     def zero_rejections(self, pp: int, zero: int, overlap: bool) -> Iterator[str]:
         return iter(())
 
+    def layout_rejections(self, problem: Problem, layout: Layout) -> Iterator[str]:
+        """The rules that join the other axes, and the way the job trains."""
+        return iter(())
+
+    def recompute_rejection(self, problem: Problem, layout: Layout) -> str | None:
+        """Why whole layers cannot be recomputed under this layout; None if they can."""
+        return None
+
+    def advice_against(self, problem: Problem, layout: Layout) -> str | None:
+        """Why a layout that does launch is better left out of a search; None for most."""
+        return None
+
     @abstractmethod
     def split_rule(self, problem: Problem, pp: int, vpp: int) -> SplitRule:
         """The splits that the search may try."""
@@ -130,9 +142,12 @@ class Launchable(Framework, ABC):
     def flags(self, problem: Problem, strategy: Strategy) -> list[str]:
         """The words that every rank is given."""
 
-    def environment(self, layout: Layout, generation: str = "") -> Environment:
-        """`generation` is the device's."""
+    def environment(self, problem: Problem, layout: Layout) -> Environment:
         return {}
+
+    def version_notes(self) -> Iterator[str]:
+        """For a version that is newer than the rules."""
+        return iter(())
 
     def launch_notes(self, problem: Problem, strategy: Strategy) -> Iterator[str]:
         """What the user must still do, since no flag does it."""

@@ -3,17 +3,29 @@
 import re
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 from types import MappingProxyType
 
-from pipeline.frameworks.base import SplitRule
-from pipeline.frameworks.megatron_family import MegatronFamily, Settings, even_split, mtp_layers
+from pipeline.frameworks.base import Environment, SplitRule
+from pipeline.frameworks.megatron_family import (
+    SHARDING_STAGES,
+    MegatronFamily,
+    Settings,
+    even_split,
+    has_experts,
+    mtp_layers,
+    switches,
+)
+from pipeline.frameworks.megatron_rules import cp_type, layout_rules, model_rules, recompute_rule
 from pipeline.spec.errors import InputError
+from pipeline.spec.model import layer_pattern
 from pipeline.spec.problem import Problem
+from pipeline.spec.profile import Sharding
 from pipeline.spec.strategy import Layout, Strategy
 from pipeline.spec.target import CURRENT_MEGATRON
 
 _CORE_VERSION = r"0\.\d{1,3}(?:\D.*)?"
+_WITHOUT_MULTICAST = ("volta", "turing", "ampere", "ada")
 
 
 class Megatron(MegatronFamily):
@@ -45,23 +57,59 @@ class Megatron(MegatronFamily):
     def has_fsdp(self) -> bool:
         return self.core >= (0, 14)  # --use-megatron-fsdp
 
-    @property
-    def _has_layout_strings(self) -> bool:
-        return self.core >= (0, 13)  # --pipeline-model-parallel-layout
+    def version_notes(self) -> Iterator[str]:
+        if self.core > Megatron(CURRENT_MEGATRON).core:
+            yield f"{self} is newer than the rules and flags, which are those of core {CURRENT_MEGATRON}."
+
+    def sharding_rejections(self, problem: Problem, sharding: Sharding, has_experts: bool) -> Iterator[str]:
+        yield from super().sharding_rejections(problem, sharding, has_experts)
+        yield from model_rules(self.core, problem, sharding)
+
+    def layout_rejections(self, problem: Problem, layout: Layout) -> Iterator[str]:
+        return layout_rules(self.core, problem, layout)
+
+    def recompute_rejection(self, problem: Problem, layout: Layout) -> str | None:
+        return recompute_rule(self.core, problem, layout)
+
+    def advice_against(self, problem: Problem, layout: Layout) -> str | None:
+        if layout.zero > 1 and self.needs_one_queue(problem, layout):  # A:1453
+            return (
+                "before Blackwell, Megatron advises against FSDP beside tp or cp, since they want different "
+                "values of CUDA_DEVICE_MAX_CONNECTIONS"
+            )
+        return None
+
+    def _has_layout_strings(self, problem: Problem) -> bool:
+        """--pipeline-model-parallel-layout takes `m` one version later."""
+        return self.core >= ((0, 14) if mtp_layers(problem) else (0, 13))
 
     def _has_first_last(self, vpp: int) -> bool:
         return self.core >= ((0, 12) if vpp > 1 else (0, 10))
 
     def split_rule(self, problem: Problem, pp: int, vpp: int) -> SplitRule:
-        if self._has_layout_strings:
+        if _hybrid_pattern(problem):
+            return SplitRule("any" if self.core >= (0, 17) else "even")
+        if self._has_layout_strings(problem):
             return SplitRule("any", 0, 0)
         return SplitRule("first_last" if self._has_first_last(vpp) else "even")
 
+    def _hybrid_split(self, problem: Problem, strategy: Strategy, pattern: str) -> Settings | None:
+        """A hybrid model's pattern is cut into the chunks, and Megatron refuses every other flag for them."""
+        split, shape = strategy.layers_per_chunk, problem.profile.shape
+        if self.core < (0, 17):
+            is_even = len(set(split)) == 1 and strategy.layout.vpp == 1
+            return {"hybrid_override_pattern": pattern} if is_even else None
+        chunks = [pattern[start:end] for start, end in pairwise([0, *accumulate(split)])]
+        mtp = "/*E" if shape and shape.mtp_layer.moe else "/*-"
+        return {"hybrid_layer_pattern": "|".join(chunks) + mtp * mtp_layers(problem)}
+
     def split_settings(self, problem: Problem, strategy: Strategy) -> Settings | None:
         split, pp, vpp = strategy.layers_per_chunk, strategy.layout.pp, strategy.layout.vpp
+        if pattern := _hybrid_pattern(problem):
+            return self._hybrid_split(problem, strategy, pattern)
         if len(set(split)) == 1:
             return even_split(strategy)
-        if self._has_layout_strings:
+        if self._has_layout_strings(problem):
             # The string implies vpp, and a vpp flag beside it is refused.
             return {"pipeline_model_parallel_layout": layout_string(split, mtp_layers(problem))}
         # T:2304: a rank's chunks are equal, and so are the ranks between the first and the last.
@@ -76,20 +124,59 @@ class Megatron(MegatronFamily):
             **({"num_virtual_stages_per_pipeline_rank": str(vpp)} if vpp > 1 else {}),
         }
 
-    def overlap_settings(self, layout: Layout) -> Settings:
-        settings = super().overlap_settings(layout)
-        return settings | {"tp_comm_overlap": None} if layout.overlap and layout.sp else settings
+    def sharding_settings(self, problem: Problem, layout: Layout) -> Settings:
+        settings = super().sharding_settings(problem, layout)
+        if layout.zero > 1:
+            settings |= {
+                "use_megatron_fsdp": None,
+                "data_parallel_sharding_strategy": list(SHARDING_STAGES)[layout.zero],
+                "ckpt_format": "fsdp_dtensor",
+                "no_gradient_accumulation_fusion": None,
+            }
+        # Without it, a rank builds its whole tp shard on the device before FSDP shards that.
+        on_meta = layout.zero == 3 and problem.job.training.transformer_engine is not False
+        return settings | switches(init_model_with_meta_device=on_meta)
+
+    def overlap_settings(self, problem: Problem, layout: Layout) -> Settings:
+        return super().overlap_settings(problem, layout) | switches(
+            tp_comm_overlap=layout.overlap and layout.sp
+        )
+
+    def kernel_settings(self, problem: Problem, layout: Layout) -> Settings:
+        training, shape, core = problem.job.training, problem.profile.shape, self.core
+        has_engine = training.transformer_engine is not False
+        settings: Settings = {}
+        if has_experts(problem) and core >= (0, 6):
+            settings["moe_token_dispatcher_type"] = "alltoall"
+            settings |= switches(
+                moe_grouped_gemm=has_engine, moe_permute_fusion=has_engine and core >= (0, 12)
+            )
+        if layout.cp > 1 and core >= (0, 10):
+            settings["cp_comm_type"] = cp_type(problem, layout.sharding)
+        if training.attention == "unfused" and has_engine and core >= (0, 10):
+            settings["attention_backend"] = "unfused"
+        if training.fused_cross_entropy and core >= (0, 8):
+            settings["cross_entropy_loss_fusion"] = None
+            if core >= (0, 12):
+                settings["cross_entropy_fusion_impl"] = training.cross_entropy_fusion_impl or "native"
+        return settings | switches(no_rope_fusion=shape and shape.indexer and not shape.compression)
+
+    def environment(self, problem: Problem, layout: Layout) -> Environment:
+        environment = super().environment(problem, layout)
+        if layout.overlap and layout.sp and problem.job.generation in _WITHOUT_MULTICAST:
+            environment["UB_SKIPMC"] = "1"  # Transformer Engine's module/base.py
+        return environment
 
     def launch_notes(self, problem: Problem, strategy: Strategy) -> Iterator[str]:
-        layout = strategy.layout
-        if layout.zero > 1:
+        if strategy.layout.zero > 1:
             yield "Megatron FSDP needs its own checkpoint format, so older checkpoints must be converted."
-        spans_nodes = layout.ep > 1 and layout.ep * layout.etp > problem.job.devices_per_node
-        if spans_nodes and problem.profile.source == "estimated":
-            yield (
-                "Experts span nodes, and the estimate assumes that a token crosses the network once a node: "
-                "add --moe-token-dispatcher-type flex --moe-enable-deepep if DeepEP is installed."
-            )
+        if problem.job.training.cross_entropy_fusion_impl == "te" and self.core >= (0, 20):
+            yield "The fused loss needs Transformer Engine 2.19 or later."
+
+
+def _hybrid_pattern(problem: Problem) -> str | None:
+    shape = problem.profile.shape
+    return layer_pattern(shape) if shape and shape.one_part_layers else None
 
 
 def layout_string(chunks: tuple[int, ...], mtp_layers: int) -> str:

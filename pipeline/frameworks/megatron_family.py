@@ -15,7 +15,7 @@ from pipeline.spec.profile import Sharding
 from pipeline.spec.strategy import Layout, Strategy
 
 Settings = dict[str, str | None]
-"""Megatron's arguments by name. A switch has the value None."""
+"""Megatron's arguments by name. A switch has the value None, and several values are joined by spaces."""
 
 CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 SHARDING_STAGES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
@@ -63,10 +63,12 @@ class MegatronFamily(Launchable):
         return self.split_settings(problem, strategy) is not None
 
     def flags(self, problem: Problem, strategy: Strategy) -> list[str]:
-        pairs = self.settings(problem, strategy).items()
-        return [word for name, value in pairs for word in (option_name(name), value) if word is not None]
+        layout = strategy.layout
+        settings = self.settings(problem, strategy) | self.training_settings(problem, layout)
+        return words_of(settings | self.kernel_settings(problem, layout))
 
     def settings(self, problem: Problem, strategy: Strategy) -> Settings:
+        """The plan itself: sizes, split, batch, sharding, recompute and overlap."""
         layout, split = strategy.layout, self.split_settings(problem, strategy)
         if split is None:
             raise InputError(
@@ -90,18 +92,49 @@ class MegatronFamily(Launchable):
             "micro_batch_size": str(layout.micro_batch),
             "global_batch_size": str(problem.job.global_batch),
         }
-        return settings | _sharding(layout) | _recompute(problem, strategy) | self.overlap_settings(layout)
+        settings |= self.sharding_settings(problem, layout) | self.recompute_settings(problem, strategy)
+        return settings | self.overlap_settings(problem, layout)
 
-    def overlap_settings(self, layout: Layout) -> Settings:
-        wanted = {"overlap_grad_reduce": True, "overlap_param_gather": layout.zero > 0}
-        return {name: None for name, applies in wanted.items() if layout.overlap and applies}
+    def sharding_settings(self, problem: Problem, layout: Layout) -> Settings:
+        return {"use_distributed_optimizer": None} if layout.zero else {}
 
-    def environment(self, layout: Layout, generation: str = "") -> Environment:
+    def recompute_settings(self, problem: Problem, strategy: Strategy) -> Settings:
+        if strategy.layout.selective:
+            return {"recompute_granularity": "selective"}
+        count = strategy.shared_recompute_count
+        if not count:
+            return {}
+        # `uniform` would also rerun the MTP layers, which the plan does not pay for.
+        is_uniform = strategy.recompute == "full" and not mtp_layers(problem)
+        return {
+            "recompute_granularity": "full",
+            "recompute_method": "uniform" if is_uniform else "block",
+            "recompute_num_layers": "1" if is_uniform else str(count),
+        }
+
+    def overlap_settings(self, problem: Problem, layout: Layout) -> Settings:
+        return switches(
+            overlap_grad_reduce=layout.overlap, overlap_param_gather=layout.overlap and layout.zero
+        )
+
+    def kernel_settings(self, problem: Problem, layout: Layout) -> Settings:
+        """The kernels that the price assumes. They leave the arithmetic of training as it is."""
+        return {}
+
+    def training_settings(self, problem: Problem, layout: Layout) -> Settings:
+        """The user's choices of arithmetic."""
+        return {problem.profile.dtype: None} if problem.profile.dtype in ("bf16", "fp16") else {}
+
+    def environment(self, problem: Problem, layout: Layout) -> Environment:
         """A:1166 and A:1477."""
         if layout.zero > 1:
             return {CONNECTIONS: None}
-        needs_one = self.core < (0, 12) or ((layout.tp > 1 or layout.cp > 1) and generation != "blackwell")
-        return {CONNECTIONS: "1"} if needs_one else {}
+        return {CONNECTIONS: "1"} if self.core < (0, 12) or self.needs_one_queue(problem, layout) else {}
+
+    def needs_one_queue(self, problem: Problem, layout: Layout) -> bool:
+        """Before Blackwell, tp and cp traffic starts ahead of the compute only if both share a queue."""
+        is_exempt = problem.job.generation == "blackwell" and self.core >= (0, 13)
+        return (layout.tp > 1 or layout.cp > 1) and not is_exempt
 
 
 def even_split(strategy: Strategy) -> Settings:
@@ -116,27 +149,21 @@ def mtp_layers(problem: Problem) -> int:
     return sum(block.count for block in problem.profile.blocks if block.role == "mtp")
 
 
-def _sharding(layout: Layout) -> Settings:
-    settings: Settings = {"use_distributed_optimizer": None} if layout.zero else {}
-    if layout.zero > 1:
-        settings |= {
-            "use_megatron_fsdp": None,
-            "data_parallel_sharding_strategy": list(SHARDING_STAGES)[layout.zero],
-            "ckpt_format": "fsdp_dtensor",
-        }
-    return settings
+def has_experts(problem: Problem) -> bool:
+    return any(block.role == "moe_layer" for block in problem.profile.blocks)
 
 
-def _recompute(problem: Problem, strategy: Strategy) -> Settings:
-    if strategy.layout.selective:
-        return {"recompute_granularity": "selective"}
-    count = strategy.shared_recompute_count
-    if not count:
-        return {}
-    # `uniform` would also recompute the MTP layers, which the plan does not pay for.
-    is_uniform = strategy.recompute == "full" and not mtp_layers(problem)
-    return {
-        "recompute_granularity": "full",
-        "recompute_method": "uniform" if is_uniform else "block",
-        "recompute_num_layers": "1" if is_uniform else str(count),
-    }
+def cp_by_heads(problem: Problem, sharding: Sharding) -> bool:
+    job, shape = problem.job, problem.profile.shape
+    if shape is None or problem.profile.source != "estimated":
+        return job.training.cp_type == "all_to_all" or bool(shape and shape.ring_fails(job.seq_len))
+    return shape.cp_by_heads(job.training.cp_type, job.seq_len, sharding.tp * sharding.cp)
+
+
+def words_of(settings: Settings) -> list[str]:
+    return [word for name, value in settings.items() for word in (option_name(name), *(value or "").split())]
+
+
+def switches(**wanted: object) -> Settings:
+    """Those whose condition holds."""
+    return {name: None for name, applies in wanted.items() if applies}

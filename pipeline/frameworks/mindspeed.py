@@ -1,9 +1,17 @@
 """MindSpeed-LLM, once ModelLink, on Ascend. LLM is its features_manager at commit c77308a1."""
 
+import re
 from collections.abc import Iterator
 
 from pipeline.frameworks.base import SplitRule
-from pipeline.frameworks.megatron_family import MegatronFamily, Settings, even_split
+from pipeline.frameworks.megatron_family import (
+    MegatronFamily,
+    Settings,
+    cp_by_heads,
+    even_split,
+    has_experts,
+    switches,
+)
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem
 from pipeline.spec.profile import Sharding
@@ -16,9 +24,14 @@ MINDSPEED_CORES = {
     "1.2": (0, 6),
     "1.0.0": (0, 6),
     "2.0.0": (0, 8),
+    "2.1.0": (0, 8),
+    "2.2.0": (0, 12),
     "2.3.0": (0, 12),
+    "26.0.0": (0, 12),
+    "26.1.0": (0, 12),
 }
 """Each MindSpeed-LLM version, oldest first, and the Megatron core that it installs on."""
+_NEWEST = list(MINDSPEED_CORES)[-1]
 _TINKER_VERSION = "1.1"
 
 
@@ -30,14 +43,15 @@ class MindSpeed(MegatronFamily):
 
     @classmethod
     def read_version(cls, text: str | None) -> str:
-        if text and text not in MINDSPEED_CORES:
+        version = _known_or_newer(text or _NEWEST)
+        if version is None:
             raise InputError(f"Unknown MindSpeed version {text!r}. Known: {', '.join(MINDSPEED_CORES)}.")
-        return text or list(MINDSPEED_CORES)[-1]
+        return version
 
     @classmethod
     def profiled_version(cls, text: str, notes: list[str]) -> str | None:
-        if text in MINDSPEED_CORES:
-            return text
+        if version := _known_or_newer(text):
+            return version
         notes.append(
             f"The profile's MindSpeed version is unknown: {_TINKER_VERSION} is assumed; see --target."
         )
@@ -45,12 +59,16 @@ class MindSpeed(MegatronFamily):
 
     @property
     def core(self) -> tuple[int, int]:
-        return MINDSPEED_CORES[self.target.version]
+        return MINDSPEED_CORES.get(self.target.version, MINDSPEED_CORES[_NEWEST])
+
+    def version_notes(self) -> Iterator[str]:
+        if self.target.version not in MINDSPEED_CORES:
+            yield f"{self} is newer than the rules and flags, which are those of {_NEWEST}."
 
     @property
     def _plain_flags_only(self) -> bool:
         """Before 2.3.0, only the flags that Tinker's own scripts use are known to work."""
-        return self.core < (0, 12)
+        return self.core < (0, 12) or self.target.version == "2.2.0"
 
     @property
     def can_interleave(self) -> bool:
@@ -98,25 +116,72 @@ class MindSpeed(MegatronFamily):
             yield f"overlap is not known to work on {self}"
 
     def split_rule(self, problem: Problem, pp: int, vpp: int) -> SplitRule:
-        dense = problem.profile.leading_dense_layers
-        padded = vpp > 1 or dense >= problem.profile.layers // pp
-        # No-op layers take layer numbers, so none may come before the last dense layer.
-        return SplitRule("any", max(1, dense) if padded else 1)
+        if _is_patterned(problem):
+            return SplitRule("even")
+        return SplitRule("any", max(1, problem.profile.leading_dense_layers))
 
     def split_settings(self, problem: Problem, strategy: Strategy) -> Settings | None:
+        """MindSpeed tells a layer's kind by its number, and numbers layers as if all chunks were equal.
+
+        So no layer whose number matters may follow a short chunk (LLM transformer_block.py:167).
+        """
         split, pp, vpp = strategy.layers_per_chunk, strategy.layout.pp, strategy.layout.vpp
         dense, largest = problem.profile.leading_dense_layers, max(split)
+        numbered = sum(split) if _is_patterned(problem) else dense
         dense_fit = pp == 1 or not dense or dense < sum(split) // pp
         if dense_fit and len(set(split)) == 1:
             return even_split(strategy)
-        if dense_fit and vpp == 1 and min(split) > 0:  # LLM pipeline_parallel/num_layer_list.py
+        if dense_fit and vpp == 1 and min(split) > 0 and split[0] >= numbered:  # LLM num_layer_list.py
             return {"num_layer_list": ",".join(map(str, split))}
-        if self._plain_flags_only or split[0] < dense or dense >= largest * vpp:
-            return None
         noop = [n * largest + slot for n, layers in enumerate(split) for slot in range(layers, largest)]
+        if self._plain_flags_only or not noop or noop[0] < numbered or dense >= largest * vpp:
+            return None
         padded = {"num_layers": str(largest * len(split)), "noop_layers": ",".join(map(str, noop))}
         return {**padded, **even_split(strategy)}
 
+    def overlap_settings(self, problem: Problem, layout: Layout) -> Settings:
+        fuses_traffic = layout.overlap and layout.sp and not has_experts(problem)
+        return super().overlap_settings(problem, layout) | switches(use_ascend_mc2=fuses_traffic)
+
+    def kernel_settings(self, problem: Problem, layout: Layout) -> Settings:
+        training, shape = problem.job.training, problem.profile.shape
+        if self._plain_flags_only:
+            return {}
+        settings = switches(use_flash_attn=training.attention == "flash")
+        if shape:
+            settings |= switches(
+                use_fused_rmsnorm=shape.norm == "rmsnorm",
+                use_fused_swiglu=shape.gated_mlp and not shape.family.startswith("gemma"),
+                use_fused_rotary_pos_emb=shape.position == "rope",
+                use_sparse_flash_attn=shape.indexer,
+            )
+        if has_experts(problem):
+            settings |= {"moe_token_dispatcher_type": "alltoall", "moe_grouped_gemm": None}
+        if layout.cp > 1:
+            by_heads = cp_by_heads(problem, layout.sharding) or bool(shape and shape.indexer)
+            settings["context_parallel_algo"] = "ulysses_cp_algo" if by_heads else "megatron_cp_algo"
+        return settings
+
     def launch_notes(self, problem: Problem, strategy: Strategy) -> Iterator[str]:
-        if strategy.layout.overlap and strategy.layout.sp:
+        if strategy.layout.overlap and strategy.layout.sp and has_experts(problem):
             yield "The plan counts on overlapped tp traffic: switch on MindSpeed's own feature for that."
+        if self._plain_flags_only and problem.profile.source == "estimated":
+            yield "The price assumes flash attention and fused kernels: add this version's flags for them."
+
+
+def _known_or_newer(text: str) -> str | None:
+    """26.1 stands for 26.1.0."""
+    if known := next((version for version in (text, f"{text}.0") if version in MINDSPEED_CORES), None):
+        return known
+    is_number = re.fullmatch(r"\d{1,4}(\.\d{1,4}){1,2}", text)
+    return text if is_number and _numbers(text) > _numbers(_NEWEST) else None
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(part) for part in version.split(".")]
+
+
+def _is_patterned(problem: Problem) -> bool:
+    """Whether the layers after the leading dense ones are of several kinds."""
+    shape = problem.profile.shape
+    return shape is not None and len(set(shape.stack[problem.profile.leading_dense_layers :])) > 1

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from pipeline.ingest.megatron.arguments import name_of
@@ -13,6 +14,8 @@ PER_STAGE_FILE = "stagewise_per_stage.py"
 _MEGATRON_FLAG = re.compile(
     r"--(num-layers|(tensor|pipeline)-model-parallel-size|(micro|global)-batch-size)\b(?![-_])"
 )
+_SWIFT_COMMANDS = ("sft", "pt", "rlhf")
+"""ms-swift's `megatron sft` and its like take Megatron's flags with underscores."""
 _OTHER_TOOL = re.compile(r"convert|ckpt|checkpoint|preprocess|generat|infer|evaluat|server|merge")
 
 Quantity = Literal["nodes", "devices_per_node", "devices"]
@@ -27,6 +30,12 @@ _SPAWNER_SIZES: dict[str, Quantity] = {
     "worker_num": "devices",
 }
 """Of torchrun, deepspeed, accelerate and msrun, which start one process per device."""
+_ARGUMENT_SIZES: dict[str, Quantity] = {
+    "actor_num_nodes": "nodes",
+    "actor_num_gpus_per_node": "devices_per_node",
+}
+"""Of slime, which starts its workers through Ray."""
+_SWIFT_SIZES: dict[str, Quantity] = {"NNODES": "nodes", "NPROC_PER_NODE": "devices_per_node"}
 _SCHEDULER_SIZES: dict[str, Quantity] = {
     "nodes": "nodes",
     "N": "nodes",
@@ -80,21 +89,35 @@ class Command:
         return [option for option in self.options if option.name == name]
 
     @property
+    def is_swift(self) -> bool:
+        return _swift_index((*self.launcher, self.entry)) is not None
+
+    @property
     def trains(self) -> bool:
         """Scripts also convert checkpoints or evaluate, with many of the same flags."""
         name = self.entry.string.rpartition("/")[2]
         return not _OTHER_TOOL.search(name) or "train" in name
 
 
+def _swift_index(words: Sequence[Text]) -> int | None:
+    for index, (program, word) in enumerate(pairwise(words[:40]), 1):
+        if program.string.rpartition("/")[2] == "megatron" and word.string in _SWIFT_COMMANDS:
+            return index
+    return None
+
+
 def is_megatron_command(words: Sequence[Text]) -> bool:
     """Only a program that can start Python counts: a logging function may be given the flags too."""
     if words[0].string.startswith("-") or words[0].string in ("grep", "sed", "awk", "logger", "tee"):
         return False
-    return any(
-        _MEGATRON_FLAG.match(word.string)
-        or re.search(r"(^|/)(pre|post)train_(gpt|llama|qwen|deepseek|mamba)\w*\.py$", word.string[-200:])
-        for word in words[1:]
-    ) and not re.fullmatch(r"cp|mv|ln|ls|cat|rm|chmod|pkill|pgrep|scp|rsync|git", words[0].string)
+    return _swift_index(words) is not None or (
+        any(
+            _MEGATRON_FLAG.match(word.string)
+            or re.search(r"(^|/)(pre|post)train_(gpt|llama|qwen|deepseek|mamba)\w*\.py$", word.string[-200:])
+            for word in words[1:]
+        )
+        and not re.fullmatch(r"cp|mv|ln|ls|cat|rm|chmod|pkill|pgrep|scp|rsync|git", words[0].string)
+    )
 
 
 def split_options(words: Sequence[Text], marker: str = "--") -> list[Option]:
@@ -112,21 +135,31 @@ def split_options(words: Sequence[Text], marker: str = "--") -> list[Option]:
 
 def take_apart(launch: Launch, directives: Sequence[Option]) -> Command:
     words = launch.words
-    at = _entry_index(words)
+    at = _swift_index(words) or _entry_index(words)
     launcher, counts = words[:at], None
     if at > 1 and words[at - 2].string.endswith(PER_STAGE_FILE):
         launcher, counts = words[: at - 2], words[at - 1].string
     prefixes = (re.match(r"([A-Za-z_]\w*)=", word.string) for word in launcher)
     by_env = {m[1]: Text(w.cut(m.end(), len(w.string))) for m, w in zip(prefixes, launcher, strict=True) if m}
+    options, environment = tuple(split_options(words[at + 1 :])), {**launch.environment, **by_env}
+    own = [
+        Size(_ARGUMENT_SIZES[o.name], o, o.values[0])
+        for o in options
+        if o.name in _ARGUMENT_SIZES and o.values
+    ]
+    if _swift_index(words):
+        for name in filter(environment.__contains__, _SWIFT_SIZES):
+            option = Option(name.lower(), Text.plain(name), (environment[name],))
+            own.append(Size(_SWIFT_SIZES[name], option, environment[name]))
     return Command(
         launcher=launcher,
         entry=words[at],
         arguments=words[at + 1 :],
-        options=tuple(split_options(words[at + 1 :])),
-        sizes=_sizes(launcher, directives),
+        options=options,
+        sizes=(*own, *_sizes(launcher, directives)),
         per_stage_counts=counts,
         line=launch.line,
-        environment={**launch.environment, **by_env},
+        environment=environment,
     )
 
 

@@ -8,8 +8,8 @@ from pipeline.frameworks.mindspeed import MindSpeed
 from pipeline.frameworks.registry import launchable
 from pipeline.ingest.megatron.arguments import Arguments, flag_of
 from pipeline.ingest.megatron.model import read_model
-from pipeline.ingest.megatron.plan import read_dtype
-from pipeline.launch.job import is_mindspeed
+from pipeline.ingest.megatron.training import read_dtype
+from pipeline.launch.dialects import is_mindspeed
 from pipeline.launch.script import Script
 from pipeline.search.legality import check_strategy
 from pipeline.spec.errors import InputError

@@ -4,10 +4,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 
 from pipeline.ingest.megatron.arguments import Arguments, name_of
-from pipeline.ingest.text import detect_encoding, read_bytes
 from pipeline.launch.command import (
     Command,
     Option,
@@ -20,10 +18,9 @@ from pipeline.launch.command import (
 from pipeline.launch.shell.commands import Stop
 from pipeline.launch.shell.expand import Source
 from pipeline.launch.shell.interpreter import Interpreter
-from pipeline.launch.shell.scope import Reading, Scope
+from pipeline.launch.shell.scope import Reading, Scope, Sourced
 from pipeline.launch.shell.text import HOLE, Piece, Text, Unknown
 from pipeline.spec.errors import InputError
-from pipeline.spec.limits import MAX_SCRIPT_BYTES
 
 _MOST_PLACES = 2000
 """Flags past these are blamed on the command's line: finding a line takes a pass over the script."""
@@ -53,6 +50,7 @@ class Script:
     taken_as_unset: tuple[Unknown, ...]
     unused_variables: tuple[str, ...]
     """Given with --set, but never read from outside."""
+    sourced: tuple[Sourced, ...]
 
     def place(self, text: Text) -> str:
         start = next((piece.start for piece in text.pieces if piece.start is not None), None)
@@ -66,6 +64,10 @@ class Script:
         # Of a flag that is passed twice, the last counts.
         options = {option.name: option for option in self.command.options}
         values = {name: o.value if o.value and HOLE not in o.value else "True" for name, o in options.items()}
+        lists = {
+            name: tuple(word.string for word in option.values if not word.unknown)
+            for name, option in options.items()
+        }
         places = {name: self.place(option.flag) for name, option in islice(options.items(), _MOST_PLACES)}
         unknown = {
             name: self.explain(option.flag.string, cause)
@@ -73,7 +75,7 @@ class Script:
             if option.values and (cause := option.values[0].unknown)
         }
         unknown |= self.doubtful_flags()
-        return Arguments(values, f"{self.origin}, line {self.command.line}", places, unknown)
+        return Arguments(values, f"{self.origin}, line {self.command.line}", places, unknown, lists)
 
     def doubtful_flags(self) -> dict[str, str]:
         """Flags that a branch may or may not add, each with the message that says so."""
@@ -83,23 +85,6 @@ class Script:
             for cause in causes
             for flag in re.findall(r"--[a-z][\w-]*", cause.maybe)
         }
-
-
-def load_code(path: Path) -> tuple[str, str]:
-    """The text and its encoding. Encoding it again gives the same bytes, mark and line ends included."""
-    data = read_bytes(path, MAX_SCRIPT_BYTES)
-    encoding = detect_encoding(data[:4096]).removesuffix("-sig")
-    if encoding in ("utf-16", "utf-32"):
-        encoding += "-le" if data[0] == 0xFF else "-be"
-    try:
-        code = data.decode(encoding, "surrogateescape")
-    except UnicodeError:
-        code = "\0"
-    if "\0" in code:
-        raise InputError(f"{path} is not a text file, so it is no launch script.")
-    if "\r" in code and "\n" not in code:
-        raise InputError(f"{path} ends its lines with a bare carriage return. Save it with Unix line ends.")
-    return code, encoding
 
 
 def parse_script(code: str, origin: str, variables: Mapping[str, str]) -> Script:
@@ -112,12 +97,14 @@ def parse_script(code: str, origin: str, variables: Mapping[str, str]) -> Script
     try:
         source = Source(Text([Piece(code.replace(HOLE, "?"), 0)]), shell.scope)
         for node in source.syntax.root.named_children:
+            reading.allow(node.end_byte - node.start_byte)
             try:
                 shell.run(source, node)
             finally:
                 statements += [node.start_byte] * (len(shell.launches) - len(statements))
     except Stop as stop:
         ending = f", line {stop.line}: the script stops here ({stop.word}), before any training command."
+        ending += _guard(reading, stop)
     except RecursionError:
         raise reading.refusal("the script nests or recurses too deeply to read.") from None
     if not shell.launches:
@@ -135,6 +122,7 @@ def parse_script(code: str, origin: str, variables: Mapping[str, str]) -> Script
         first_statement=source.syntax.root.named_children[0].start_byte,
         taken_as_unset=tuple(shell.taken_as_unset.values()),
         unused_variables=tuple(name for name in given if name not in reading.used and not name.isdigit()),
+        sourced=tuple(reading.sourced),
     )
 
 
@@ -176,6 +164,14 @@ def _first_scope(reading: Reading, directives: list[Option]) -> Scope:
 def _essence(command: Command) -> list[str]:
     """What makes two commands the same job: nodes often differ in their rank and their log file."""
     return [word.string for word in (*command.arguments, *(size.value for size in command.sizes))]
+
+
+def _guard(reading: Reading, stop: Stop) -> str:
+    if outside := reading.from_outside(stop.tested):
+        names = " and ".join(f"${name}" for name in outside)
+        return f" Its condition rests on {names}. Give {' '.join(f'--set {name}=VALUE' for name in outside)}."
+    names = " and ".join(f"${name}" for name in dict.fromkeys(stop.tested))
+    return f" Its condition rests on {names}, which the script sets itself: change it there." if names else ""
 
 
 def _no_command(code: str) -> str:

@@ -1,5 +1,6 @@
 """The estimate behind a job that has no profile: just the points that the job can use."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -13,6 +14,7 @@ from pipeline.spec.checks import divisors
 from pipeline.spec.curves import BlockPoint, Curves, LinkPoint
 from pipeline.spec.device import Device
 from pipeline.spec.efficiency import Efficiency
+from pipeline.spec.kernels import Kernels
 from pipeline.spec.profile import LinkSample, Profile, Sharding
 from pipeline.spec.recipe import Recipe
 from pipeline.spec.strategy import Layout
@@ -53,6 +55,9 @@ def estimate_recipe(
     """`recipe` has its defaults. `devices` leaves out the sizes that would not divide the job."""
     model, seq_len, kernels = recipe.model, recipe.seq_len, kernels_of(recipe, framework)
     assert model and seq_len
+    # A measured run had one kind of cp. A plan takes the kind that each sharding can launch with.
+    if is_plan := recipe.framework is None:
+        kernels = kernels._replace(cp_type="ring")
     axes = {axis: getattr(points, axis) for axis in Sharding._fields}
     shardings = default_shardings(model, seq_len, devices_per_node, kernels=kernels, devices=devices, **axes)
     most = min(max(_MOST_MICRO_BATCH_TOKENS // seq_len, 2), _MOST_MICRO_BATCH)
@@ -61,20 +66,30 @@ def estimate_recipe(
         if also.sharding not in shardings and not sharding_fault(model, also.sharding, seq_len, kernels):
             shardings.append(also.sharding)
         sizes = sorted({*sizes, also.micro_batch})
-    profile = estimate_profile(
-        model,
-        device,
-        seq_len,
-        dtype=recipe.dtype,
-        kernels=kernels,
-        shardings=shardings,
-        micro_batches=sizes,
-        devices_per_node=devices_per_node,
-        images=recipe.images,
-        efficiency=efficiency,
-        links=False,
-    )
-    return replace(profile, links=_links(device, devices_per_node, efficiency))
+    by_kernels: dict[Kernels, list[Sharding]] = defaultdict(list)
+    for sharding in shardings:
+        by_heads = is_plan and model.cp_by_heads(recipe.cp_type, seq_len, sharding.tp * sharding.cp)
+        by_kernels[kernels._replace(cp_type="all_to_all") if by_heads and sharding.cp > 1 else kernels] += [
+            sharding
+        ]
+    profiles = [
+        estimate_profile(
+            model,
+            device,
+            seq_len,
+            dtype=recipe.dtype,
+            kernels=own_kernels,
+            shardings=own_shardings,
+            micro_batches=sizes,
+            devices_per_node=devices_per_node,
+            images=recipe.images,
+            efficiency=efficiency,
+            links=False,
+        )
+        for own_kernels, own_shardings in by_kernels.items()
+    ]
+    samples = tuple(sample for profile in profiles for sample in profile.samples)
+    return replace(profiles[0], samples=samples, links=_links(device, devices_per_node, efficiency))
 
 
 def curves_of(estimate: Profile) -> Curves:

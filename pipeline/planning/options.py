@@ -58,6 +58,9 @@ class PlanRequest(Training):
     variables: Annotated[
         Pairs, Option("A value that the script takes from outside.", "NAME=VALUE", "--set")
     ] = None
+    vocab_size: Annotated[
+        int | None, Option("The vocabulary's size, where a script does not state it.", commands=PLANNING)
+    ] = None
 
     nodes: Annotated[
         Sizes,
@@ -204,7 +207,7 @@ class PlanRequest(Training):
     tags: Annotated[Pairs, Option("A tag; may be repeated.", "KEY=VALUE", "--tag", commands=(SEARCH,))] = None
 
     def __post_init__(self) -> None:
-        for name in ("seq_len", "devices_per_node", "global_batch"):
+        for name in ("seq_len", "devices_per_node", "global_batch", "vocab_size"):
             if getattr(self, name) is not None:
                 check_size(option_name(name), getattr(self, name))
         if self.imbalance is not None and not 1 <= self.imbalance <= 1024:

@@ -67,6 +67,7 @@ def build_problem(
     job = replace(
         job, imbalance=recipe.imbalance or 1.0, extrapolate=extrapolate, nvlink_domain=cluster.nvlink_domain
     )
+    job = replace(job, generation=device.generation if device else "")
     check_limit("The cluster", job.devices, MAX_DEVICES, "devices")
     framework = framework_for(recipe, basis.info if isinstance(basis, Profiled) else None)
 
@@ -100,7 +101,7 @@ def build_problem(
             if isinstance(basis, Profiled) and info.source != "estimated"
             else None,
         )
-    notes: list[str] = []
+    notes = [] if recipe.framework else list(launchable(target).version_notes())
     limit_bytes = _memory_limit(cluster, info, target, runtime, notes)
     job = replace(job, memory_limit_bytes=limit_bytes, training=Training(**training_of(recipe)))
     if info.shape and recipe.images is None and any(block.role == "vision_layer" for block in info.blocks):

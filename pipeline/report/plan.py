@@ -191,8 +191,10 @@ def fit_verdict(problem: Problem, candidate: Candidate) -> str:
     return f"It fits. {needs}: {margin} GiB under the limit.{risk}"
 
 
-def print_candidate(problem: Problem, candidate: Candidate) -> None:
+def print_candidate(problem: Problem, candidate: Candidate, parameters: int | None = None) -> None:
     say(describe_job(problem))
+    if parameters:
+        say(f"The model has {parameters:,} parameters.")
     say(f"{candidate.strategy.describe()}: {_step(candidate)}")
     mfu = "" if candidate.mfu is None else f", MFU {candidate.mfu:.1%}"
     say(

@@ -37,6 +37,18 @@ def print_notes(notes: Iterable[str]) -> None:
         notice(f"- {note}")
 
 
+def print_warnings(notes: Iterable[str]) -> list[str]:
+    """Before a result. Returns the other notes, which follow it."""
+    listed = list(notes)
+    for warning in filter(is_warning, listed):
+        notice(warning)
+    return [note for note in listed if not is_warning(note)]
+
+
+def is_warning(note: str) -> bool:
+    return note.startswith("Warning")
+
+
 def print_json(document: object) -> None:
     print(json.dumps(document, allow_nan=False, default=str), flush=True)
 

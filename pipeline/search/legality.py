@@ -135,6 +135,26 @@ def option_rejections(problem: Problem, layout: Layout, has_experts: bool) -> It
         yield Rejection("offload", "a model without experts can offload activations only at pp 1")
 
 
+def layout_rejections(problem: Problem, layout: Layout) -> Iterator[Rejection]:
+    """The rules that need the whole layout."""
+    for axis, allowed, cause in problem.job.training.limits or ():
+        if axis == "batch_unit":
+            unit = layout.micro_batch * layout.dp * (layout.pp if layout.vpp > 1 else 1)
+            if unit not in allowed:
+                yield Rejection("script", f"{cause} has a batch that is no multiple of {unit} sequences")
+        elif (value := getattr(layout, axis, None)) not in (None, *allowed):
+            yield Rejection("script", f"{cause} rules out {axis} {value}")
+    yield from _of_target(launchable(problem.job.target).layout_rejections(problem, layout))
+
+
+def recompute_rejection(problem: Problem, layout: Layout) -> Rejection | None:
+    """Why whole layers cannot be recomputed under this layout."""
+    if layout.selective:  # T:1903
+        return Rejection("recompute", "selective recompute excludes recomputing whole layers")
+    detail = launchable(problem.job.target).recompute_rejection(problem, layout)
+    return Rejection(TARGET, detail) if detail else None
+
+
 def zero_rejections(target: Target, pp: int, zero: int, overlap: bool) -> Iterator[Rejection]:
     return _of_target(launchable(target).zero_rejections(pp, zero, overlap))
 
@@ -156,9 +176,10 @@ def rejections(problem: Problem, strategy: Strategy, has_experts: bool) -> list[
         *schedule_rejections(problem, layout),
         *option_rejections(problem, layout, has_experts),
         *zero_rejections(target, layout.pp, layout.zero, layout.overlap),
+        *layout_rejections(problem, layout),
     ]
-    if layout.selective and any(strategy.recompute_counts):  # T:1903
-        found.append(Rejection("recompute", "selective recompute excludes recomputing whole layers"))
+    if any(strategy.recompute_counts) and (rejection := recompute_rejection(problem, layout)):
+        found.append(rejection)
     if not launchable(target).can_split(problem, strategy):
         split = ",".join(map(str, strategy.layers_per_chunk))
         found.append(Rejection(TARGET, f"{target} has no flags for the split {split}"))

@@ -212,6 +212,18 @@ class Model:
     def v_head_dim(self) -> int:
         return self.mla.v_head_dim if self.mla else self.value_head_dim or self.head_dim
 
+    def ring_fails(self, seq_len: int) -> bool:
+        """Transformer Engine's ring attention takes neither a sliding window nor attention sinks."""
+        return self.attention_sinks or (self.window is not None and self.window.size < seq_len)
+
+    def splits_heads(self, ranks: int) -> bool:
+        """Whether that many ranks, tp x cp, can share out the heads, as all-to-all cp does."""
+        return self.kv_heads % ranks == 0
+
+    def cp_by_heads(self, cp_type: str | None, seq_len: int, ranks: int) -> bool:
+        """Whether cp is all-to-all: where that is asked for or needed, and tp x cp `ranks` can do it."""
+        return (cp_type == "all_to_all" or self.ring_fails(seq_len)) and self.splits_heads(ranks)
+
     @cached_property
     def stack(self) -> tuple[Layer, ...]:
         """The decoder layers, in order."""

@@ -29,10 +29,12 @@ class Job:
     extrapolate: bool = False
     training: Training = field(default_factory=Training)
     """With its defaults for an estimate; for a profile, only what the profile or a script states."""
+    generation: str = ""
+    """The device's, such as hopper, on which some launch rules depend."""
 
     def as_options(self) -> dict[str, Any]:
         """Flat, and by the names that options have."""
-        own = {name: value for name, value in vars(self).items() if name != "training"}
+        own = {name: value for name, value in vars(self).items() if name not in ("training", "generation")}
         return (
             own
             | {"target": str(self.target)}

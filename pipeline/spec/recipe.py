@@ -1,7 +1,7 @@
 """What is trained and how. Options, a job file, a script, a log and a row of a runs file each state one."""
 
 from dataclasses import dataclass, fields, replace
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
 from pipeline.spec.model import Model
 from pipeline.spec.option import PLANNING, Option
@@ -10,6 +10,15 @@ from pipeline.spec.target import Target
 from pipeline.spec.vision import Images
 
 Value = TypeVar("Value")
+
+
+class Limit(NamedTuple):
+    """The values of one axis that a script's way of training leaves open."""
+
+    axis: str
+    """A field of Layout, or `batch_unit`: the sequences that a global batch must be a multiple of."""
+    allowed: tuple[int | str, ...]
+    cause: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +79,9 @@ class Training:
     """As Megatron names it: te, or native."""
     cp_type: str | None = None
     """ring or all_to_all."""
+    transformer_engine: bool | None = None
+    """False for Megatron's own layers, which lack many of its features."""
+    limits: tuple[Limit, ...] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

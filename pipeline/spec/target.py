@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-CURRENT_MEGATRON = "0.16"
+CURRENT_MEGATRON = "0.21"
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pipeline.spec.curves import BlockPoint
 from pipeline.spec.model import model_from_dict, model_to_dict
 from pipeline.spec.problem import Job, Space
 from pipeline.spec.profile import Block, BlockCost, BlockSample, ProfileInfo, Sharding
-from pipeline.spec.recipe import Training
+from pipeline.spec.recipe import Limit, Training
 from pipeline.spec.target import Target
 
 SAMPLE_COLUMNS = ("block", *Sharding._fields, "micro_batch", "seq_len", *BlockCost._fields)
@@ -48,7 +48,9 @@ def info_from_record(record: Mapping[str, Any]) -> ProfileInfo:
 
 
 def job_from_record(record: Mapping[str, Any]) -> Job:
-    training = Training(**_with_tuples(record.get("training", {})))
+    stated = _with_tuples(record.get("training", {}))
+    limits = tuple(Limit(axis, tuple(allowed), cause) for axis, allowed, cause in stated.get("limits") or ())
+    training = Training(**stated | {"limits": limits or None})
     return Job(**{**record, "target": Target(**record["target"]), "training": training})
 
 

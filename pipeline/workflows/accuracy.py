@@ -11,6 +11,7 @@ from pipeline.accuracy.usable_runs import check_usable
 from pipeline.ingest.inference_runs import looks_like_inference_runs
 from pipeline.ingest.megatron.log import read_log
 from pipeline.ingest.megatron.log_scan import has_log_marks
+from pipeline.ingest.megatron.run_setup import is_other_model
 from pipeline.ingest.runs_csv import read_runs
 from pipeline.ingest.text import read_head
 from pipeline.planning.constants import shipped_constants
@@ -87,7 +88,12 @@ def calibrate_runs(store: Store, request: RunsRequest, name: str) -> Calibration
     """Fits from the default constants onwards, and stores the result under `name`."""
     if not name.strip():
         raise InputError("--name is empty. Give the name that --calibration is to take.")
-    runs, notices = _select(store, request)
+    chosen, notices = _select(store, request)
+    runs = [stored for stored in chosen if not is_other_model(stored.run)]
+    if left_out := [stored.run.name or stored.run_id for stored in chosen if is_other_model(stored.run)]:
+        notices.append(
+            f"Left out, since they are priced as another model than they trained: {', '.join(left_out)}."
+        )
     pricer = RunPricer(store)
     scored = [pricer.score(run) for run in runs]
     priced = [(stored, one.prediction) for stored, one in zip(runs, scored, strict=True) if one.prediction]

@@ -2,17 +2,17 @@
 
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pipeline.frameworks.registry import launchable, parse_target
-from pipeline.launch.flags import flags_line, launch_flags, per_stage_counts
-from pipeline.launch.job import script_notes
-from pipeline.launch.launcher import launcher_script
+from pipeline.frameworks.registry import parse_target
 from pipeline.launch.mismatches import mismatches
+from pipeline.launch.notes import script_notes
+from pipeline.launch.recipe import launch_recipe
 from pipeline.launch.rewrite import rewrite_script
-from pipeline.launch.script import load_code, parse_script
+from pipeline.launch.script import parse_script
+from pipeline.launch.shell.files import load_code
 from pipeline.report.terminal import short_id
 from pipeline.search.legality import check_strategy
 from pipeline.spec.errors import InputError
@@ -20,7 +20,6 @@ from pipeline.spec.problem import Problem
 from pipeline.spec.result import Candidate
 from pipeline.store.searches import load_candidate
 from pipeline.store.store import Store
-from pipeline.workflows.catalog import preset_device
 from pipeline.workflows.files import is_same_file, refuse_own_files, would_lose, write_whole
 
 
@@ -66,39 +65,30 @@ def export_candidate(
             f"{problem.job.target} cannot launch {candidate.strategy.describe()}: {'; '.join(refusals)}. "
             f"Search with --target {problem.job.target} for plans that it can."
         )
-    export = export_plan(search.search_id, problem, candidate)
+    export = export_plan(search.search_id, problem, candidate, search.result.notes)
     return export if script is None else into_script(export, script, variables or {})
 
 
-def export_plan(search_id: str, problem: Problem, candidate: Candidate) -> Export:
-    strategy, framework = candidate.strategy, launchable(problem.job.target)
-    device = preset_device(problem.profile.device or "")
-    environment = framework.environment(strategy.layout, device.generation if device else "")
-    tower = next((block for block in problem.profile.blocks if block.role == "vision_layer"), None)
-    notes = {
-        f"The plan has the vision tower {'frozen' if tower and tower.frozen else 'trained'} on the first "
-        "stage. No flag says so: your entry point must build it that way.": tower is not None,
-        "This plan does not fit the memory limit.": not candidate.fits,
-    }
-    export = Export(
+def export_plan(
+    search_id: str, problem: Problem, candidate: Candidate, search_notes: Iterable[str] = ()
+) -> Export:
+    recipe = launch_recipe(problem, candidate.strategy, search_notes)
+    return Export(
         search_id=search_id,
         problem=problem,
         candidate=candidate,
-        flags=tuple(launch_flags(problem, strategy)),
-        environment=environment,
-        text=flags_line(problem, strategy) + "\n",
-        is_script=False,
-        notes=(
-            *(note for note, applies in notes.items() if applies),
-            *framework.launch_notes(problem, strategy),
-        ),
+        flags=recipe.flags,
+        environment=recipe.environment,
+        text=recipe.launcher if recipe.is_script else recipe.flags_line + "\n",
+        is_script=recipe.is_script,
+        notes=(*recipe.notes, *([] if candidate.fits else ["This plan does not fit the memory limit."])),
     )
-    return as_launcher(export) if per_stage_counts(strategy) else export
 
 
 def as_launcher(export: Export) -> Export:
-    text = launcher_script(export.problem, export.candidate.strategy, export.environment)
-    return replace(export, text=text, is_script=True)
+    return replace(
+        export, text=launch_recipe(export.problem, export.candidate.strategy).launcher, is_script=True
+    )
 
 
 def into_script(export: Export, path: Path, variables: Mapping[str, str]) -> Export:

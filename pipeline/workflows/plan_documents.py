@@ -37,7 +37,12 @@ def sweep_json(outcomes: Mapping[int, "Planned | InputError"], request: "PlanReq
 
 def simulation_json(priced: "Simulation") -> dict[str, Any]:
     document = explained_json(priced.problem, priced.candidate, priced.notes)
-    return {**document, "profile_id": priced.profile_id, "launchable": not priced.refusals}
+    own = {
+        "profile_id": priced.profile_id,
+        "launchable": not priced.refusals,
+        "parameters": priced.parameters,
+    }
+    return document | own
 
 
 def shown_json(shown: "Shown") -> dict[str, Any]:

@@ -16,6 +16,7 @@ from pipeline.spec.curves import Curves
 from pipeline.spec.device import Device
 from pipeline.spec.efficiency import Efficiency
 from pipeline.spec.errors import InputError
+from pipeline.spec.model import Model
 from pipeline.spec.option import option_name
 from pipeline.spec.problem import NO_LIMIT_BYTES, Problem
 from pipeline.spec.profile import Profile, ProfileInfo
@@ -70,10 +71,14 @@ def resolve(
     needs_limit: bool = True,
 ) -> Resolved:
     """`efficiency` adjusts the constants of an estimate. Nothing is stored."""
-    script = _read_script(request)
+    model = find_model(request.model) if request.model else None
+    if request.vocab_size and not (model or request.script):
+        raise InputError("--vocab-size completes a model: give --script or --model too, or drop it.")
+    model = model and replace(model, vocab=request.vocab_size or model.vocab)
+    script = _read_script(request, model)
     asked = Recipe(
         **training_of(request),
-        model=find_model(request.model) if request.model else None,
+        model=model,
         seq_len=request.seq_len,
         global_batch=request.global_batch,
         imbalance=request.imbalance,
@@ -107,14 +112,14 @@ def resolve(
     return Resolved(problem, profile_id, said, cluster.name, script, built.estimate)
 
 
-def _read_script(request: PlanRequest) -> "ScriptJob | None":
+def _read_script(request: PlanRequest, model: Model | None) -> "ScriptJob | None":
     if request.script is None:
         if request.variables:
             raise InputError("--set gives values to a script: add --script FILE, or drop it.")
         return None
     from pipeline.workflows.script import read_script
 
-    return read_script(Path(request.script), request.variables, needs_model=request.model is None)
+    return read_script(Path(request.script), request.variables, model, request.vocab_size)
 
 
 def _required(name: str, value: T | None, script: "ScriptJob | None", example: str) -> T:

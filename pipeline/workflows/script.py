@@ -5,18 +5,22 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipeline.launch.job import ScriptJob, describe_job
-from pipeline.launch.script import load_code, parse_script
+from pipeline.launch.script import parse_script
+from pipeline.launch.shell.files import load_code
 from pipeline.spec.model import Model
 from pipeline.workflows.catalog import model_names, preset_model
 from pipeline.workflows.model_name import name_by_shape
 
 
 def read_script(
-    path: Path, variables: Mapping[str, str] | None = None, needs_model: bool = True
+    path: Path,
+    variables: Mapping[str, str] | None = None,
+    model: Model | None = None,
+    vocab: int | None = None,
 ) -> ScriptJob:
     """`variables` are the values that the script takes from outside; '1' is its first argument."""
     code, _ = load_code(path)
-    job = describe_job(parse_script(code, str(path), variables or {}), _presets if needs_model else tuple)
+    job = describe_job(parse_script(code, str(path), variables or {}), _presets, model, vocab)
     if (model := job.recipe.model) is None:
         return job
     named = replace(model, name=name_by_shape(model, path.name + code))

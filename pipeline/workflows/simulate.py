@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from pipeline.analytic.parameters import count_parameters
 from pipeline.planning.options import PlanRequest
 from pipeline.planning.strategy import StatedPlan, build_strategy, checked, with_stated_mode
 from pipeline.search.advice import assumptions, impossible_mfu
@@ -26,6 +27,12 @@ class Simulation:
     notes: tuple[str, ...]
     refusals: tuple[str, ...]
     """Why the default target would not launch it; empty if it would."""
+
+    @property
+    def parameters(self) -> int | None:
+        """Of the model that was read; None for a profile that has no shape."""
+        shape = self.problem.profile.shape
+        return count_parameters(shape).total if shape else None
 
 
 def run_simulate(

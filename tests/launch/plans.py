@@ -11,6 +11,7 @@ from pipeline.spec.profile import Block, ProfileInfo
 from pipeline.spec.strategy import Layout, Strategy
 
 SCRIPTS = Path(__file__).parent / "scripts"
+CASES = Path(__file__).parent / "cases"
 TARGETS = [f"megatron@0.{minor}" for minor in (8, 10, 12, 13, 16)] + [
     f"mindspeed@{version}" for version in ("1.0", "1.1", "1.2", "1.0.0", "2.0.0", "2.3.0")
 ]

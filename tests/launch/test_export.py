@@ -102,7 +102,7 @@ def test_experts_across_nodes_name_their_tp_and_the_dispatcher_that_was_assumed(
     cli("search", *job, "--nodes", 4, "--tp", 1, "--pp", 1, "--ep", 32)
     shown = cli("export", "last")
     assert "--expert-model-parallel-size 32 --expert-tensor-parallel-size 1" in shown.out
-    assert "DeepEP" in shown.err
+    assert "--moe-token-dispatcher-type" in shown.out and "--moe-grouped-gemm" in shown.out
 
 
 def test_a_per_stage_plan_is_exported_as_a_launcher(cli, script, tmp_path):

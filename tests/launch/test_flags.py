@@ -4,11 +4,12 @@ import os
 import random
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 from pipeline.frameworks.megatron import layout_string
-from pipeline.frameworks.registry import launchable, parse_target
+from pipeline.frameworks.registry import launchable
 from pipeline.launch import per_stage
 from pipeline.launch.flags import flags_line
 from pipeline.launch.launcher import launcher_script
@@ -95,7 +96,9 @@ def test_deepseek_on_sixteen_mindspeed_stages_is_padded():
     ],
 )
 def test_the_environment_follows_megatrons_check(layout, generation, expected):
-    assert list(launchable(parse_target("megatron")).environment(layout, generation).values()) == expected
+    problem = problem_for(Strategy(layout, (4,), (0,)))
+    problem = replace(problem, job=replace(problem.job, generation=generation))
+    assert list(launchable(problem.job.target).environment(problem, layout).values()) == expected
 
 
 @pytest.mark.parametrize(("rank", "count"), [(0, "4"), (7, "4"), (8, None), (23, "1")])

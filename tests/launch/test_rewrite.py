@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import pytest
 
+from pipeline.frameworks.megatron_family import words_of
 from pipeline.frameworks.registry import launchable
-from pipeline.launch.flags import launch_flags
+from pipeline.launch.flags import launch_settings
 from pipeline.launch.rewrite import rewrite_script
 from pipeline.launch.script import parse_script
 from pipeline.spec.errors import InputError
@@ -19,6 +20,7 @@ NAMES = sorted(path.name for path in SCRIPTS.iterdir())
 TODAY = Strategy(Layout(tp=2, sp=True, etp=2, pp=4, dp=2, micro_batch=2, zero=1), (7, 9, 9, 7), (0,) * 4)
 PLANNED = re.compile(
     r"--(.*parallel.*|.*batch-size(?<!rampup-batch-size)|recompute.*|overlap.*|tp-comm-overlap|.*-layers.*|num-layer-list"
+    r"|use-ascend-mc2|no-gradient-accumulation-fusion|init-model-with-meta-device"
     r"|num-virtual.*|use-distributed-optimizer|use-megatron-fsdp|ckpt-format|nnodes|nproc.per.node|num_(nodes|gpus))"
 )
 
@@ -41,7 +43,7 @@ def others(words):
 
 def rewritten(code, strategy, target="megatron", variables=None, problem=None):
     problem = problem or problem_for(strategy, target, global_batch=256)
-    environment = launchable(problem.job.target).environment(strategy.layout)
+    environment = launchable(problem.job.target).environment(problem, strategy.layout)
     script = parse_script(code, "train.sh", variables or {})
     return rewrite_script(script, variables or {}, problem, strategy, environment)
 
@@ -75,7 +77,7 @@ def test_bash_shows_each_planned_flag_once_and_all_else_as_before(name, tmp_path
         after, connections = run_bash(new, tmp_path, SLURM_NNODES=slurm_nodes)
 
         passed = by_flag(after)
-        for flag, values in by_flag(launch_flags(problem, strategy))[1:]:
+        for flag, values in by_flag(words_of(launch_settings(problem, strategy)))[1:]:
             assert {tuple(found) for other, found in passed if other == flag} == {tuple(values)}, (
                 new.read_text()
             )
@@ -83,7 +85,7 @@ def test_bash_shows_each_planned_flag_once_and_all_else_as_before(name, tmp_path
             assert [other for other, _ in passed].count(flag) == 1, (flag, was)
         assert list(filter(None, others(after))) == list(filter(None, others(before)))
         assert (dict(passed).get("--nnodes") or dict(passed)["--num_nodes"])[0] == str(problem.job.nodes)
-        needed = launchable(problem.job.target).environment(strategy.layout)
+        needed = launchable(problem.job.target).environment(problem, strategy.layout)
         assert not needed or (connections == "1") == ("1" in needed.values())
         assert "--overlap-param-gather" not in after or strategy.layout.zero
 

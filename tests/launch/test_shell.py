@@ -32,6 +32,8 @@ FORMS = [
     ('A=0; [ "$U" = 1 ] || A=1; false && A=2 || B=3', "$A $B"),
     ("cat > part.sh <<'E'\nA=5\nE\nsource ./part.sh; eval 'B=${A}'\"$A\"", "$B"),
     ("A=$(cat <<-E\n\tx $((1+1))\n\tE\n); echo if then fi done } > /dev/null", "$A"),
+    ("printf -v A '%s-%03d%%' x 7; printf -v B '%s,' 1 2 3; printf -v C '%3s|%s' a", '$A $B "$C"'),
+    ("L=(0 1); A=$(IFS=,; echo \"${L[*]}\"); B=`echo a  b`; C=$(printf 'x%s\\n' 1)", '$A "$B" "$C"'),
     ("A=1", "a 2>&1 b \\\n  c\\\nd # e"),
     ("", "a \\\n# the flags below are cut off \\\n : b"),
 ]

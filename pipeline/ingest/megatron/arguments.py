@@ -32,6 +32,8 @@ class Arguments:
     """Where a value stands, if that is known better than `origin`."""
     unknown: Mapping[str, str] = field(default_factory=dict)
     """Arguments whose value, or whose presence, cannot be told, and the message that says why."""
+    lists: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """All the words after each of a script's flags."""
 
     def has(self, *names: str) -> bool:
         return self._first(names) is not None
@@ -43,6 +45,13 @@ class Arguments:
         if name in self.unknown:
             raise UnknownValueError(self.unknown[name])
         return self.values[name].strip()
+
+    def words(self, *names: str) -> tuple[str, ...]:
+        """Of a flag that takes several. A dump prints them as ['a', 'b'], or as [<Scope.a: 1>]."""
+        name, text = self._first(names), self.text(*names)
+        if name in self.lists:
+            return self.lists[name]
+        return tuple(re.findall(r"[\w.+-]+", re.sub(r"<\w+\.(\w+): [^>]*>", r"\1", text or "")))
 
     def is_on(self, *names: str, default: bool = False) -> bool:
         # A switch that is passed is on, whatever word may follow it.

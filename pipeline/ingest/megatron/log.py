@@ -4,13 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.ingest.megatron.arguments import Arguments
+from pipeline.ingest.megatron.dump import dump_arguments
 from pipeline.ingest.megatron.log_scan import WARM_UP_STEPS, Launch, scan_log
-from pipeline.ingest.megatron.model import read_model
-from pipeline.ingest.megatron.plan import read_attention, read_dtype, read_strategy
+from pipeline.ingest.megatron.run_setup import read_setup
 from pipeline.spec.errors import InputError
-from pipeline.spec.run import MeasuredRun, Measurement, RunSetup, RunStatus, widths_of
-from pipeline.spec.schedule import ONE_F_ONE_B
+from pipeline.spec.run import MeasuredRun, Measurement, RunSetup, RunStatus
 from pipeline.spec.units import MIB
 
 _IDENTITY = (
@@ -41,7 +39,7 @@ def read_log(path: Path) -> tuple[list[MeasuredRun], list[str]]:
     for index, launch in enumerate(launches, 1):
         name = path.stem if len(launches) == 1 else f"{path.stem}-{index}"
         remarks: list[str] = []
-        setup = _setup(Arguments(launch.arguments, str(path)), remarks)
+        setup = read_setup(dump_arguments(launch.arguments, str(path)), launch.parameters, remarks)
         setup, measured = _measure(setup, launch, remarks)
         note = " ".join(remarks) or None
         runs.append(
@@ -49,48 +47,6 @@ def read_log(path: Path) -> tuple[list[MeasuredRun], list[str]]:
         )
         notices += [f"{name}: {remark}" for remark in remarks]
     return runs, notices
-
-
-def _setup(args: Arguments, remarks: list[str]) -> RunSetup:
-    devices = args.need("world_size")
-    strategy = read_strategy(args, devices)
-    layout = strategy.layout._asdict()
-    del layout["selective"]
-    if layout["schedule"] == ONE_F_ONE_B:
-        del layout["schedule"]  # vpp says it all, and the run keeps the id that it had in format 1.
-    cp_type = args.text("cp_comm_type", "context_parallel_algo") or ""
-    by_heads = "a2a" in cp_type or "ulysses" in cp_type or args.has("ds_sequence_parallel_size")
-    setup = RunSetup(
-        framework=_framework(args),
-        devices=devices,
-        seq_len=args.need("seq_length", "encoder_seq_length"),
-        global_batch=args.number("global_batch_size"),
-        layers_per_stage=strategy.layers_per_chunk,
-        recompute=strategy.recompute,
-        flash_attention=read_attention(args) == "flash",
-        dtype=read_dtype(args),
-        fused_cross_entropy=args.is_on("cross_entropy_loss_fusion"),
-        cross_entropy_fusion_impl=args.text("cross_entropy_fusion_impl") or "native",
-        cp_type=None if strategy.layout.cp == 1 else "all_to_all" if by_heads else "ring",
-        **layout,
-    )
-    if args.is_on("fp8", "fp8_format"):
-        remarks.append("It trained in fp8, which predictions do not model.")
-    try:
-        shape = read_model(args, "from-log")
-    except InputError as error:
-        remarks.append(f"Its model could not be read: {error} Give --model.")
-        return setup
-    return setup._replace(shape=shape, widths=widths_of(shape))
-
-
-def _framework(args: Arguments) -> str:
-    if args.is_on("deepspeed"):
-        return "megatron-deepspeed"
-    if any(name in args.values for name in ("use_mc2", "use_ascend_mc2", "use_fused_rotary_pos_emb")):
-        return "mindspeed"
-    core = not args.is_on("use_legacy_models", default=not args.is_on("use_mcore_models"))
-    return "megatron-core" if core else "megatron-legacy"
 
 
 def _measure(setup: RunSetup, launch: Launch, remarks: list[str]) -> tuple[RunSetup, Measurement]:

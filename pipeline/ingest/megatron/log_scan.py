@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pipeline.ingest.megatron.dump import parse_dump
+from pipeline.ingest.megatron.parameters import logged_parameters
 from pipeline.ingest.text import UNDECODED, open_text, without_colours
 from pipeline.spec.limits import MAX_DOCUMENT_BYTES, MAX_LOG_BYTES
 from pipeline.spec.units import MIB
@@ -16,8 +18,6 @@ from pipeline.spec.units import MIB
 WARM_UP_STEPS = 2
 
 _DUMP_START = "--- arguments ---"
-# A name of 47 characters or more leaves room for one dot, or for none.
-_ARGUMENT = re.compile(r"(?:^|\s)([a-z]\w*+)(?: \.++ |(?<=\w{47})\s\s)[ \t]*+([^\n]*)", re.MULTILINE)
 _STEP = re.compile(
     r"elapsed time per iteration \((ms|s)\):\s*+(\d{1,12}(?:\.\d+)?(?:[eE][+-]?\d\d?)?)(?=[\s|/\x1b])"
     r"(?:[^\n]{0,400}?global batch size:\s*+(\d{1,12})\s)?"
@@ -52,6 +52,8 @@ class Launch:
     reserved_mib: float = 0.0
     out_of_memory: bool = False
     starts: int = 0
+    parameters: dict[int, int] = field(default_factory=dict)
+    """As `logged_parameters` gives them."""
 
 
 class _Scanner:
@@ -92,9 +94,7 @@ class _Scanner:
             return
         text, self.dump = "".join(self.dump), None
         if text != self.last_dump[0]:
-            clean = UNDECODED.sub("\ufffd", without_colours(text))
-            # Where another rank's line repeats a name, the dump's own came first.
-            arguments = {name: value.strip() for name, value in reversed(_ARGUMENT.findall(clean))}
+            arguments = parse_dump(UNDECODED.sub("\ufffd", without_colours(text)))
             if self.world_size:
                 arguments.setdefault("world_size", self.world_size)
             key = tuple(arguments.get(name) for name in self.identity)
@@ -112,6 +112,8 @@ class _Scanner:
         for allocated, reserved in _MEMORY.findall(text):
             launch.allocated_mib = max(launch.allocated_mib, float(allocated))
             launch.reserved_mib = max(launch.reserved_mib, float(reserved or 0))
+        if "number of parameters" in text:
+            launch.parameters |= logged_parameters(text)
         if vocab := _VOCAB.search(text):
             launch.arguments["padded_vocab_size"] = vocab[1]
         if world := _WORLD.search(text):

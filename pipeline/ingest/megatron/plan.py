@@ -4,7 +4,8 @@ import re
 
 from pipeline.frameworks.megatron_family import SHARDING_STAGES
 from pipeline.ingest.megatron.arguments import Arguments
-from pipeline.ingest.megatron.model import has_experts, read_layers, real_layers
+from pipeline.ingest.megatron.mixers import PATTERN, pattern_stages
+from pipeline.ingest.megatron.model import has_experts, read_layers, read_slots, real_layers
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_BLOCKS
 from pipeline.spec.schedule import ONE_F_ONE_B
@@ -14,17 +15,9 @@ _PP = ("pipeline_model_parallel_size",)
 _LAYOUT = ("pipeline_model_parallel_layout",)
 
 
-def read_dtype(args: Arguments) -> str:
-    return "bf16" if args.is_on("bf16") else "fp16" if args.is_on("fp16") else "fp32"
-
-
-def read_attention(args: Arguments) -> str:
-    """'flash' for any fused kernel. Transformer Engine picks one by itself, but not for fp32."""
-    switches = ("use_flash_attn", "use_flash_attn_v1", "use_flash_attn_v2", "use_flash_attn_triton")
-    backend = (args.text("attention_backend") or "auto").rpartition(".")[2]
-    by_engine = backend == "auto" and args.text("transformer_impl") == "transformer_engine"
-    fused = args.is_on(*switches) or backend in ("flash", "fused") or by_engine
-    return "flash" if fused and read_dtype(args) != "fp32" else "unfused"
+def read_seq_len(args: Arguments) -> int:
+    """Beside a vision tower, --seq-length is the tower's."""
+    return args.number("decoder_seq_length") or args.need("seq_length", "encoder_seq_length")
 
 
 def read_strategy(args: Arguments, devices: int) -> Strategy:
@@ -44,7 +37,7 @@ def read_model_parallel_size(args: Arguments) -> int:
 
 
 def _tp(args: Arguments) -> int:
-    return args.number("tensor_model_parallel_size") or 1
+    return args.number("tensor_model_parallel_size", "model_parallel_size") or 1
 
 
 def _cp(args: Arguments) -> int:
@@ -73,7 +66,7 @@ def _layout(args: Arguments, devices: int, pp: int, vpp: int) -> Layout:
         vpp=vpp,
         schedule=_schedule(args),
         dp=devices // replica,
-        micro_batch=args.need("micro_batch_size"),
+        micro_batch=args.need("micro_batch_size", "batch_size"),
         zero=_zero(args),
         selective=args.is_on("recompute_activations") or args.text("recompute_granularity") == "selective",
         overlap=args.is_on("overlap_grad_reduce"),
@@ -119,8 +112,11 @@ def _recompute_count(args: Arguments, largest_chunk: int) -> int:
 def _chunks(args: Arguments, pp: int) -> list[int]:
     """Real layers per chunk, in model order."""
     layers = read_layers(args)
+    source: tuple[str, ...]
     if args.has(*_LAYOUT):
         source, chunks = _LAYOUT, _layout_chunks(args)
+    elif len(stages := pattern_stages(args) or ()) > 1:
+        source, chunks = PATTERN, [len(stage) for stage in stages]
     elif args.has("noop_layers"):
         return _without_noop(args, _even_chunks(args, pp))
     elif args.has("num_layer_list"):
@@ -156,7 +152,7 @@ def _without_noop(args: Arguments, padded: list[int]) -> list[int]:
 
 def _even_chunks(args: Arguments, pp: int) -> list[int]:
     """The split that Megatron works out by itself, from the first and last counts if they are given."""
-    slots = args.need("num_layers", "encoder_num_layers")
+    slots = read_slots(args)
     first = args.number("decoder_first_pipeline_num_layers")
     last = args.number("decoder_last_pipeline_num_layers")
     embedding = int(args.is_on("account_for_embedding_in_pipeline_split"))

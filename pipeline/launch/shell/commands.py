@@ -3,13 +3,18 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from pipeline.launch.shell.conditions import FALSE, TRUE, Test, Verdict
 from pipeline.launch.shell.expand import Expander, Source
-from pipeline.launch.shell.scope import Scope, Value
+from pipeline.launch.shell.files import find_sourced, load_code
+from pipeline.launch.shell.printing import formatted
+from pipeline.launch.shell.scope import Scope, Sourced, Value
 from pipeline.launch.shell.syntax import Word
-from pipeline.launch.shell.text import Text, Unknown, join
+from pipeline.launch.shell.text import HOLE, Span, Text, Unknown, join
+from pipeline.spec.errors import InputError
+from pipeline.spec.limits import MAX_SCRIPT_BYTES, check_limit
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?:\[([^\]]*)\])?(\+?)=", re.ASCII)
 _KEYED = re.compile(r"\[([^\]]*)\]=")
@@ -26,6 +31,8 @@ class Stop(Exception):
 
     def __init__(self, word: str, line: int) -> None:
         self.word, self.line = word, line
+        self.tested: tuple[str, ...] = ()
+        """The variables in the condition that led here."""
 
 
 class Launch(NamedTuple):
@@ -52,6 +59,9 @@ class Commands(ABC):
         self._files: dict[str, Text] = {}
         self._shadowed: list[dict[str, Value | None]] = []
         self._exports_all = False
+        self._open_files = [Path(self.reading.origin)]
+        self._sourced_bytes = 0
+        self._last_word: Span | None = None
 
     @abstractmethod
     def run(self, source: Source) -> Verdict: ...
@@ -95,6 +105,7 @@ class Commands(ABC):
             for target in (source.syntax.outputs.get(word.start) for word in words):
                 self._files[_file_key(expander.string(target.parts)) if target else ""] = given
             return TRUE
+        self._last_word = source.text.span(words[-1].start, words[-1].end)
         return self._with_prefix(source, words[:first], arguments, given) if arguments else TRUE
 
     def _with_prefix(
@@ -117,6 +128,9 @@ class Commands(ABC):
         name, rest = arguments[0].string, arguments[1:]
         if name in self.functions:
             return self._call(name, rest)
+        if name == "printf" and len(rest) > 1 and rest[0].string == "-v":
+            unread = Unknown(rest[1].string, self.reading.line, "is set by a form of printf that is not read")
+            self.scope.set(rest[1].string, {"0": formatted(rest[2:]) or Text.hole(unread)})
         if name in _HARMLESS or name == "false":
             return FALSE if name == "false" else TRUE
         if name in ("[", "test"):
@@ -127,10 +141,7 @@ class Commands(ABC):
         if name == "eval":
             return self.run(self._source(join(rest)))
         if name in ("source", "."):
-            if rest and _file_key(rest[0]) in self._files:
-                return self.run(self._source(self._files[_file_key(rest[0])]))
-            self.reading.sourced_line = self.reading.line
-            return TRUE
+            return self._include(rest, given) if rest else FALSE
         if name == "let":
             return [TRUE, *(self.calculate(source, expression) for expression in rest)][-1]
         if name in ("unset", "shift", "set"):
@@ -140,6 +151,47 @@ class Commands(ABC):
             return self._read(name, rest, given)
         return self._external(arguments, given)
 
+    def _include(self, words: list[Text], given: Text | None) -> Verdict:
+        path, *parameters = words
+        code = given if path.string == "/dev/stdin" else self._files.get(_file_key(path))
+        file, source = (None, self._source(code)) if code else self._load(path, not parameters)
+        if source is None:
+            return TRUE
+        self._open_files.append(file or self._open_files[-1])
+        outer = self.scope.variables.get("@")
+        if parameters:
+            self.scope.set("@", _numbered(parameters))
+        try:
+            return self.run(source)
+        except Stop as stop:
+            if stop.word != "return":
+                raise
+            return self._unknown_status()
+        finally:
+            self._open_files.pop()
+            if parameters:
+                self.scope.set("@", outer)
+
+    def _load(self, path: Text, is_last_word: bool) -> tuple[Path | None, Source | None]:
+        """Its text has no place in the script: it is blamed on the line that sources it, and not edited."""
+        self.reading.spend(50)
+        written = "".join(f"${p.unknown.name or '(...)'}" if p.unknown else p.text for p in path.pieces)
+        entry = Sourced(written[-200:], self.reading.line, span=self._last_word if is_last_word else None)
+        file = find_sourced(path.string[-4096:], self._open_files[-1], self._open_files[0])
+        source = None
+        if file:
+            self._sourced_bytes += file.stat().st_size
+            subject = f"{self.reading.origin}, line {entry.line}: what it sources"
+            check_limit(subject, self._sourced_bytes, MAX_SCRIPT_BYTES, "bytes")
+            try:
+                code = load_code(file)[0].replace(HOLE, "?")
+                source, entry = Source(Text.plain(code), self.scope), entry._replace(path=file)
+                self.reading.steps_left += len(code) // 2
+            except InputError:
+                entry = entry._replace(problem="cannot be read as a shell script")
+        self.reading.sourced.append(entry)
+        return file, source
+
     def _source(self, text: Text) -> Source:
         self.reading.spend(len(text.string) // 20)
         return Source(text, self.scope)
@@ -148,7 +200,7 @@ class Commands(ABC):
         return Verdict(None, Unknown("", self.reading.line, "is the result of a command, which is not run"))
 
     def _assign(self, source: Source, word: Word) -> None:
-        expander = Expander(source, self.scope)
+        expander, mark = Expander(source, self.scope), len(self.reading.looked_at)
         whole = expander.string(word.parts)
         match = _ASSIGNMENT.match(whole.string)
         if not match:
@@ -167,6 +219,7 @@ class Commands(ABC):
             else:
                 value.update((str(n), text) for n, text in enumerate(expander.fields([element]), len(value)))
         self.scope.set(name, {index: _named(text.compacted(), name) for index, text in value.items()})
+        self.reading.rests_on[name] = self.reading.from_outside(self.reading.looked_at[mark:])
         if self._exports_all:
             self.scope.exported.add(name)
 

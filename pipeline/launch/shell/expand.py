@@ -5,13 +5,18 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from pipeline.launch.shell.arithmetic import Arithmetic
+from pipeline.launch.shell.printing import printed
 from pipeline.launch.shell.scope import Scope
 from pipeline.launch.shell.syntax import Syntax, Word
 from pipeline.launch.shell.text import Piece, Text, Unknown, join, part_of
 from pipeline.launch.shell.words import Part, Parts, ShellSyntaxError
+from pipeline.spec.errors import InputError
 
 _CHUNK = re.compile(r"[ \t\r\n]+|[^ \t\r\n]+")
 _CAT_HEREDOC = re.compile(r"(\$\(|`)\s*cat\s*<<[^|\n]*\n")
+_PRINTS = re.compile(
+    r"""(\$\(|`)\s*(?:IFS=(?:'([^']*)'|"([^"$`]*)"|([^\s;$`]*))\s*;\s*)?(?=(?:echo|printf)\s)"""
+)
 _MAX_PATTERN_SUBJECT = 500
 _MAX_EXPRESSION = 10_000
 
@@ -116,15 +121,35 @@ class Expander:
         return Text.hole(Unknown("", self._reading.line, reason))
 
     def _command(self, part: Part) -> Text:
-        """Only $(cat <<EOF ...), which is a way to write a string, is known without running it."""
+        """Without running it, only $(cat <<EOF ...) and a lone echo or printf are known."""
         if opening := _CAT_HEREDOC.match(self._source.text.string, part.start):
             source = Source(Text(self._source.text.cut(opening.end(1), part.end - 1)), self._scope)
             if source.syntax.root.named_child_count == len(source.syntax.inputs) == 1:
                 body = Expander(source, self._scope).string(*source.syntax.inputs.values())
                 return Text(body.cut(0, len(body.string.rstrip("\r\n"))))
+        if opening := _PRINTS.match(self._source.text.string, part.start):
+            output = self._printed(Text(self._source.text.cut(opening.end(), part.end - 1)), opening)
+            if output is not None:
+                return Text(output.cut(0, len(output.string.rstrip("\n"))))
         return self._hole("is the output of a command, which is not run")
 
+    def _printed(self, code: Text, opening: re.Match[str]) -> Text | None:
+        self._reading.spend(5 + len(code.string) // 20)
+        try:
+            source = Source(code, self._scope)
+        except InputError:
+            return None
+        statements = source.syntax.root.named_children
+        if [node.type for node in statements] != ["command"] or source.syntax.outputs:
+            return None
+        scope = self._scope.copy()
+        for separators in opening.groups()[1:]:
+            if separators is not None:
+                scope.set("IFS", {"0": Text.plain(separators)})
+        return printed(Expander(source, scope).fields(source.syntax.words.values()))
+
     def _element(self, name: str, index: str) -> Text:
+        self._reading.looked_at.append(name)
         value = self._scope.get(name)
         return Text.hole(self._reading.unset(name)) if value is None else value.get(index, Text())
 
@@ -136,14 +161,18 @@ class Expander:
             return subscript
         return Text.plain(str(len(value) + int(number.string))) if number.string[0] == "-" else number
 
-    def _lookup(self, name: str, subscript: Text | None) -> list[Text]:
+    def _lookup(self, name: str, subscript: Text | None, quoted: bool = False) -> list[Text]:
         if name == "#":
+            self._reading.looked_at.append(str(len(self._scope.get("@") or {}) + 1))
             return [Text.plain(str(len(self._scope.get("@") or {})))]
         if name in ("?", "$", "!", "-", "0"):
             return [self._hole("is known only to the running shell")]
         if name in ("@", "*") or (subscript and subscript.string in ("@", "*")):
             elements = list((self._scope.get("@" if name == "*" else name) or {}).values())
-            return [join(elements)] if "*" in (name, subscript and subscript.string) else elements
+            if "*" not in (name, subscript and subscript.string):
+                return elements
+            separators = self._scope.variables.get("IFS", {}).get("0", Text.plain(" "))
+            return [join(elements, separators.string[:1] if quoted else " ")]
         index = self.index(name, subscript) if subscript else Text.plain("0")
         if index.unknown:
             return [Text.hole(index.unknown._replace(unset=False))]
@@ -155,7 +184,11 @@ class Expander:
         subscript = None if part.subscript is None else self.string(part.subscript)
         if prefix == "!" and subscript:
             return [Text.plain(key) for key in self._scope.get(name) or {}]
-        values = self._lookup(name, subscript)
+        values = self._lookup(name, subscript, part.quoted)
+        if not values and name != "@" and self._scope.get(name) is None and not (prefix or part.operator):
+            # An array that a file which was not read may have set.
+            missing = self._reading.unset(name)
+            return [Text.hole(missing)] if missing.expected else []
         if prefix and values and not (subscript and subscript.string == "@") and values[0].unknown:
             return values[:1]
         if prefix == "#":

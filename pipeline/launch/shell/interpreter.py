@@ -13,6 +13,9 @@ from pipeline.launch.shell.syntax import Word
 from pipeline.launch.shell.text import Text, Unknown
 
 Action = Callable[[], Verdict]
+_MOST_TESTED = 10
+_STEPS_PER_DOUBT = 40
+"""A branch that cannot be settled is followed both ways, on copies of the variables."""
 
 
 class Interpreter(Commands):
@@ -29,8 +32,9 @@ class Interpreter(Commands):
             case "if_statement" | "elif_clause":
                 return self._if(source, node, [])
             case "case_statement":
+                mark = len(self.reading.looked_at)
                 subject = Expander(source, self.scope).string(_words(source, children[:1])[0].parts)
-                return self._case(source, subject, children[1:])
+                return self._case(source, subject, children[1:], mark)
             case "for_statement":
                 return self._for(source, node)
             case "while_statement":
@@ -54,9 +58,16 @@ class Interpreter(Commands):
             verdict = self.run(source, node)
         return verdict
 
-    def _branch(self, verdict: Verdict, then: Action, otherwise: Action) -> Verdict:
+    def _branch(self, verdict: Verdict, then: Action, otherwise: Action, mark: int | None = None) -> Verdict:
+        """`mark` is how many variables had been read before the condition."""
         if verdict.cause is None:
-            return then() if verdict.holds else otherwise()
+            tested = () if mark is None else tuple(self.reading.looked_at[mark:][:_MOST_TESTED])
+            try:
+                return then() if verdict.holds else otherwise()
+            except Stop as stop:
+                stop.tested = stop.tested or tested
+                raise
+        self.reading.spend(_STEPS_PER_DOUBT)
         if verdict.holds is None:
             return self._both(verdict.cause, then, otherwise)
         return self._guess(verdict.cause, *((then, otherwise) if verdict.holds else (otherwise, then)))
@@ -105,11 +116,12 @@ class Interpreter(Commands):
                 return self._if(source, later[0], later[1:])
             return self._all(source, later)
 
+        mark = len(self.reading.looked_at)
         verdict = self._all(source, [child for child in own if child.start_byte < then_at])
         body = [child for child in own if child.start_byte > then_at]
-        return self._branch(verdict, partial(self._all, source, body), otherwise)
+        return self._branch(verdict, partial(self._all, source, body), otherwise, mark)
 
-    def _case(self, source: Source, subject: Text, items: list[Node]) -> Verdict:
+    def _case(self, source: Source, subject: Text, items: list[Node], mark: int) -> Verdict:
         if not items:
             return TRUE
         patterns, verdict = items[0].children_by_field_name("value"), FALSE
@@ -120,11 +132,12 @@ class Interpreter(Commands):
             )
             verdict = verdict.either(matches)
         body = partial(self._all, source, items[0].named_children[len(patterns) :])
-        return self._branch(verdict, body, partial(self._case, source, subject, items[1:]))
+        return self._branch(verdict, body, partial(self._case, source, subject, items[1:], mark), mark)
 
     def _list(self, source: Source, node: Node) -> Verdict:
         first, second = node.named_children[0], node.named_children[-1]
         is_and = any(child.type == "&&" for child in node.children)
+        mark = len(self.reading.looked_at)
         left = self.run(source, first)
         rights = [TRUE if is_and else FALSE]
 
@@ -132,7 +145,7 @@ class Interpreter(Commands):
             rights.append(self.run(source, second))
             return rights[-1]
 
-        self._branch(left if is_and else left.negated(), run_second, lambda: left)
+        self._branch(left if is_and else left.negated(), run_second, lambda: left, mark)
         return left.both(rights[-1]) if is_and else left.either(rights[-1])
 
     def _for(self, source: Source, node: Node) -> Verdict:

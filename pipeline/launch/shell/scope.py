@@ -4,8 +4,10 @@ import re
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
 
-from pipeline.launch.shell.text import HOLE, Piece, Text, Unknown, join
+from pipeline.launch.shell.text import HOLE, Piece, Span, Text, Unknown, join
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_EXPANDED_SCRIPT_BYTES, MAX_SCRIPT_BYTES
 from pipeline.spec.units import MIB
@@ -15,7 +17,20 @@ Value = Mapping[str, Text]
 
 SPARE_STEPS = 50_000
 """The work allowed beyond one pass over the script, so that no loop or recursion can hang the reader."""
+_MOST_NAMES = 5
 _FROM_OUTSIDE = re.compile(r"\d+|(SLURM|PBS|LSB|OMPI|PMIX?|PET|COBALT|KUBERNETES)_.*|(\w+_)?RANK|WORLD_SIZE")
+
+
+class Sourced(NamedTuple):
+    """A file that the script sources."""
+
+    written: str
+    line: int
+    path: Path | None = None
+    """None if it was not read."""
+    span: Span | None = None
+    """Where the script itself names it."""
+    problem: str = "is not beside the script"
 
 
 class Reading:
@@ -26,8 +41,12 @@ class Reading:
         self.given = given
         self.used: set[str] = set()
         self.line = 1
-        self.sourced_line: int | None = None
-        self.steps_left = SPARE_STEPS + len(code) // 2
+        self.sourced: list[Sourced] = []
+        self.looked_at: list[str] = []
+        """The variables that were read, in order."""
+        self.rests_on: dict[str, tuple[str, ...]] = {}
+        """For each variable that the script set, the variables from outside that its value came from."""
+        self.steps_left = SPARE_STEPS
         self._line_ends = [match.end() for match in re.finditer("\n", code)]
 
     def line_at(self, position: int | None) -> int:
@@ -36,11 +55,19 @@ class Reading:
     def refusal(self, problem: str, line: int | None = None) -> InputError:
         return InputError(f"{self.origin}, line {line or self.line}: {problem}")
 
+    def allow(self, characters: int) -> None:
+        """Before a statement of that length. What it leaves unused is not saved up for a later loop."""
+        self.steps_left = min(self.steps_left, SPARE_STEPS) + characters // 2
+
+    def from_outside(self, names: Sequence[str]) -> tuple[str, ...]:
+        sources = (source for name in dict.fromkeys(names) for source in self.rests_on.get(name, (name,)))
+        return tuple(dict.fromkeys(sources))[:_MOST_NAMES]
+
     def spend(self, steps: int) -> None:
         self.steps_left -= steps
         if self.steps_left < 0:
             raise self.refusal(
-                f"the script loops or expands past the limit of {SPARE_STEPS:,} repeated steps. "
+                f"the script loops, branches or expands past the limit of {SPARE_STEPS:,} repeated steps. "
                 "Put its launch command in a simpler script."
             )
 
@@ -56,8 +83,8 @@ class Reading:
             return Unknown(name, self.line, "is an argument of the script", unset=True, expected=True)
         if _FROM_OUTSIDE.fullmatch(name):
             return Unknown(name, self.line, "comes from the scheduler", unset=True, expected=True)
-        if self.sourced_line:
-            reason = f"is never set, unless by the file sourced on line {self.sourced_line}"
+        if unread := next((file for file in reversed(self.sourced[-20:]) if not file.path), None):
+            reason = f"is never set, unless by {unread.written} (sourced on line {unread.line})"
             return Unknown(name, self.line, reason, unset=True, expected=True)
         return Unknown(name, self.line, "is never set", unset=True)
 

@@ -30,6 +30,7 @@ _BLANK = re.compile(r"(?:[ \t\r\ufeff]+|\\\r?\n|\\\Z|#[^\n]*)*+")
 _BLANK_LINES = re.compile(r"(?:\s+|\\\r?\n|#[^\n]*)*+")
 _REDIRECT = re.compile(r"\d?(?:<<<|<<-?|&>>?|>>|[<>]&|>\||[<>](?!\())")
 _ARRAY = re.compile(r"[A-Za-z_]\w*\+?=\(")
+_PLAIN_WORD = re.compile(r"[\w./=+,:\[\]-]++(?=[ \t\n;])")
 _TEST_OPERATOR = re.compile(r"&&|\|\||[()<>]")
 _REGEX = re.compile(r"""(?:"[^"]*"|'[^']*'|\\.|\S)+""")
 
@@ -88,6 +89,8 @@ class Syntax:
 
     def _word(self, start: int) -> Word:
         code = self.code
+        if plain := _PLAIN_WORD.match(code, start):
+            return Word(start, plain.end(), (Part("literal", start, plain.end(), False),))
         if code.startswith("((", start):
             arithmetic = read_arithmetic(code, start, 2)
             return Word(start, arithmetic.end, (arithmetic,))

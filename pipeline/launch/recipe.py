@@ -1,0 +1,65 @@
+"""The whole launch of a plan. The terminal, the page, the HTML report and MLflow all show this one."""
+
+import shlex
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from pipeline.frameworks.registry import launchable
+from pipeline.launch.flags import per_stage_counts
+from pipeline.launch.launcher import environment_line, launcher_script
+from pipeline.spec.errors import OTHER_MODEL
+from pipeline.spec.problem import Problem
+from pipeline.spec.strategy import Strategy
+
+
+@dataclass(frozen=True)
+class LaunchRecipe:
+    environment: Mapping[str, str | None]
+    """For every node. None is a variable that must not be set."""
+    flags: tuple[str, ...]
+    """What every rank is given. They are not the whole plan if there are `per_stage_counts`."""
+    per_stage_counts: str | None
+    """The layers that each stage recomputes in a chunk, where they differ. No flag can say that."""
+    launcher: str
+    """A whole script, whose arguments are the entry point and the model's flags."""
+    notes: tuple[str, ...]
+    """Warnings come first."""
+
+    @property
+    def is_script(self) -> bool:
+        """Whether only the launcher starts the plan."""
+        return self.per_stage_counts is not None
+
+    @property
+    def flags_line(self) -> str:
+        return shlex.join(self.flags)
+
+    @property
+    def text(self) -> str:
+        """All that the launch needs, to be shown or saved: the environment and the flags, or the launcher."""
+        if self.is_script:
+            return self.launcher
+        lines = [environment_line(name, value) for name, value in self.environment.items()]
+        return "\n".join([*lines, self.flags_line]) + "\n"
+
+
+def launch_recipe(problem: Problem, strategy: Strategy, search_notes: Iterable[str] = ()) -> LaunchRecipe:
+    """Of `search_notes`, the warnings on the model are repeated. InputError if no flags can tell the plan."""
+    framework = launchable(problem.job.target)
+    flags, environment = framework.flags(problem, strategy), framework.environment(problem, strategy.layout)
+    notes = [note for note in search_notes if note.startswith(OTHER_MODEL)]
+    if advice := framework.advice_against(problem, strategy.layout):
+        notes.append(f"Warning: {advice}.")
+    notes += [*framework.version_notes(), *framework.launch_notes(problem, strategy)]
+    if tower := next((block for block in problem.profile.blocks if block.role == "vision_layer"), None):
+        notes.append(
+            f"The plan has the vision tower {'frozen' if tower.frozen else 'trained'} on the first stage. "
+            "No flag says so: your entry point must build it that way."
+        )
+    return LaunchRecipe(
+        environment=environment,
+        flags=tuple(flags),
+        per_stage_counts=per_stage_counts(strategy),
+        launcher=launcher_script(problem, strategy, environment),
+        notes=tuple(sorted(dict.fromkeys(notes), key=lambda note: not note.startswith("Warning"))),
+    )

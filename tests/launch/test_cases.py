@@ -1,6 +1,5 @@
 """Scripts and logs that were once misread or refused. The right answers are in cases/README.md."""
 
-
 import pytest
 
 from pipeline.spec.errors import OTHER_MODEL

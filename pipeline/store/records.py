@@ -50,7 +50,8 @@ def info_from_record(record: Mapping[str, Any]) -> ProfileInfo:
 def job_from_record(record: Mapping[str, Any]) -> Job:
     stated = _with_tuples(record.get("training", {}))
     limits = tuple(Limit(axis, tuple(allowed), cause) for axis, allowed, cause in stated.get("limits") or ())
-    training = Training(**stated | {"limits": limits or None})
+    stated["limits"] = limits or None
+    training = Training(**stated)
     return Job(**{**record, "target": Target(**record["target"]), "training": training})
 
 

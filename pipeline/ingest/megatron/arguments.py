@@ -49,7 +49,7 @@ class Arguments:
     def words(self, *names: str) -> tuple[str, ...]:
         """Of a flag that takes several. A dump prints them as ['a', 'b'], or as [<Scope.a: 1>]."""
         name, text = self._first(names), self.text(*names)
-        if name in self.lists:
+        if name and name in self.lists:
             return self.lists[name]
         return tuple(re.findall(r"[\w.+-]+", re.sub(r"<\w+\.(\w+): [^>]*>", r"\1", text or "")))
 

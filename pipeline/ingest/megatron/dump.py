@@ -12,7 +12,7 @@ _ARGUMENT = re.compile(r"(?:^|\s)([a-z]\w*+)(?: \.++ |(?<=\w{47})\s\s)[ \t]*+([^
 _WHOLE = re.compile(r" *[a-zA-Z]\w*+ \.++ +\S.*")
 _BEGINNING = re.compile(r" *(?:[a-z]\w*+(?: \.*+ ?)?)?")
 _NO_VALUE = re.compile(r"(?:^|\s)([a-z]\w*+) \.{2,}+(?! )", re.MULTILINE)
-_REST_OF_VALUE = re.compile(r"[\w.,|*()+\[\]-]{1,200}")
+_REST_OF_VALUE = re.compile(r"(?!--)[\w.,|*()+\[\]-]{1,200}")
 _NUMBER = re.compile(r"[\d.e-]+")
 _WORD_VALUE = re.compile(r"(?:True|False|None)(?![a-z_])")
 _PREFIX = re.compile(r"^(.{0,300}?)  [a-z]\w*+ \.{2,}+ ", re.MULTILINE)

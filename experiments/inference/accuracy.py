@@ -13,7 +13,7 @@ from pipeline.accuracy.inference_fit import fit_with_evidence, left_out_errors, 
 from pipeline.ingest.inference_runs import read_inference_runs
 from pipeline.spec.inference_run import fits_to_json
 from pipeline.store.store import Store
-from pipeline.workflows.infer_runs import observations, price_runs
+from pipeline.workflows.inference.runs import observations, price_runs
 
 
 def _row(name: str, known: Errors, unknown: Errors) -> str:

@@ -9,7 +9,7 @@ from time import process_time
 from pipeline.store.store import Store
 from pipeline.workflows.catalog import device_names, model_names
 from pipeline.workflows.infer import run_infer
-from pipeline.workflows.infer_request import InferRequest
+from pipeline.workflows.inference.request import InferRequest
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.accuracy.inference_engines import GENERIC, engine_lineage
+from pipeline.accuracy.inference_engines import GENERIC, deployment_kinds, engine_lineage
 from pipeline.accuracy.inference_errors import summarise
 from pipeline.analytic.inference_passes import demands, phase_tasks, terms
 from pipeline.spec.inference import SHARES, Deployment, EngineConstants, total_latency
@@ -141,5 +141,8 @@ def fit_with_evidence(
             (left_out.engine_unknown if engine == GENERIC else left_out.engine_known)[own] if left_out else ()
         )
         median = summarise(errors).median
-        fits.append(EngineFit(engine, constants, len(own), devices, median and round(median, 4)))
+        kinds = sorted({kind for index in own for kind in deployment_kinds(observations[index].deployment)})
+        fits.append(
+            EngineFit(engine, constants, len(own), devices, median and round(median, 4), kinds=tuple(kinds))
+        )
     return tuple(fits), left_out

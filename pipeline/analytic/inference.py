@@ -21,7 +21,6 @@ from pipeline.analytic.inference_passes import (
     terms,
 )
 from pipeline.analytic.shardings import check_sharding
-from pipeline.spec.device import Device
 from pipeline.spec.errors import InputError
 from pipeline.spec.inference import (
     PARTS,
@@ -31,30 +30,18 @@ from pipeline.spec.inference import (
     InferenceEstimate,
     OperationTime,
     Phase,
+    total_latency,
 )
 from pipeline.spec.limits import MAX_DEVICES, check_limit
 from pipeline.spec.profile import Sharding
-from pipeline.spec.units import DTYPE_ALIASES, DTYPE_BYTES
-
-_WEIGHT_BYTES = {**DTYPE_BYTES, "fp8": 1, "int8": 1}
-
-
-def choose_widths(device: Device, dtype: str | None, bytes_per_param: float | None) -> tuple[str, float]:
-    """Each follows the other. Narrow weights alone are widened before they are multiplied."""
-    if dtype is None:
-        is_wide = bytes_per_param == DTYPE_BYTES["fp32"] and "fp32" in dict(device.peaks)
-        dtype = "fp32" if is_wide else device.default_dtype
-    chosen = DTYPE_ALIASES.get(dtype.strip().lower(), dtype.strip().lower())
-    if chosen not in _WEIGHT_BYTES:
-        raise InputError(f"Unknown dtype {dtype!r}. Use one of {', '.join(_WEIGHT_BYTES)}.")
-    return chosen, bytes_per_param or _WEIGHT_BYTES[chosen]
 
 
 def check_deployment(deployment: Deployment) -> None:
     """Refuse what no engine could run, however much memory there were."""
     model, tp = deployment.model, deployment.tp
-    check_limit("tp x pp x dp", deployment.devices, MAX_DEVICES, "devices")
-    check_sharding(model, Sharding(tp=tp, etp=tp), deployment.seq_len)
+    check_limit("The deployment", deployment.devices, MAX_DEVICES, "devices")
+    check_sharding(model, Sharding(tp=tp), deployment.seq_len)
+    _check_experts(deployment)
     if deployment.pp > model.layers:
         raise InputError(
             f"pp {deployment.pp} leaves a stage without a layer, since {model.name} has {model.layers}. "
@@ -66,6 +53,31 @@ def check_deployment(deployment: Deployment) -> None:
             f"{model.max_positions:,} positions that {model.name} has learned. Shorten one of them."
         )
     deployment.device.peak_flops_per_s(deployment.dtype)
+
+
+def _check_experts(deployment: Deployment) -> None:
+    """Where ep does not divide the experts, engines fill the spare places with copies of busy ones."""
+    model, ep, ranks = deployment.model, deployment.ep, deployment.stage_devices
+    if model.experts is None:
+        if ep > 1 or deployment.attention_dp > 1:
+            raise InputError(
+                f"ep and attention dp need experts, and {model.name} has none. For more replicas, raise dp."
+            )
+        return
+    if ranks % ep:
+        raise InputError(
+            f"ep {ep} does not divide the {ranks} device(s) of a stage, which are tp "
+            f"{deployment.tp} x attention "
+            f"dp {deployment.attention_dp}. Make tp x attention dp a multiple of ep."
+        )
+    if ep > model.experts.count:
+        raise InputError(f"ep {ep} is more than the {model.experts.count} experts of {model.name}. Lower it.")
+    if model.experts.ffn_hidden % (ranks // ep):
+        raise InputError(
+            f"With ep {ep}, each expert is split over {ranks // ep} devices, which does not "
+            "divide its width, "
+            f"{model.experts.ffn_hidden}. Use ep {ranks}."
+        )
 
 
 def estimate_inference(deployment: Deployment, constants: EngineConstants) -> InferenceEstimate:
@@ -83,9 +95,17 @@ def estimate_inference(deployment: Deployment, constants: EngineConstants) -> In
     )
 
 
+def static_latencies_s(deployment: Deployment, constants: EngineConstants) -> tuple[float, float, float]:
+    """Those of `estimate_inference`, without its memory and its details."""
+    ttft_s, tpot_s = (
+        float(terms(demands(tasks), constants).seconds.sum()) for tasks in phase_tasks(deployment)
+    )
+    return ttft_s, tpot_s, total_latency(ttft_s, tpot_s, deployment.generate_len)
+
+
 def flops_by_part(deployment: Deployment) -> tuple[dict[str, float], dict[str, float]]:
     """Of one replica's whole batch, without what sharding repeats: for the prompts, and for a later token."""
-    whole = replace(deployment, tp=1, sp=False)
+    whole = replace(deployment, tp=1, sp=False, ep=1, attention_dp=1)
     return _flops(whole, [prefill_pass(whole)]), _flops(whole, decode_passes(whole))
 
 
@@ -94,7 +114,7 @@ def _flops(deployment: Deployment, passes: Sequence[Pass]) -> dict[str, float]:
     for step in passes:
         for block in served_blocks(deployment.model):
             for op in forward_table(deployment, block, deployment.batch, step).operations:
-                if op.flops:
+                if op.flops and op.in_model_flops:
                     parts[part_of(op)] += step.weight * block.count * op.flops
     return dict(parts)
 

@@ -2,14 +2,20 @@
 
 from bisect import bisect_right
 from collections import Counter
+from dataclasses import replace
 from math import ceil
 from typing import NamedTuple
 
 from pipeline.analytic.inference_passes import Pass, forward_table, micro_batch, served_blocks
+from pipeline.analytic.inference_weights import weight_width
 from pipeline.analytic.parameters import count_parameters
+from pipeline.analytic.table import share
 from pipeline.spec.checks import MAX_SIZE
 from pipeline.spec.inference import Deployment, StageMemory
 from pipeline.spec.profile import Block
+from pipeline.spec.serving import POOL_SHARE
+
+_PAGE_TOKENS = 16
 
 
 class _Needs(NamedTuple):
@@ -25,11 +31,8 @@ class Footprint:
 
     def __init__(self, deployment: Deployment) -> None:
         self.deployment = deployment
-        blocks = {block.name: _block_needs(deployment, block) for block in served_blocks(deployment.model)}
-        self._stages = [
-            (len(layers), _stage_needs(deployment, stage, layers, blocks))
-            for stage, layers in enumerate(_split_layers(deployment))
-        ]
+        longest = deployment.seq_len if deployment.kv_cache else deployment.total_len - 1
+        self._stages = _stages(deployment, deployment.total_len, longest)
 
     def stages(self, batch: int) -> tuple[StageMemory, ...]:
         return tuple(self._memory(layers, needs, batch) for layers, needs in self._stages)
@@ -50,14 +53,67 @@ class Footprint:
         sequences = min(
             (deployment.memory_limit_bytes - needs.weight_bytes - needs.activation_bytes) / needs.cache_bytes
             for _, needs in self._stages
+            if needs.cache_bytes  # A hybrid model's stage may hold only MLPs.
         )
-        return max(0, int(sequences * deployment.total_len))
+        return max(0, int(sequences * deployment.total_len)) * deployment.attention_dp
 
     def _memory(self, layers: int, needs: _Needs, batch: int) -> StageMemory:
-        activation_bytes = needs.activation_bytes * micro_batch(batch, self.deployment.pp)
-        return StageMemory(
-            layers, ceil(needs.weight_bytes), ceil(needs.cache_bytes * batch), ceil(activation_bytes)
+        activation_bytes = needs.activation_bytes * micro_batch(self.deployment, batch)
+        cache_bytes = needs.cache_bytes * share(batch, self.deployment.attention_dp)
+        return StageMemory(layers, ceil(needs.weight_bytes), ceil(cache_bytes), ceil(activation_bytes))
+
+
+class CachePool:
+    """The paged cache of one attention rank under continuous batching: what the weights and a step leave."""
+
+    def __init__(self, deployment: Deployment, step_tokens: int) -> None:
+        self._stages = _stages(
+            deployment, share(deployment.total_len, _PAGE_TOKENS) * _PAGE_TOKENS, step_tokens
         )
+        pools = [
+            (
+                max(0, deployment.memory_limit_bytes - needs.weight_bytes - needs.activation_bytes)
+                * POOL_SHARE,
+                needs,
+            )
+            for _, needs in self._stages
+        ]
+        self.size_bytes = int(min(size for size, _ in pools))
+        self.sequences = int(
+            min(size / needs.cache_bytes if needs.cache_bytes else size for size, needs in pools)
+        )
+        """At their full length, so that none is ever evicted."""
+
+    def stages(self, sequences: int) -> tuple[StageMemory, ...]:
+        return tuple(
+            StageMemory(
+                layers,
+                ceil(needs.weight_bytes),
+                ceil(needs.cache_bytes * sequences),
+                ceil(needs.activation_bytes),
+            )
+            for layers, needs in self._stages
+        )
+
+
+def mean_weight_bytes(deployment: Deployment) -> float:
+    """For each parameter of the model, with scales and the modules that stay wide."""
+    if deployment.quantization is None:
+        return float(deployment.bytes_per_param)
+    whole = replace(deployment, tp=1, pp=1, ep=1, attention_dp=1, sp=False, zero=0)
+    ((_, needs),) = _stages(whole, 2, 1)
+    return needs.weight_bytes / count_parameters(deployment.model).total
+
+
+def _stages(deployment: Deployment, cached_tokens: int, pass_tokens: int) -> list[tuple[int, _Needs]]:
+    blocks = {
+        block.name: _block_needs(deployment, block, cached_tokens, pass_tokens)
+        for block in served_blocks(deployment.model)
+    }
+    return [
+        (len(layers), _stage_needs(deployment, stage, layers, blocks))
+        for stage, layers in enumerate(_split_layers(deployment))
+    ]
 
 
 def _split_layers(deployment: Deployment) -> list[tuple[str, ...]]:
@@ -66,18 +122,17 @@ def _split_layers(deployment: Deployment) -> list[tuple[str, ...]]:
     return [names[len(names) * stage // pp : len(names) * (stage + 1) // pp] for stage in range(pp)]
 
 
-def _block_needs(deployment: Deployment, block: Block) -> _Needs:
-    last = forward_table(deployment, block, 1, Pass(1, deployment.total_len - 1)).operations
-    longest = deployment.seq_len if deployment.kv_cache else deployment.total_len - 1
-    operations = forward_table(deployment, block, 1, Pass(longest, 0)).operations
+def _block_needs(deployment: Deployment, block: Block, cached_tokens: int, pass_tokens: int) -> _Needs:
+    last = forward_table(deployment, block, 1, Pass(1, cached_tokens - 1)).operations
+    operations = forward_table(deployment, block, 1, Pass(pass_tokens, 0)).operations
     # Nothing is kept for a backward pass: one operation's input and output live beside those of its norm.
     live_bytes = sum(
         max((op.moved_bytes for op in operations if (op.part == "norm") == is_norm), default=0)
         for is_norm in (True, False)
     )
     return _Needs(
-        sum(op.parameters for op in last) * deployment.bytes_per_param,
-        sum(op.cache_elements for op in last) * deployment.kv_bytes * deployment.kv_cache,
+        sum(op.parameters * weight_width(deployment, op) for op in last),
+        sum(op.cache_elements * deployment.kv_bytes + op.state_bytes for op in last) * deployment.kv_cache,
         live_bytes,
     )
 

@@ -12,10 +12,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.analytic.links import nodes_spanned
+from pipeline.analytic.inference_weights import PEAK_OF, products, weight_width
+from pipeline.analytic.links import nodes_spanned, reached
 from pipeline.analytic.operations import block_table
 from pipeline.analytic.parameters import UNPADDED
-from pipeline.analytic.table import Op, Table, Work, share
+from pipeline.analytic.table import Op, Table, Transfer, Work, share
 from pipeline.spec.device import Device
 from pipeline.spec.inference import SHARES, Deployment, EngineConstants
 from pipeline.spec.model import Model, distinct_blocks
@@ -25,8 +26,10 @@ from pipeline.spec.units import DTYPE_BYTES
 _PARTS = {
     "attention_projections": "attention",
     "attention_core": "attention",
+    "recurrent": "attention",
+    "indexer": "attention",
     "residual": "norm",
-} | dict.fromkeys(("router", "routed_experts", "shared_experts"), "mlp")
+} | dict.fromkeys(("router", "routed_experts", "shared_experts", "expert_projections"), "mlp")
 _DECODE_SAMPLES = 8
 _WIDEST_REREAD = 8
 """A kernel serves more query heads than this from one read."""
@@ -105,9 +108,14 @@ def prefill_pass(deployment: Deployment) -> Pass:
 
 def decode_passes(deployment: Deployment) -> list[Pass]:
     """Passes whose weighted mean is that of all later tokens. One is enough while the cost is linear."""
-    steps, window = max(1, deployment.generate_len - 1), deployment.model.window
-    is_linear = deployment.kv_cache and not (
-        window and deployment.seq_len < window.size < deployment.total_len
+    steps, window, indexer = (
+        max(1, deployment.generate_len - 1),
+        deployment.model.window,
+        deployment.model.indexer,
+    )
+    limits = (window.size if window else 0, indexer.top_k if indexer else 0)
+    is_linear = deployment.kv_cache and not any(
+        deployment.seq_len < size < deployment.total_len for size in limits
     )
     samples = 1 if is_linear else min(steps, _DECODE_SAMPLES)
     before = [deployment.seq_len + int((index + 0.5) * steps / samples) for index in range(samples)]
@@ -116,9 +124,9 @@ def decode_passes(deployment: Deployment) -> list[Pass]:
     return [Pass(tokens + 1, 0, 1 / samples) for tokens in before]
 
 
-def micro_batch(batch: int, pp: int) -> int:
-    """A pipeline cuts the batch into one part for each stage, so that all stages have work."""
-    return share(batch, pp)
+def micro_batch(deployment: Deployment, batch: int) -> int:
+    """Of one attention rank. A pipeline cuts it into one part for each stage, so that all have work."""
+    return share(batch, deployment.pp * deployment.attention_dp)
 
 
 @lru_cache(maxsize=64)
@@ -130,7 +138,9 @@ def served_blocks(model: Model) -> tuple[Block, ...]:
 def forward_table(deployment: Deployment, block: Block, batch: int, step: Pass) -> Table:
     """A block's table with sizes at the deployment's widths. Only a sequence's last token needs logits."""
     tokens = 1 if block.role in ("final_norm", "head") else step.tokens
-    sharding = Sharding(tp=deployment.tp, sp=deployment.sp, etp=deployment.tp)
+    sharding = Sharding(
+        tp=deployment.tp, sp=deployment.sp, ep=deployment.ep, etp=deployment.stage_devices // deployment.ep
+    )
     width = DTYPE_BYTES.get(deployment.dtype, 2)
     work = Work(batch, tokens, sharding, width, UNPADDED, cached_tokens=step.cached_tokens)
     table = block_table(deployment.model, block, work)
@@ -142,7 +152,30 @@ def forward_table(deployment: Deployment, block: Block, batch: int, step: Pass) 
     table.transfers = [
         transfer for transfer in table.transfers if transfer.forward and transfer.name != "loss"
     ]
+    if block.role == "moe_layer" and deployment.ep * deployment.attention_dp > 1:
+        _reroute_experts(table, deployment)
     return table
+
+
+def _reroute_experts(table: Table, deployment: Deployment) -> None:
+    """The ranks of a tp group all hold every token, so only attention dp needs an all-to-all."""
+    model, ep, ranks = deployment.model, deployment.ep, deployment.stage_devices
+    assert model.experts, "only a model with experts has such a layer"
+    table.transfers = [each for each in table.transfers if each.axis == "tp" and each.name != "experts_down"]
+    if not model.experts.shared_ffn_hidden:
+        table.leave("experts_down", model.hidden)
+    if deployment.attention_dp > 1:
+        # A token is sent once to each device that holds one of its experts, or a slice of one.
+        copies = reached(ep, model.experts.top_k) * ranks / ep
+        size = table.rows / deployment.tp * copies * (model.experts.latent or model.hidden)
+        table.transfer(
+            Transfer("dispatch", "ep", "all_to_all", ranks, 1, size * table.work.element_bytes, 2, 0)
+        )
+
+
+def cache_read_bytes(deployment: Deployment, op: Op) -> float:
+    """A recurrent state is written as well as read."""
+    return (op.cache_elements_read * deployment.kv_bytes + 2 * op.state_bytes) * deployment.kv_cache
 
 
 def part_of(op: Op) -> str:
@@ -151,7 +184,11 @@ def part_of(op: Op) -> str:
 
 def phase_tasks(deployment: Deployment) -> tuple[list[Task], list[Task]]:
     """What the first token waits for, and what each later token does on average."""
-    batch, pp, layers = deployment.batch, deployment.pp, deployment.model.layers
+    batch, pp, layers = (
+        share(deployment.batch, deployment.attention_dp),
+        deployment.pp,
+        deployment.model.layers,
+    )
     parts, slowest = min(batch, pp), share(layers, pp) / layers
     # The prompts' parts follow each other through the stages. Later the parts circle, each in another stage.
     prefill = list(_tasks(deployment, prefill_pass(deployment), 1 + (parts - 1) * slowest))
@@ -162,41 +199,59 @@ def phase_tasks(deployment: Deployment) -> tuple[list[Task], list[Task]]:
 
 def _tasks(deployment: Deployment, step: Pass, repeats: float) -> Iterator[Task]:
     device, tp, pp = deployment.device, deployment.tp, deployment.pp
-    batch, weight = micro_batch(deployment.batch, pp), step.weight * repeats
-    per_node, sent_bytes = device.devices_per_node, 0.0
+    batch, weight = micro_batch(deployment, deployment.batch), step.weight * repeats
+    per_node, sent_bytes = device.domain(), 0.0
     for block in served_blocks(deployment.model):
         table, count = forward_table(deployment, block, batch, step), block.count * weight
         for op in table.operations:
             yield _operation(deployment, op, count, step)
         for transfer in table.transfers:
-            nodes = nodes_spanned(tp, 1, per_node)
+            nodes = nodes_spanned(transfer.ranks, 1, per_node)
+            axis = "ep" if transfer.axis == "ep" else "tp"
             demand = _link_demand(device, transfer.op, transfer.ranks, nodes, transfer.bytes)
-            yield Task(f"tp_{transfer.op}", "tp_traffic", count * transfer.forward, demand, 0, transfer.bytes)
+            yield Task(
+                f"{axis}_{transfer.op}",
+                f"{axis}_traffic",
+                count * transfer.forward,
+                demand,
+                0,
+                transfer.bytes,
+            )
         if deployment.shards_weights:
-            size = sum(op.parameters for op in table.operations) * deployment.bytes_per_param
-            nodes = nodes_spanned(deployment.dp, tp, per_node)
+            size = sum(op.parameters * weight_width(deployment, op) for op in table.operations)
+            nodes = nodes_spanned(deployment.dp, deployment.stage_devices, per_node)
             demand = _link_demand(device, "all_gather", deployment.dp, nodes, size)
             yield Task("weight_all_gather", "zero_traffic", count, demand, 0, size)
         if block.role in LAYER_ROLES:
             sent_bytes = table.output_bytes / (1 if deployment.sp else tp)
     # A node holds as many whole stages as it can. Each rank sends its share of the hidden state onwards.
-    crossings = share(pp, max(1, per_node // tp)) - 1
+    crossings = share(pp, max(1, per_node // deployment.stage_devices)) - 1
     for nodes, sends in ((1, pp - 1 - crossings), (2, crossings)):
         if sends:
             demand = _link_demand(device, "send_recv", 2, nodes, sent_bytes)
             yield Task("stage_send", "pp_traffic", sends * weight, demand, 0, sent_bytes)
     yield Task("kernel_launches", "overhead", weight, Demand(layers=deployment.model.layers))
-    yield Task("scheduling", "overhead", step.weight, Demand(steps=1, sequences=deployment.batch))
+    yield Task(
+        "scheduling",
+        "overhead",
+        step.weight,
+        Demand(steps=1, sequences=share(deployment.batch, deployment.attention_dp)),
+    )
 
 
 def _operation(deployment: Deployment, op: Op, count: float, step: Pass) -> Task:
     device, model = deployment.device, deployment.model
-    cache_bytes = op.cache_elements * deployment.kv_bytes * deployment.kv_cache
-    moved_bytes = op.moved_bytes + op.parameters_read * deployment.bytes_per_param + cache_bytes
+    cache_bytes = cache_read_bytes(deployment, op)
+    moved_bytes = op.moved_bytes + op.parameters_read * weight_width(deployment, op) + cache_bytes
     # Attention stays in 16 bits when the weights' products are narrower.
-    is_narrow = op.kind == "attention" and deployment.dtype not in DTYPE_BYTES
-    peak = device.peak_flops_per_s(device.default_dtype if is_narrow else deployment.dtype)
-    demand = Demand(op.flops / peak, moved_bytes / device.memory_bytes_per_s)
+    if op.kind != "matmul" and deployment.dtype not in DTYPE_BYTES:
+        flop_s = 1 / device.peak_flops_per_s(device.default_dtype)
+    else:
+        flop_s = sum(
+            each.share / device.peak_flops_per_s(PEAK_OF.get(each.dtype, each.dtype))
+            for each in products(deployment, op)
+        )
+    demand = Demand(op.flops * flop_s, moved_bytes / device.memory_bytes_per_s)
     if cache_bytes and step.cached_tokens and op.shape:
         readers = (
             1 if model.mla else share(model.heads // deployment.tp, share(model.kv_heads, deployment.tp))

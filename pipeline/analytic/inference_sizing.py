@@ -1,14 +1,13 @@
 """Choosing a deployment: what would fit, and the best layout and batch under latency targets."""
 
-from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
-from pipeline.analytic.inference import estimate_inference
+from pipeline.analytic.inference import estimate_inference, static_latencies_s
 from pipeline.analytic.inference_memory import Footprint
-from pipeline.analytic.parameters import count_parameters
+from pipeline.analytic.inference_weights import least_weight_bytes
 from pipeline.analytic.shardings import tp_sizes
 from pipeline.spec.inference import Deployment, EngineConstants, InferenceEstimate, Targets
 
@@ -40,16 +39,35 @@ def layouts(deployment: Deployment) -> list[tuple[int, int]]:
     return sorted(pairs, key=lambda pair: (pair[0] * pair[1], pair[0] > per_node, pair[1]))
 
 
+def smallest_tp(deployment: Deployment) -> int | None:
+    """The least tp that holds this batch without attention dp."""
+    plain = replace(deployment, sp=False, ep=1, attention_dp=1)
+    tries = [{"tp": tp} for tp in tp_sizes(plain.model)]
+    return next((remedy.changes["tp"] for remedy in _fitting(plain, tries)), None)
+
+
+def _layout_changes(deployment: Deployment, tp: int, pp: int) -> dict[str, Any]:
+    """Where the experts are dealt out to the devices of a stage, they stay so."""
+    is_spread = deployment.ep > 1 and deployment.tp != tp
+    return {"tp": tp, "pp": pp, **({"ep": tp * deployment.attention_dp} if is_spread else {})}
+
+
 def remedies(estimate: InferenceEstimate) -> list[Remedy]:
     """For a deployment that does not fit: the least change of each kind after which it does."""
     deployment = estimate.deployment
     more_devices = [
-        {"tp": tp, "pp": pp} for tp, pp in layouts(deployment) if tp * pp > deployment.tp * deployment.pp
+        _layout_changes(deployment, tp, pp)
+        for tp, pp in layouts(deployment)
+        if tp * pp > deployment.tp * deployment.pp
     ]
     kinds: list[Sequence[dict[str, Any]]] = [
         [{"batch": estimate.max_batch}] if estimate.max_batch else [],
         more_devices,
-        [{"bytes_per_param": width} for width in _NARROW_BYTES if width < deployment.bytes_per_param],
+        [
+            {"bytes_per_param": width}
+            for width in _NARROW_BYTES
+            if width < deployment.bytes_per_param and not deployment.quantization
+        ],
         [{"kv_bytes": width} for width in _NARROW_BYTES if width < deployment.kv_bytes],
     ]
     found = [remedy for kind in kinds if (remedy := next(_fitting(deployment, kind), None))]
@@ -60,12 +78,13 @@ def remedies(estimate: InferenceEstimate) -> list[Remedy]:
 
 
 def _fitting(deployment: Deployment, tries: Sequence[dict[str, Any]]) -> Iterator[Remedy]:
-    parameters = count_parameters(deployment.model).total
     for changes in tries:
         changed = replace(deployment, **changes)
         # Most tries fail even with the weights spread perfectly, which is far quicker to see.
-        holders = changed.devices if changed.shards_weights else changed.tp * changed.pp
-        if parameters * changed.bytes_per_param > holders * deployment.memory_limit_bytes:
+        holders = changed.devices if changed.shards_weights else changed.replica_devices
+        if changed.model.experts and changed.ep > changed.model.experts.count:
+            continue
+        if least_weight_bytes(changed) > holders * deployment.memory_limit_bytes:
             continue
         peak_bytes = max(stage.total_bytes for stage in Footprint(changed).stages(changed.batch))
         if peak_bytes <= deployment.memory_limit_bytes:
@@ -81,7 +100,7 @@ def size_deployments(
         least = estimate_inference(option, constants)
         if not least.fits:
             too_large += 1
-        elif targets.missed_by(least):
+        elif targets.missed_by(least.latencies_s):
             too_slow.append(least)
         else:
             best.append(_best_batch(least, constants, targets) if open_batch else least)
@@ -91,14 +110,34 @@ def size_deployments(
 def _best_batch(least: InferenceEstimate, constants: EngineConstants, targets: Targets) -> InferenceEstimate:
     """Latency rises with the batch, and so does throughput, but for a pipeline whose parts are unequal."""
 
-    @cache
-    def at(batch: int) -> InferenceEstimate:
-        return estimate_inference(replace(least.deployment, batch=batch), constants)
+    deployment = least.deployment
 
-    batches = range(1, least.max_batch + 1)
-    most = bisect_left(batches, True, key=lambda batch: bool(targets.missed_by(at(batch))))
-    even = most - most % least.deployment.pp
-    return max(at(most), at(even or most), key=lambda estimate: estimate.tokens_per_s)
+    @cache
+    def latencies_s(batch: int) -> tuple[float, float, float]:
+        return static_latencies_s(replace(deployment, batch=batch), constants)
+
+    def excess(batch: int) -> float:
+        pairs = zip(latencies_s(batch), targets, strict=True)
+        return max((time_s * 1e3 / target_ms - 1 for time_s, target_ms in pairs if target_ms), default=0)
+
+    most = _last_within(excess, least.max_batch)
+    even = most - most % (deployment.pp * deployment.attention_dp)
+    best = max(most, even or most, key=lambda batch: batch / latencies_s(batch)[-1])
+    return estimate_inference(replace(deployment, batch=best), constants)
+
+
+def _last_within(excess: Callable[[int], float], most: int) -> int:
+    """The last count from 1 to `most` whose excess is not above 0. The excess rises, and nearly in a line."""
+    low, high, tries = 1, most, 0
+    if excess(high) <= 0:
+        return high
+    while high - low > 1:
+        tries += 1
+        # Where the line misleads, halving takes over.
+        way = excess(low) / (excess(low) - excess(high)) if tries <= 6 else 0.5
+        guess = min(max(low + round(way * (high - low)), low + 1), high - 1)
+        low, high = (guess, high) if excess(guess) <= 0 else (low, guess)
+    return low
 
 
 def batch_sweep(estimate: InferenceEstimate, constants: EngineConstants) -> list[InferenceEstimate]:

@@ -129,7 +129,7 @@ def flops(**options: Unpack[keywords.FlopsOptions]) -> Document:
 def infer(**options: Unpack[keywords.InferOptions]) -> Document:
     """`stagewise infer`: the latency, memory and cost of serving a model, or a ranking of deployments."""
     from pipeline.workflows.infer import record_inference, run_infer, track_inference
-    from pipeline.workflows.infer_request import InferRequest
+    from pipeline.workflows.inference.request import InferRequest
 
     given = read_options(options, keywords.InferOptions)
     store, track, tags = _store(given), _track(given), dict(given.pop("tags", {}))
@@ -143,7 +143,7 @@ def validate(runs: File | None = None, **options: Unpack[keywords.ValidateOption
     """`stagewise validate`: predict the measured runs in a file, or the stored ones, and give the errors."""
     from pipeline.report.accuracy import validation_json
     from pipeline.workflows.accuracy import RunsRequest, is_inference, validate_runs
-    from pipeline.workflows.infer_runs import validate_inference
+    from pipeline.workflows.inference.runs import validate_inference
 
     given = read_options(options, keywords.ValidateOptions)
     store, calibration, asked = _store(given), given.pop("calibration", None), given.pop("inference", False)

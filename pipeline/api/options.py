@@ -189,6 +189,12 @@ class InferOptions(_Home, total=False):
     max_total_ms: float
     rank_by: str
     top: int
+    concurrency: int | str
+    ep: int
+    attention_dp: int
+    weight_dtype: str
+    kv_dtype: str
+    max_batched_tokens: int
     tags: Pairs
     track: int | str
 

@@ -60,7 +60,7 @@ def validate(
     if plot and plot.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--plot writes a web page, so {plot} must end in .html.")
     if is_inference(store, request, inference):
-        from pipeline.workflows.infer_runs import validate_inference
+        from pipeline.workflows.inference.runs import validate_inference
 
         document = validate_inference(store, runs, calibration)
         if plot:
@@ -111,7 +111,7 @@ def calibrate(
     store, wanted = Store(home), options.parse_pairs(tags, "--tag")
     request = RunsRequest(runs, profile, model, device, devices_per_node, cluster, source, wanted)
     if is_inference(store, request, inference):
-        from pipeline.workflows.infer_runs import calibrate_inference
+        from pipeline.workflows.inference.runs import calibrate_inference
 
         (print_json if as_json else inference_accuracy.print_calibration)(
             calibrate_inference(store, runs, name)

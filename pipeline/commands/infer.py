@@ -27,17 +27,50 @@ def infer(
         str | None,
         typer.Option(
             metavar="NAME[@VERSION]",
-            help="vllm, tensorrt-llm or fastertransformer. Default: generic, which is fitted to all three.",
+            help="vllm, sglang, tensorrt-llm or fastertransformer. Default: vllm; for a static "
+            "batch, generic.",
         ),
     ] = None,
-    batch: Annotated[int | None, typer.Option(help="Sequences for each replica. Default: 2.")] = None,
+    concurrency: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N|max",
+            help="Price continuous batching with N requests in flight over all replicas. max is "
+            "as many as the "
+            "cache and the targets allow.",
+        ),
+    ] = None,
+    batch: Annotated[int | None, typer.Option(help="The static batch of each replica. Default: 2.")] = None,
     seq_len: Annotated[int, typer.Option("--seq-len", "--input-len", help="Prompt tokens.")] = 300,
     generate_len: Annotated[int, typer.Option("--generate-len", "--output-len", help="New tokens.")] = 40,
     tp: Annotated[
-        int | None, typer.Option(help="Tensor-parallel size. Default: 4, or less if the heads demand it.")
+        int | None,
+        typer.Option(help="Tensor-parallel size. Default: 4; with --concurrency, the least that holds them."),
     ] = None,
     pp: Annotated[int | None, typer.Option(help="Pipeline stages. Default: 1.")] = None,
     dp: Annotated[int | None, typer.Option(help="Replicas. Default: 1.")] = None,
+    ep: Annotated[
+        int | None,
+        typer.Option(help="Expert-parallel size. Default: 1; with attention dp, tp x attention dp."),
+    ] = None,
+    attention_dp: Annotated[
+        int | None,
+        typer.Option(help="Groups of tp devices that attend apart and share the experts. Default: ep / tp."),
+    ] = None,
+    weight_dtype: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FORMAT",
+            help="bf16, fp16, fp8, mxfp8, int8, mxfp4, nvfp4 or int4 (awq, gptq). Default: the checkpoint's.",
+        ),
+    ] = None,
+    kv_dtype: Annotated[
+        str | None,
+        typer.Option(metavar="FORMAT", help="bf16, fp16, fp8, int8 or nvfp4. Default: the checkpoint's."),
+    ] = None,
+    max_batched_tokens: Annotated[
+        int | None, typer.Option(help="With --concurrency, the most tokens in one step. Default: 8,192.")
+    ] = None,
     sp: Annotated[int, typer.Option(help="Sequence-parallel size: 1 (off), or the same as tp.")] = 1,
     zero: Annotated[
         int, typer.Option(help="ZeRO stage. 3 shards the weights over dp; 1 and 2 matter only in training.")
@@ -50,12 +83,15 @@ def infer(
         ),
     ] = None,
     bytes_per_param: Annotated[
-        float | None, typer.Option(metavar="BYTES", help="The weights' width, as 0.5. Default: the dtype's.")
+        float | None,
+        typer.Option(metavar="BYTES", help="One width for all weights, as 0.5. Default: the checkpoint's."),
     ] = None,
     norm_bytes: Annotated[
         float, typer.Option(metavar="BYTES", help="The width of the norms' activations.")
     ] = 2,
-    kv_bytes: Annotated[float, typer.Option(metavar="BYTES", help="The KV cache's width.")] = 2,
+    kv_bytes: Annotated[
+        float | None, typer.Option(metavar="BYTES", help="The KV cache's width. Default: the checkpoint's.")
+    ] = None,
     flops_efficiency: Annotated[float | None, _share("peak FLOP/s")] = None,
     memory_efficiency: Annotated[float | None, _share("the memory's bandwidth")] = None,
     intra_node_efficiency: Annotated[float | None, _share("the link inside a node")] = None,
@@ -69,21 +105,23 @@ def infer(
         float | None, typer.Option(help="Of one device for an hour. Default: 2, assumed.")
     ] = None,
     devices: Annotated[
-        int | None, typer.Option(help="A budget. It ranks each tp, pp and batch that you did not give.")
+        int | None, typer.Option(help="A budget. It ranks the layouts within it; what you give stays fixed.")
     ] = None,
     max_ttft_ms: Annotated[float | None, _target("the first token")] = None,
     max_tpot_ms: Annotated[float | None, _target("each later token")] = None,
     max_total_ms: Annotated[float | None, _target("the whole batch")] = None,
     rank_by: Annotated[
-        str, typer.Option(metavar="throughput|cost", help="The ranking's order.")
-    ] = "throughput",
+        str | None,
+        typer.Option(
+            metavar="throughput|cost",
+            help="The ranking's order. Default: throughput; with --concurrency, cost.",
+        ),
+    ] = None,
     top: Annotated[int, typer.Option(help="How many layouts the ranking keeps.")] = 10,
     detail: Annotated[bool, typer.Option(help="Print the detailed analysis.")] = True,
     plot: Annotated[
         Path | None,
-        typer.Option(
-            "--plot", "-o", metavar="FILE.html", help="Write the roofline, memory and latency plots."
-        ),
+        typer.Option("--plot", "-o", metavar="FILE.html", help="Write the plots as one page."),
     ] = None,
     tags: options.Tags = None,
     track: options.Track = None,
@@ -92,10 +130,11 @@ def infer(
 ) -> None:
     """Estimate the latency, memory and cost of serving a model, or rank deployments.
 
+    With --concurrency it prices continuous batching and prints the engine's command; without, a static batch.
     It says whether the model fits and what would, and exits 0 either way. With --devices it ranks the layouts
     within that budget that meet the latency targets.
 
-    Example: stagewise infer --model llama3-70b --device h100-sxm-80gb --engine vllm --tp 4 --batch 16
+    Example: stagewise infer --model llama3-70b --device h100-sxm-80gb --tp 4 --concurrency 64
     """
     given = dict(locals())
     from dataclasses import fields
@@ -104,7 +143,7 @@ def infer(
     from pipeline.report.terminal import notice, print_json, print_notes
     from pipeline.store.store import Store
     from pipeline.workflows.infer import record_inference, run_infer, track_inference, write_plots
-    from pipeline.workflows.infer_request import InferRequest
+    from pipeline.workflows.inference.request import InferRequest
     from pipeline.workflows.tracking import check_track
 
     check_track(track)
@@ -115,11 +154,13 @@ def infer(
     if plot:
         write_plots(inference, plot, store.home)
     inference_id = record_inference(store, inference, labels)
+    warnings = [note for note in inference.result["notes"] if note.startswith("Warning")]
+    print_notes(warnings)
     if as_json:
         print_json({"inference_id": inference_id, **inference.result})
     else:
         print_inference(inference.result, detail)
-    print_notes(inference.result["notes"])
+    print_notes(note for note in inference.result["notes"] if note not in warnings)
     notice(
         f"Stored as {inference_id} in the view inferences." + (f" The plots are in {plot}." if plot else "")
     )

@@ -1,12 +1,15 @@
 """A deployment that serves a model, the constants of its engine, and what is estimated for it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from pipeline.spec.device import Device
 from pipeline.spec.model import Model
+from pipeline.spec.quantization import Quantization
+from pipeline.spec.units import DTYPE_BYTES
 
-INFERENCE_MODEL_VERSION = 1
+INFERENCE_MODEL_VERSION = 2
 """Raised whenever the same deployment and constants would get another estimate."""
 
 Bound = Literal["compute", "memory", "link", "latency"]
@@ -17,6 +20,7 @@ PARTS = (
     "embedding",
     "head",
     "tp_traffic",
+    "ep_traffic",
     "pp_traffic",
     "zero_traffic",
     "overhead",
@@ -56,7 +60,7 @@ SHARES = EngineConstants._fields[:5]
 
 @dataclass(frozen=True)
 class Deployment:
-    """`dp` replicas, each of which serves one static batch on `tp` x `pp` devices."""
+    """`dp` replicas, each on `tp` x `pp` x `attention_dp` devices. `batch` is one replica's static batch."""
 
     model: Model
     device: Device
@@ -75,10 +79,33 @@ class Deployment:
     bytes_per_param: float = 2
     norm_bytes: float = 2
     kv_bytes: float = 2
+    ep: int = 1
+    """The experts are dealt out to so many groups of a stage's devices, and split within each."""
+    attention_dp: int = 1
+    """Groups of `tp` devices that each attend to their own sequences, and share one set of experts."""
+    quantization: Quantization | None = None
+    """With it, `bytes_per_param` is the width of only the weights that it leaves alone."""
+    kv_dtype: str | None = None
+    """None where only the width is known."""
+
+    @property
+    def stage_devices(self) -> int:
+        return self.tp * self.attention_dp
+
+    @property
+    def replica_devices(self) -> int:
+        return self.stage_devices * self.pp
 
     @property
     def devices(self) -> int:
-        return self.tp * self.pp * self.dp
+        return self.replica_devices * self.dp
+
+    @property
+    def weight_dtype(self) -> str | None:
+        """None where only the width is known."""
+        if self.quantization:
+            return self.quantization.dtype
+        return self.dtype if DTYPE_BYTES.get(self.dtype, 1) == self.bytes_per_param else None
 
     @property
     def total_len(self) -> int:
@@ -142,6 +169,10 @@ class InferenceEstimate:
         return float(total_latency(self.prefill.time_s, self.decode.time_s, self.deployment.generate_len))
 
     @property
+    def latencies_s(self) -> tuple[float, float, float]:
+        return self.prefill.time_s, self.decode.time_s, self.total_s
+
+    @property
     def tokens_per_s(self) -> float:
         """New tokens, over all replicas."""
         deployment = self.deployment
@@ -163,9 +194,8 @@ class Targets(NamedTuple):
     tpot_ms: float | None = None
     total_ms: float | None = None
 
-    def missed_by(self, estimate: InferenceEstimate) -> list[str]:
-        """The names of the targets that this estimate does not meet."""
-        times_s = (estimate.prefill.time_s, estimate.decode.time_s, estimate.total_s)
+    def missed_by(self, times_s: Sequence[float]) -> list[str]:
+        """The names of the targets that these three latencies do not meet."""
         return [
             name
             for name, target_ms, time_s in zip(self._fields, self, times_s, strict=True)

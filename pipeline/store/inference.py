@@ -10,10 +10,11 @@ from pipeline.spec.errors import did_you_mean
 from pipeline.spec.inference_run import (
     InferenceCalibration,
     InferenceRun,
-    InferenceSetup,
     Latencies,
     fits_from_json,
     fits_to_json,
+    setup_from_json,
+    setup_to_json,
 )
 from pipeline.store.names import UnknownName
 from pipeline.store.rows import content_id, has_row, insert_records, update_record, utc_now
@@ -51,12 +52,25 @@ def save_inference_runs(store: Store, runs: Sequence[InferenceRun], origin: str)
     """Returns how many were new. Equal rows of one file are repeats, and each is kept."""
     now, repeats, records = utc_now(), Counter[InferenceRun](), []
     for position, run in enumerate(runs):
-        setup = {name: value for name, value in run.setup._asdict().items() if value is not None}
-        content = {"setup": setup, "source": run.source, "note": run.note, **run.measured._asdict()}
+        content = {
+            "setup": setup_to_json(run.setup),
+            "source": run.source,
+            "note": run.note,
+            **run.measured._asdict(),
+        }
+        # Only a throughput that was measured is hashed, so that runs without one keep their ids.
+        throughput = {"output_tokens_per_s": run.output_tokens_per_s}
         repeats[run] += 1
-        run_id = content_id([content, repeats[run]])
+        run_id = content_id([content | (throughput if run.output_tokens_per_s else {}), repeats[run]])
         records.append(
-            {"inference_run_id": run_id, "stored_at": now, "position": position, "origin": origin, **content}
+            {
+                "inference_run_id": run_id,
+                "stored_at": now,
+                "position": position,
+                "origin": origin,
+                **content,
+                **throughput,
+            }
         )
     with store.write() as connection:
         stored = {
@@ -68,13 +82,13 @@ def save_inference_runs(store: Store, runs: Sequence[InferenceRun], origin: str)
 
 
 def list_inference_runs(store: Store) -> list[InferenceRun]:
-    query = """SELECT setup, source, note, ttft_ms, tpot_ms, total_ms FROM raw.inference_runs
-        ORDER BY stored_at, position"""
+    query = """SELECT setup, source, note, output_tokens_per_s, ttft_ms, tpot_ms, total_ms
+        FROM raw.inference_runs ORDER BY stored_at, position"""
     with store.read() as connection:
         rows = connection.execute(query).fetchall()
     return [
-        InferenceRun(InferenceSetup(**json.loads(setup)), Latencies(*measured), source, note)
-        for setup, source, note, *measured in rows
+        InferenceRun(setup_from_json(json.loads(setup)), Latencies(*measured), source, note, throughput)
+        for setup, source, note, throughput, *measured in rows
     ]
 
 

@@ -21,7 +21,7 @@ from pipeline.web.results import (
 )
 from pipeline.web.site import Site
 from pipeline.workflows.infer import record_inference, run_infer, track_inference
-from pipeline.workflows.infer_request import (
+from pipeline.workflows.inference.request import (
     ASSUMED_PRICE,
     DEFAULT_BATCH,
     DEFAULT_TP,

@@ -54,7 +54,7 @@ class RunsRequest:
 
 
 def is_inference(store: Store, request: RunsRequest, asked: bool) -> bool:
-    """Whether the runs are of inference, which `infer_runs` prices, and not of training."""
+    """Whether the runs are of inference, which `inference.runs` prices, and not of training."""
     if request.path is None:
         found = asked or (bool(list_inference_runs(store)) and not list_runs(store))
     else:

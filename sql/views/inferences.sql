@@ -27,5 +27,14 @@ SELECT
     (result ->> 'cost_per_1k_tokens')::DOUBLE AS cost_per_1k_tokens,  -- In the currency of the device's price.
     result ->> 'command' AS command,  -- The command that repeats it.
     tags,  -- From --tag.
-    result  -- The whole JSON document, a ranking included.
+    result,  -- The whole JSON document, a ranking included.
+    CASE WHEN (result ->> 'mode') = 'inference' THEN coalesce(result ->> 'batching', 'static') END AS batching,  -- static or continuous.
+    (result ->> 'concurrency')::BIGINT AS concurrency,  -- Requests in flight.
+    coalesce((result ->> 'ep')::INTEGER, 1) AS ep,  -- Expert-parallel size.
+    coalesce((result ->> 'attention_dp')::INTEGER, 1) AS attention_dp,  -- Attention ranks that share the experts.
+    (result ->> 'devices')::BIGINT AS devices,  -- Devices in all.
+    result ->> 'weight_dtype' AS weight_dtype,  -- The weights' format.
+    result ->> 'kv_dtype' AS kv_dtype,  -- The KV cache's format.
+    1000 * (result ->> 'cost_per_1k_tokens')::DOUBLE AS cost_per_million_tokens,  -- Of new tokens.
+    result ->> 'serve_command' AS serve_command  -- The engine's command.
 FROM raw.inferences

@@ -12,7 +12,8 @@ from pipeline.spec.inference import EngineConstants
 from pipeline.store.store import Store
 from pipeline.workflows.catalog import device_names, model_names, preset_model
 from pipeline.workflows.infer import run_infer
-from pipeline.workflows.infer_request import InferRequest
+from pipeline.workflows.inference.request import InferRequest
+from tests.inference.deployments import deployment_for
 
 
 def infer(**options):
@@ -141,7 +142,7 @@ def test_a_larger_batch_reads_more_experts():
     ids=["linear", "across the window", "no cache"],
 )
 def test_sampled_decoding_agrees_with_pricing_every_token(options):
-    deployment = run_infer(Store(), InferRequest(generate_len=201, batch=16, **options)).estimate.deployment
+    deployment = deployment_for(generate_len=201, batch=16, **options)
     each_s = [
         estimate_inference(
             replace(deployment, seq_len=length, generate_len=2), EngineConstants()
@@ -258,7 +259,7 @@ def test_the_twenty_models_on_the_fourteen_devices(data):
 def test_every_preset_gives_an_answer_or_says_what_would_fit():
     for model in model_names():
         _check_answer(model, "h100-sxm-80gb")
-        weights = infer(model=model, tp=1)
+        weights = infer(model=model, tp=1, bytes_per_param=2)
         assert weights["weight_bytes"] == 2 * weights["parameters"], preset_model(model)
     for device in device_names():
         _check_answer("llama2-70b", device)

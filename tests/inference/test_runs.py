@@ -11,7 +11,7 @@ from pipeline.accuracy.inference_fit import fit_engines, left_out_errors, row_fo
 from pipeline.analytic.inference import estimate_inference
 from pipeline.ingest.inference_runs import read_inference_runs
 from pipeline.store.store import Store
-from pipeline.workflows.infer_runs import observations, price_runs
+from pipeline.workflows.inference.runs import observations, price_runs
 
 RUN = {
     "source": "ours", "engine": "vLLM", "device": "a100-sxm-80gb", "tp": 1, "pp": 1, "model": "mine",

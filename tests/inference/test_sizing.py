@@ -6,9 +6,11 @@ from dataclasses import replace
 import pytest
 
 from pipeline.analytic.inference import estimate_inference
+from pipeline.spec.inference import EngineConstants
 from pipeline.store.store import Store
 from pipeline.workflows.infer import run_infer
-from pipeline.workflows.infer_request import InferRequest
+from pipeline.workflows.inference.request import InferRequest
+from tests.inference.deployments import deployment_for
 
 
 @pytest.mark.parametrize(
@@ -33,8 +35,8 @@ def test_the_ranking_agrees_with_trying_every_layout_and_batch(rank_by):
     best = {}
     for tp, pp in [(size, stages) for size in (1, 2, 4) for stages in range(1, 6 // size + 1)]:
         for batch in range(1, 30):
-            deployment = replace(inference.estimate.deployment, tp=tp, pp=pp, dp=6 // (tp * pp), batch=batch)
-            each = estimate_inference(deployment, inference.constants)
+            deployment = replace(deployment_for(seq_len=2000), tp=tp, pp=pp, dp=6 // (tp * pp), batch=batch)
+            each = estimate_inference(deployment, EngineConstants(**inference.result["constants"]))
             if each.fits and each.prefill.time_s <= 5 and each.decode.time_s <= 0.062:
                 assert batch < 29, "the brute force must reach past the best batch"
                 share = deployment.devices if rank_by == "cost" else 1

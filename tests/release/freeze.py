@@ -33,7 +33,7 @@ STEPS = (
     "ingest tiny --cluster west --framework-version 0.16.1 --tag made=up",
     "ingest all_reduce.log --cluster east",
     "ingest runs.csv --profile dense --cluster east",
-    "ingest inference.csv",
+    "ingest inference.csv serving.csv",
     "calibrate --name ours",
     "calibrate --inference --name serving",
     f"search --profile dense {JOB} --calibration ours --name calibrated --tag team=text",
@@ -44,6 +44,7 @@ STEPS = (
     " --global-batch 16 --tp 2 --cp 1 --pp 2 --vpp 1 --micro-batch 1 --keep 2 --name vision",
     "ingest train.log --candidate calibrated:1",
     "infer --model llama3-8b --device a100-sxm-80gb --tp 2 --calibration serving",
+    "infer --model gpt-oss-20b --device h100-sxm-80gb --devices 2 --concurrency 8 --calibration serving",
     "bundle export bundle.zip",
     "snapshot store.duckdb",
 )

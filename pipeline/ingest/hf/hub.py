@@ -1,4 +1,4 @@
-"""Fetches one file, config.json, for a Hugging Face model id."""
+"""Fetches the config of a Hugging Face model id, and never its weights or its code."""
 
 import logging
 import os
@@ -55,3 +55,20 @@ def fetch_config(repository: str, revision: str | None) -> Path:
     if isinstance(cached, str):
         return Path(cached)
     raise failure
+
+
+def fetch_beside(repository: str, revision: str | None, name: str) -> bool:
+    """Puts a further small file beside the config, if the repository has it. False if that is not known."""
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
+    try:
+        url = hub.hf_hub_url(repository, name, revision=revision)
+        if (hub.get_hf_file_metadata(url, timeout=_TIMEOUT_S).size or 0) > MAX_DOCUMENT_BYTES:
+            return False
+        hub.hf_hub_download(repository, name, revision=revision)
+    except errors.EntryNotFoundError:
+        pass
+    except Exception:  # As above.
+        return hub.try_to_load_from_cache(repository, name, revision=revision) is not None
+    return True

@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from pipeline.accuracy.inference_errors import MEASURES
 from pipeline.accuracy.scoring import NO_SOURCE, Validation, score_sources
 from pipeline.report.accuracy import assumptions, headline, memory_table, time_table
 from pipeline.report.html.page import Html, bullets, card, chart, page, side_by_side, table
+from pipeline.report.inference_accuracy import compared
 from pipeline.report.plots.style import GREY, Figure, axis, figure, plain, series_color
 from pipeline.report.runs import describe_layout
 from pipeline.spec.units import GIB
@@ -92,15 +94,15 @@ def validation_html(validation: Validation) -> str:
 
 def inference_validation_html(document: Mapping[str, Any]) -> str:
     """From the document that `validate --json` prints for inference runs."""
-    points = [
-        _Point(
-            run["source"] or NO_SOURCE,
-            run["measured_total_ms"],
-            run["predicted_total_ms"],
-            f"row {run['row']}",
+    runs, cards = [run for run in document["runs"] if run["error"] is not None], []
+    sources = sorted({run["source"] or NO_SOURCE for run in runs})
+    for measure, words in MEASURES.items():
+        points = [
+            _Point(run["source"] or NO_SOURCE, *compared(run, measure), f"row {run['row']}")
+            for run in runs
+            if run["errors"][measure] is not None
+        ]
+        cards.append(
+            _card(words.capitalize(), points, "tokens/s" if measure == "throughput" else "ms", sources)
         )
-        for run in document["runs"]
-        if run["error"] is not None
-    ]
-    drawn = _card("Total latency", points, "ms", sorted({point.source for point in points}))
-    return page("Predicted against measured", f"{len(points):,} inference runs.", drawn)
+    return page("Predicted against measured", f"{len(runs):,} inference runs.", *cards)

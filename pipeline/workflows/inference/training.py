@@ -15,8 +15,8 @@ from pipeline.spec.inference import Deployment
 from pipeline.spec.kernels import Kernels
 from pipeline.spec.units import DTYPE_BYTES
 from pipeline.store.store import Store
-from pipeline.workflows.infer_notes import no_effect
-from pipeline.workflows.infer_request import InferRequest
+from pipeline.workflows.inference.notes import no_effect
+from pipeline.workflows.inference.request import InferRequest
 from pipeline.workflows.simulate import run_simulate
 
 _SERVING_ONLY = (
@@ -24,6 +24,8 @@ _SERVING_ONLY = (
     "generate_len",
     "kv_cache",
     "kv_bytes",
+    "kv_dtype",
+    "max_batched_tokens",
     "max_ttft_ms",
     "max_tpot_ms",
     "max_total_ms",

@@ -1,0 +1,1 @@
+"""The parts of `infer`, and `validate` and `calibrate` for inference runs."""

@@ -137,6 +137,21 @@ class IngestFilesOptions(_Home, total=False):
     nodes: int
     candidate: str
     profile: str
+    script: File
+    variables: Pairs
+    global_batch: int
+    micro_batch: int
+    tp: int
+    sp: bool
+    cp: int
+    ep: int
+    pp: int
+    vpp: int
+    dp: int
+    zero: int
+    recompute: str
+    dtype: str
+    precision: str
     track: str
 
 

@@ -12,7 +12,9 @@ from pipeline.spec.option import COMPARE
 def compare(
     names: Annotated[
         list[str],
-        typer.Argument(metavar="A B [C...]", help="Profiles, searches (SEARCH[:RANK]) or measured runs."),
+        typer.Argument(
+            metavar="A B [C...]", help="Profiles, searches (SEARCH[:RANK]), runs, traces or clusters."
+        ),
     ],
     fail_above: Annotated[
         str | None,
@@ -28,6 +30,9 @@ def compare(
     **given: Any,
 ) -> None:
     """Say what differs between A and each of the others, and why a step got slower.
+
+    Logs are compared by their timers and stalls, traces by kernel class, and clusters by their links and
+    kernel rates. One run or trace alone is set beside its plan.
 
     Profiles are compared block by block and link by link. Given a job (--nodes and --global-batch, or a
     --script) or a --candidate, one plan is priced under each, and the change in step time is split into

@@ -11,6 +11,8 @@ Candidate = Annotated[
 Kind = Annotated[
     str | None,
     typer.Option(
-        "--kind", metavar="profiles|searches|runs", help="What the names mean, if that is ambiguous."
+        "--kind",
+        metavar="KIND",
+        help="What ambiguous names mean: profiles, searches, runs, traces or clusters.",
     ),
 ]

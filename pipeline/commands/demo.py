@@ -13,9 +13,10 @@ _NEXT = """\
 
 
 def demo(track: options.Track = None, as_json: options.Json = False, home: options.Home = None) -> None:
-    """Plan Llama-3-70B on 64 H100s, log it, and explain a slowdown.
+    """Plan Llama-3-70B on 64 H100s, log it, and explain a slowdown from profiles and one from logs.
 
-    It needs no GPU: the profiles are estimates. They are stored as demo-old and demo-new, the search as demo.
+    It needs no GPU: the profiles are estimates. They are stored as demo-old and demo-new, the search as demo,
+    and the two made-up logs as demo-monday and demo-tuesday.
 
     Example: stagewise demo
     """
@@ -25,6 +26,7 @@ def demo(track: options.Track = None, as_json: options.Json = False, home: optio
     from pipeline.report.terminal import notice, print_json, print_notes, say
     from pipeline.store.store import Store
     from pipeline.workflows import demo as example
+    from pipeline.workflows import demo_logs
     from pipeline.workflows.compare import compare
     from pipeline.workflows.plan import run_search
     from pipeline.workflows.tracking import check_track, track_search
@@ -43,8 +45,16 @@ def demo(track: options.Track = None, as_json: options.Json = False, home: optio
     track_search(store, search.search_id, track)
     step("\n4. A new version is slower. Where?\n")
     comparisons = compare(store, [example.OLD, example.NEW], candidate=f"{search.search_id}:1")
-    if as_json:
-        print_json({**search_json(search), "comparison": comparisons_json(comparisons, None)})
-    else:
+    if not as_json:
         print_comparisons(comparisons)
+    step(f"\n5. A run got slower, and there are only its logs, in {demo_logs.store_logs(store)}. Why?")
+    step(f"{demo_logs.PLANTED}\n")
+    from_logs = compare(store, [demo_logs.OLD, demo_logs.NEW], kind="runs")
+    if as_json:
+        documents = {"comparison": comparisons, "log_comparison": from_logs}
+        print_json(
+            search_json(search) | {key: comparisons_json(each, None) for key, each in documents.items()}
+        )
+    else:
+        print_comparisons(from_logs)
     step(f"\nTry next:\n{_NEXT}")

@@ -21,6 +21,7 @@ class Deletable(StrEnum):
     LINKS = "links"
     RUN = "run"
     RUNS = "runs"
+    TRACE = "trace"
     CALIBRATION = "calibration"
     INFERENCE = "inference"
 

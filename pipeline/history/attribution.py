@@ -59,10 +59,13 @@ _ABSENT = BlockCost(0.0, 0.0, 0.0, 0.0, 0.0)
 
 
 class Change(NamedTuple):
-    """One share of a change in step time. `block` is a block, a link, or another cause."""
+    """One share of a change in step time. `block` is a block, a link, or another cause.
+
+    `term` is a term of the cost model, a timer (with the timer around it as `block`), or a kernel class.
+    """
 
     block: str
-    term: Term
+    term: str
     change_s: float
     within_spread: bool = False
 
@@ -115,7 +118,7 @@ def by_term(cause: str, before: tuple[Problem, Strategy], after: tuple[Problem, 
 
 def merged(changes: Iterable[Change], step_time_s: float) -> list[Change]:
     """One change per block and term, the largest in either direction first, without rounding's leftovers."""
-    sums: dict[tuple[str, Term], float] = defaultdict(float)
+    sums: dict[tuple[str, str], float] = defaultdict(float)
     for change in changes:
         sums[change.block, change.term] += change.change_s
     floor_s = step_time_s * _ROUNDING

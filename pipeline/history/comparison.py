@@ -5,15 +5,18 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from pipeline.history.environment import Difference
+from pipeline.history.logs import LogChange, log_regressions
 from pipeline.history.profiles import is_negligible
 from pipeline.history.series import ROUNDING, Series
 from pipeline.history.step import StepChange
+from pipeline.history.terms import Beside
+from pipeline.history.traces import TraceChange
 from pipeline.spec.curves import LinkPoint
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem
 from pipeline.spec.result import Candidate
 
-Kind = Literal["profiles", "searches", "runs"]
+Kind = Literal["profiles", "searches", "runs", "traces", "clusters"]
 
 
 class Side(NamedTuple):
@@ -48,6 +51,14 @@ class Comparison:
     step: StepChange | None = None
     rematch: Rematch | None = None
     notes: tuple[str, ...] = ()
+    logs: LogChange | None = None
+    traces: TraceChange | None = None
+    beside: tuple[Beside, ...] = ()
+    """For each side that is linked to a plan, what was measured beside what was predicted."""
+    against_plan: bool = False
+    """The first side is the plan that the second carried out."""
+    failure: str | None = None
+    """How the second run ended, if it ran out of memory or failed; it follows the run's name."""
 
 
 def rematch(
@@ -74,8 +85,10 @@ def parse_threshold(text: str) -> float:
 def regressions(comparison: Comparison, threshold: float) -> list[str]:
     """A sentence for each thing that got slower by more than the threshold, and not from noise."""
     step, above = comparison.step, threshold + ROUNDING
+    found = [f"it {comparison.failure}"] if comparison.failure else []
+    if step and comparison.logs:
+        return found + log_regressions(comparison.logs, step.work_ratio, threshold)
     if step:
-        found = []
         if min(step.slowdown, step.real_slowdown) > above:
             what = "the step time" if step.work_ratio == 1 else "device time per token"
             found.append(f"{what} rose by {step.slowdown:.1%}")
@@ -83,7 +96,9 @@ def regressions(comparison: Comparison, threshold: float) -> list[str]:
             found.append("the plan no longer fits in memory")
         return found
     timed = [series for series in comparison.series if series.kind != "memory"]
-    if not timed or comparison.kind != "profiles":
+    if found:
+        return found
+    if not timed or comparison.kind not in ("profiles", "clusters"):
         raise InputError(
             f"--fail-above has nothing to judge: {comparison.before.name} and {comparison.after.name} have "
             f"no times that can be compared. {' '.join(comparison.notes)}".strip()

@@ -8,6 +8,7 @@ from pipeline.spec.model import model_to_dict
 from pipeline.spec.profile import ProfileInfo
 from pipeline.spec.result import Search
 from pipeline.spec.run import MeasuredRun
+from pipeline.spec.trace import TracedJob
 from pipeline.spec.units import GIB
 
 Facts = dict[str, str]
@@ -97,6 +98,19 @@ def run_facts(run: MeasuredRun) -> Facts:
             **{f"tag {name}": value for name, value in sorted(run.tags.items())},
             "status": run.measured.status,
             "peak_memory": peak and f"{peak} {run.measured.memory_kind or ''}".strip(),
+        }
+    )
+
+
+def trace_facts(job: TracedJob) -> Facts:
+    trace = job.traces[0]
+    names = ("model", "cluster", "device", "framework", "framework_version", "world_size")
+    return facts(
+        {
+            **{name: getattr(trace, name) for name in names},
+            "traced ranks": tuple(each.rank for each in job.traces),
+            **{f"library {name}": version for name, version in sorted(trace.libraries.items())},
+            **{f"tag {name}": value for name, value in sorted(trace.tags.items())},
         }
     )
 

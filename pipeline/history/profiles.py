@@ -44,7 +44,7 @@ def compare_samples(
     after = renamed_like(before[0], *after)
     notes: list[str] = []
     blocks = _weighed(list(_block_series(before, after, extrapolate, notes)), before[0])
-    series = blocks + list(_link_series(before[1].links, after[1].links, notes))
+    series = blocks + list(link_series(before[1].links, after[1].links, notes))
     times = [each for each in series if each.kind != "memory"]
     if on_curve := sum(point.on_curve for each in times for point in each.points):
         total = sum(len(each.points) for each in times)
@@ -55,7 +55,7 @@ def compare_samples(
     differ = any(each.verdict != "same" for each in times)
     if differ and not _has_estimate(before[0], after[0]) and not any(each.has_repeats for each in times):
         notes.append("Neither side has repeats, so only the scatter between points tells noise from change.")
-    return SampleChanges(tuple(sorted(series, key=_prominence)), tuple(notes))
+    return SampleChanges(tuple(sorted(series, key=prominence)), tuple(notes))
 
 
 def _has_estimate(before: ProfileInfo, after: ProfileInfo) -> bool:
@@ -63,7 +63,7 @@ def _has_estimate(before: ProfileInfo, after: ProfileInfo) -> bool:
     return "estimated" in (before.source, after.source)
 
 
-def _prominence(series: Series) -> tuple[bool, bool, bool, float, float]:
+def prominence(series: Series) -> tuple[bool, bool, bool, float, float]:
     size = round(series.telling.size, 6)
     return (
         not series.real_shifts,
@@ -155,7 +155,7 @@ def _sizes(links: Sequence[LinkPoint]) -> dict[Group, set[int]]:
     return sizes
 
 
-def _link_series(
+def link_series(
     before: Sequence[LinkPoint], after: Sequence[LinkPoint], notes: list[str]
 ) -> Iterator[Series]:
     curves, sizes = (LinkCurves(before), LinkCurves(after)), (_sizes(before), _sizes(after))

@@ -11,12 +11,14 @@ from pipeline.search.cost import price
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Job, Problem
 from pipeline.spec.result import Candidate
-from pipeline.spec.run import MeasuredRun, RunSetup
+from pipeline.spec.run import MeasuredRun
 from pipeline.spec.strategy import Strategy
 
 UNEXPLAINED = "unexplained"
 CHANGE_OF = "change of "
 """Starts the name of a cause that moves every term at once: another plan or job."""
+_COUNTED_TOKENS_ERROR = 0.01
+"""A log's own count of tokens comes from timestamps, or from batches of uneven length."""
 
 
 class Plan(NamedTuple):
@@ -94,14 +96,27 @@ def measured_change(
         for change in step.changes
     )
     noise_s = step.total_s if abs(step.total_s) <= spread_s else 0.0
-    work = [_stated_tokens_per_device(run.setup) for run in (before, after)]
-    work_ratio = work[1] / work[0] if all(work) else step.work_ratio
-    return replace(step, changes=tuple(changes), noise_s=noise_s, work_ratio=work_ratio)
+    return replace(step, changes=tuple(changes), noise_s=noise_s, work_ratio=work_ratio(before, after))
 
 
-def _stated_tokens_per_device(setup: RunSetup) -> float:
-    """0 if the run does not say."""
-    return (setup.global_batch or 0) * (setup.seq_len or 0) / setup.devices if setup.devices else 0.0
+def work_ratio(before: MeasuredRun, after: MeasuredRun) -> float:
+    """Tokens per device and step, after over before. What either run does not state is taken to be equal."""
+
+    def ratio(name: str) -> float | None:
+        old, new = getattr(before.setup, name), getattr(after.setup, name)
+        return new / old if old and new else None
+
+    batch, length, devices = map(ratio, ("global_batch", "seq_len", "devices"))
+    counted = before.measured.step_tokens, after.measured.step_tokens
+    if (
+        None in (batch, length, devices)
+        and counted[0]
+        and counted[1]
+        and before.setup.framework == after.setup.framework
+    ):
+        tokens = counted[1] / counted[0] / (1 if before.setup.framework == "torchtitan" else devices or 1)
+        return tokens if abs(tokens - 1) > _COUNTED_TOKENS_ERROR else 1.0
+    return (batch or 1) * (length or 1) / (devices or 1)
 
 
 def _size(job: Job) -> tuple[float, ...]:

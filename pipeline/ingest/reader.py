@@ -7,6 +7,7 @@ from pathlib import Path
 from pipeline.spec.errors import InputError
 from pipeline.spec.model import Model
 from pipeline.spec.profile import LinkOp, LinkSample
+from pipeline.spec.run import RunSetup
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Hints:
     ranks: int | None = None
     nodes: int | None = None
     devices_per_node: int | None = None
+    setup: RunSetup = RunSetup()  # noqa: RUF009
+    """The job of a training log."""
     notify: Callable[[str], None] = field(default=lambda _: None, compare=False)
     """Told of whatever a reader assumes or leaves out."""
 
@@ -47,6 +50,8 @@ class Reader:
     """What to read for a recognised file. Files with one source, as those of a profile, are read once."""
     companion: Callable[[Path, Path], bool] | None = None
     """For a format of several files: whether a file that is not recognised by itself belongs to a source."""
+    variant: Callable[[Path], str] | None = None
+    """For a reader of several formats: the name of a source's."""
 
 
 def files_in(folder: Path) -> dict[str, Path]:

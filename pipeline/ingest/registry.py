@@ -8,19 +8,17 @@ from typing import NamedTuple
 
 from pipeline.ingest import aceso, link_benchmarks, native, tinker
 from pipeline.ingest.inference_runs import looks_like_inference_runs, read_inference_runs
-from pipeline.ingest.megatron.log import read_log
-from pipeline.ingest.megatron.log_scan import has_log_marks
+from pipeline.ingest.logs.formats import log_format, log_format_name, read_any_log
 from pipeline.ingest.reader import Hints, Reader, files_in
 from pipeline.ingest.runs_csv import looks_like_runs, read_runs
 from pipeline.ingest.table import cut_short_notices, find_header
-from pipeline.ingest.text import HEAD_BYTES, open_bytes, read_head
+from pipeline.ingest.text import open_bytes, read_head
+from pipeline.ingest.traces.stream import is_trace
 from pipeline.spec.errors import InputError
-from pipeline.spec.limits import MAX_LOG_BYTES, check_limit
-from pipeline.spec.units import MIB
+from pipeline.spec.limits import MAX_LOG_BYTES
 
 _MOST_NAMED = 5
 _MEASUREMENTS = ("status", "step_time_s", "peak_memory_gib")
-_LOG_HEAD_BYTES = 64 * MIB
 
 
 def _notifying(
@@ -35,17 +33,22 @@ def _notifying(
     return read_and_notify
 
 
-def _is_log(file: Path) -> bool:
-    """NCCL's and the launcher's chatter can push a log's first mark far down."""
-    head = read_head(file)
-    is_long_text = len(head) > HEAD_BYTES // 2 and "\0" not in head and file.suffix.lower() != ".csv"
-    return has_log_marks(head) or (is_long_text and has_log_marks(read_head(file, _LOG_HEAD_BYTES)))
+def _read_log(path: Path, hints: Hints) -> Sequence[object]:
+    return _notifying(lambda file: read_any_log(file, hints.setup))(path, hints)
 
 
-_LOG = Reader("Megatron log", _is_log, _notifying(read_log))
+def _read_trace(path: Path, hints: Hints) -> Sequence[object]:
+    from pipeline.ingest.traces.reader import read_trace
+
+    return [read_trace(path, hints)]
+
+
+_TRACE = Reader("PyTorch profiler trace", is_trace, _read_trace)
+_LOG = Reader("training log", lambda file: log_format(file) is not None, _read_log, variant=log_format_name)
 _RUNS = Reader("training runs", lambda file: looks_like_runs(read_head(file)), _notifying(read_runs))
 
 READERS = (
+    _TRACE,
     native.READER,
     tinker.READER,
     aceso.READER,
@@ -60,13 +63,18 @@ _ZIP_HEAD_BYTES = 256
 _SCRIPT_SUFFIXES = (".sh", ".sbatch", ".slurm")
 _FORMATS = (
     "Stagewise reads native, Tinker and Aceso profile folders, the output of nccl-tests, rccl-tests and "
-    "hccl_test, Megatron training logs, and CSV files of measured runs (see docs/formats.md)."
+    "hccl_test, training logs (Megatron, Megatron-Bridge, NeMo, torchtitan, trainer_state.json), PyTorch "
+    "profiler traces, and CSV files of measured runs (see docs/formats.md)."
 )
 
 
 class Source(NamedTuple):
     reader: Reader
     path: Path
+
+    @property
+    def format(self) -> str:
+        return self.reader.variant(self.path) if self.reader.variant else self.reader.name
 
 
 def find_sources(paths: Iterable[Path], notify: Callable[[str], None]) -> list[Source]:
@@ -102,11 +110,9 @@ def _of_file(file: Path) -> Source | None:
 def _of_named_file(file: Path) -> Source:
     if _is_bundle(file):
         raise InputError(f"{file} is a Stagewise bundle. Use stagewise bundle import.")
-    head = read_head(file)
-    check_limit(str(file), file.stat().st_size, MAX_LOG_BYTES, "bytes")
     if source := _of_file(file):
         return source
-    if not head.strip():
+    if not read_head(file).strip():
         raise InputError(f"{file} is empty.")
     # A shell pattern such as profile/* also names the files that go with a profile's main table.
     if owners := {

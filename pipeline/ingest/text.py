@@ -124,9 +124,9 @@ def without_colours(text: str) -> str:
     return _COLOUR.sub("", text) if "\x1b" in text else text
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> dict[str, Any]:
     """A JSON file that holds one object."""
-    text = _read_document(path)
+    text = _read_document(path, limit)
     try:
         document = json.loads(text)
     except json.JSONDecodeError as error:
@@ -155,8 +155,8 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} nests too deeply to read.") from None
 
 
-def _read_document(path: Path) -> str:
-    text = read_text(path)
+def _read_document(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> str:
+    text = read_text(path, limit)
     if not text.strip():
         raise InputError(f"{path} is empty.")
     fenced = _FENCE.match(text)

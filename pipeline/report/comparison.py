@@ -6,15 +6,17 @@ from typing import Any
 from pipeline.history.comparison import Comparison, Rematch
 from pipeline.history.series import Series
 from pipeline.report.comparison_text import (
-    Table,
     changes_table,
     conclusions,
+    detail_tables,
     environment_table,
     plan_lines,
     series_table,
     title,
 )
+from pipeline.report.measured_json import measured_json, side_json
 from pipeline.report.plan_json import candidate_json
+from pipeline.report.table import Table
 from pipeline.report.terminal import notice, print_notes, print_table, say
 from pipeline.spec.result import Candidate
 
@@ -26,41 +28,45 @@ def _print(table: Table) -> None:
 
 
 def print_comparisons(comparisons: Sequence[Comparison]) -> None:
-    """Notes go to stderr, and first: the conclusions should be the last thing on the screen."""
-    print_notes(dict.fromkeys(note for comparison in comparisons for note in comparison.notes))
+    """Notes go to stderr: warnings before the result, and the others after it."""
+    notes = dict.fromkeys(note for comparison in comparisons for note in comparison.notes)
+    print_notes(note for note in notes if note.startswith("Warning"))
     for comparison in comparisons:
         if comparison is not comparisons[0]:
             say()
         _print_pair(comparison)
+    print_notes(note for note in notes if not note.startswith("Warning"))
 
 
 def print_gate(comparisons: Sequence[Comparison], failures: Sequence[list[str]], threshold: float) -> None:
     limit = f"{100 * threshold:g}%"
     for comparison, found in zip(comparisons, failures, strict=True):
         name = comparison.after.name
-        notice(
-            f"FAIL: {name} is past the limit of {limit}: {'; '.join(found)}."
-            if found
-            else f"Pass: beyond noise, {name} is not over {limit} slower."
-        )
+        if comparison.failure:
+            notice(f"FAIL: {name} {'; '.join([comparison.failure, *found[1:]])}.")
+        elif found:
+            notice(f"FAIL: {name} is past the limit of {limit}: {'; '.join(found)}.")
+        else:
+            logs = comparison.logs
+            apart = " Checkpoints and evaluation are not judged." if logs and logs.after.pauses else ""
+            notice(f"Pass: beyond noise, {name} is not over {limit} slower.{apart}")
 
 
 def _print_pair(comparison: Comparison) -> None:
-    """The evidence first and the conclusions last, where the eye lands."""
-    say(title(comparison))
-    _print(environment_table(comparison, longest=160))
+    for sentence in conclusions(comparison):
+        say(sentence)
+    say()
+    for line in (title(comparison), *plan_lines(comparison)):
+        say(line)
+    if comparison.step and comparison.step.changes and not comparison.against_plan:
+        _print(changes_table(comparison.step))
+    for _, table in detail_tables(comparison):
+        _print(table)
     changed = [series for series in comparison.series if series.verdict != "same"]
     _print(series_table(changed))
     if same := len(comparison.series) - len(changed):
         say(f"{same} {'other ' if changed else ''}figures of blocks and links are the same.")
-    say()
-    for line in plan_lines(comparison):
-        say(line)
-    if comparison.step and comparison.step.changes:
-        _print(changes_table(comparison.step))
-        say()
-    for sentence in conclusions(comparison):
-        say(sentence)
+    _print(environment_table(comparison, longest=160))
 
 
 def comparisons_json(
@@ -80,7 +86,10 @@ def _comparison_json(comparison: Comparison) -> dict[str, Any]:
     plans = step.plans if step and step.plans else (None, None)
     sides = [
         {"name": side.name, "id": side.id, "step_time_s": time_s, "plan": _plan_json(plan)}
-        for side, time_s, plan in zip((comparison.before, comparison.after), times, plans, strict=True)
+        | side_json(comparison, index)
+        for index, (side, time_s, plan) in enumerate(
+            zip((comparison.before, comparison.after), times, plans, strict=True)
+        )
     ]
     return {
         "kind": comparison.kind,
@@ -93,6 +102,7 @@ def _comparison_json(comparison: Comparison) -> dict[str, Any]:
         "environment": [difference._asdict() for difference in comparison.environment],
         "blocks": [_series_json(each) for each in comparison.series if each.kind != "link"],
         "links": [_series_json(each) for each in comparison.series if each.kind == "link"],
+        **measured_json(comparison),
         "notes": list(comparison.notes),
     }
 

@@ -3,16 +3,23 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import geometric_mean
-from typing import NamedTuple
+from typing import get_args
 
 from pipeline.history.attribution import Change
 from pipeline.history.comparison import Comparison
+from pipeline.history.logs import STALLS
 from pipeline.history.profiles import is_negligible
 from pipeline.history.series import Series
 from pipeline.history.step import CHANGE_OF, UNEXPLAINED, StepChange
+from pipeline.history.terms import MEASURED_LESS_PREDICTED, Beside
+from pipeline.history.timers import STEP
+from pipeline.history.traces import FAMILIES
+from pipeline.report.log_text import changed_arguments, log_sentences, timers_table
 from pipeline.report.plan import compact
+from pipeline.report.table import Table, signed
 from pipeline.report.terminal import duration, gib, percent, short_id
-from pipeline.spec.result import Candidate
+from pipeline.report.trace_text import classes_table, kernels_table, trace_sentences
+from pipeline.spec.result import Candidate, Term
 from pipeline.spec.units import MIB
 
 _ALWAYS_ROWS = 6
@@ -20,46 +27,101 @@ _WORTH_A_ROW = 0.001
 """Of the step time."""
 
 
-class Table(NamedTuple):
-    headers: tuple[str, ...]
-    rows: list[tuple[object, ...]]
-    left: tuple[int, ...]
-    """The columns of text."""
-
-
-def signed(seconds: float) -> str:
-    return ("+" if seconds > 0 else "") + duration(seconds)
-
-
 def cause(change: Change) -> str:
-    return change.term if change.block == UNEXPLAINED else f"{change.block}, {change.term.replace('_', ' ')}"
+    if change.block in (UNEXPLAINED, STEP, change.term, MEASURED_LESS_PREDICTED, *FAMILIES):
+        return change.term
+    if change.block == STALLS:
+        return f"stalls in {change.term}"
+    if change.term in get_args(Term):
+        return f"{change.block}, {change.term.replace('_', ' ')}"
+    return f"{change.term} (in {change.block})"
+
+
+def step_label(comparison: Comparison) -> str:
+    """What the step times are."""
+    return "Measured" if comparison.kind in ("runs", "traces") else "Predicted"
 
 
 def title(comparison: Comparison) -> str:
     sides = comparison.before, comparison.after
     return " -> ".join(
-        side.name if short_id(side.id) in side.name else f"{side.name} ({short_id(side.id)})"
+        side.name
+        if short_id(side.id) in side.name or side.id == side.name
+        else f"{side.name} ({short_id(side.id)})"
         for side in sides
     )
 
 
 def conclusions(comparison: Comparison) -> list[str]:
-    step = comparison.step
+    """The answer first."""
+    step, names = comparison.step, (comparison.before.name, comparison.after.name)
+    found = [f"{names[1]} {comparison.failure}."] if comparison.failure else []
     if step is None:
-        return [] if comparison.kind != "profiles" else [_largest_series(comparison.series)]
-    kind = "Measured" if comparison.kind == "runs" else "Predicted"
-    found = [
+        if comparison.kind == "runs":
+            return found + changed_arguments(comparison.environment)
+        return [_largest_series(comparison.series)]
+    if comparison.against_plan:
+        return _against_plan(step, names)
+    kind = "Measured mean" if comparison.logs else step_label(comparison)
+    found += [
         f"{kind} step time: {duration(step.before_s)} -> {duration(step.after_s)} "
         f"({signed(step.total_s)}, {step.total_s / step.before_s:+.1%}).",
         _largest_change(step),
     ]
     if step.work_ratio != 1:
         found.append(f"The jobs differ. Device time per token changes by {step.slowdown:+.1%}.")
-    if comparison.kind == "runs" and step.plans:
-        explained_s = step.plans[1].step_time_s - step.plans[0].step_time_s
-        rest = signed(step.total_s - explained_s)
-        found.append(f"The cost model explains {signed(explained_s)}; {rest} is unexplained.")
+    if comparison.traces:
+        # Between ranks of one job, the step is as long on both, so who waits for whom is the answer.
+        about = trace_sentences(comparison.traces, step, names)
+        return about + found[:1] if comparison.traces.of_one_job else found + about
+    if comparison.logs:
+        found += log_sentences(comparison.logs, step, names)
+    if comparison.kind == "runs":
+        found += changed_arguments(comparison.environment) + _about_the_model(comparison, step)
     return found + _about_rematch(comparison)
+
+
+def _against_plan(step: StepChange, names: Sequence[str]) -> list[str]:
+    found = [
+        f"{names[1]} takes {duration(step.after_s)} a step, against {duration(step.before_s)} predicted for "
+        f"{names[0]} ({signed(step.total_s)}, {step.total_s / step.before_s:+.1%})."
+    ]
+    if len(step.changes) > 1:
+        found.append(
+            f"Furthest from the prediction: {cause(step.changes[0])}, {signed(step.changes[0].change_s)}."
+        )
+    return found
+
+
+def _about_the_model(comparison: Comparison, step: StepChange) -> list[str]:
+    if not step.plans:
+        return []
+    explained_s = step.plans[1].step_time_s - step.plans[0].step_time_s
+    if comparison.logs and comparison.logs.timers:
+        return [f"For what differs, the cost model predicts {signed(explained_s)}."] * bool(explained_s)
+    rest_s = sum(change.change_s for change in step.changes if change.block == UNEXPLAINED)
+    return [f"The cost model explains {signed(explained_s)}; {signed(rest_s)} is unexplained."]
+
+
+def detail_tables(comparison: Comparison) -> list[tuple[str, Table]]:
+    """What logs and traces add to the contributions, each with a title."""
+    tables = [("Timers", timers_table(comparison.logs))] if comparison.logs else []
+    if traces := comparison.traces:
+        tables += [("Kernel classes", classes_table(traces)), ("Kernels that changed", kernels_table(traces))]
+    tables += [(f"{each.name} beside {each.plan}", _terms_table(each)) for each in comparison.beside]
+    return [(title, table) for title, table in tables if table.rows]
+
+
+def _terms_table(beside: Beside) -> Table:
+    step = beside.step
+    times = [*beside.terms, *[("whole step", step.before_s, step.after_s)] * (len(beside.terms) > 1)]
+    rows: list[tuple[object, ...]] = [
+        (term.replace("_", " "), duration(due_s), duration(got_s), signed(got_s - due_s))
+        for term, due_s, got_s in times
+    ]
+    return Table(
+        (f"{beside.name}, a step", f"predicted ({beside.plan})", "measured", "difference"), rows, (0,)
+    )
 
 
 def _largest_series(series: Sequence[Series]) -> str:
@@ -92,7 +154,7 @@ def _largest_change(step: StepChange) -> str:
     sentences = [f"Largest part: {leader}, {signed(real[leader])}."]
     if opponent != leader and real[opponent] * direction < -_WORTH_A_ROW * step.before_s:
         sentences.append(f"The other way: {opponent}, {signed(real[opponent])}.")
-    if step.noise_s:
+    if abs(step.noise_s) >= _WORTH_A_ROW * step.before_s:
         sentences.append(f"Of the total, {signed(step.noise_s)} is within the spread.")
     return " ".join(sentences)
 
@@ -162,7 +224,8 @@ def changes_table(step: StepChange) -> Table:
             "within spread" * within_spread,
         )
 
-    shown = max(_ALWAYS_ROWS, sum(abs(c.change_s) >= _WORTH_A_ROW * step.before_s for c in step.changes))
+    real = [place for place, change in enumerate(step.changes[:_ALWAYS_ROWS], 1) if not change.within_spread]
+    shown = max(1, *real, sum(abs(c.change_s) >= _WORTH_A_ROW * step.before_s for c in step.changes))
     rows = [row(*change) for change in step.changes[:shown]]
     if rest := step.changes[shown:]:
         rows.append(row(f"{len(rest)} smaller", "", sum(change.change_s for change in rest)))

@@ -8,11 +8,17 @@ from pipeline.report.terminal import say
 from pipeline.spec.profile import LinkSample, Profile
 from pipeline.store.labels import Outcome
 
-_TITLES = {"profile": "Profile", "links": "Links of cluster", "runs": "Runs of", "inference_runs": "Runs of"}
+_TITLES = {
+    "profile": "Profile",
+    "links": "Links of cluster",
+    "runs": "Runs of",
+    "inference_runs": "Runs of",
+    "traces": "Trace",
+}
 
 
 class Ingested(NamedTuple):
-    kind: Literal["profile", "links", "runs", "inference_runs"]
+    kind: Literal["profile", "links", "runs", "inference_runs", "traces"]
     id: str | None
     """None for a file of several runs."""
     name: str

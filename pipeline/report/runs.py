@@ -21,10 +21,15 @@ def describe_layout(setup: RunSetup) -> str:
 
 def describe_run(run: MeasuredRun) -> str:
     measured = run.measured
-    parts = [describe_layout(run.setup), f"global batch {run.setup.global_batch}"]
+    batch = run.setup.global_batch
+    parts = [part for part in (describe_layout(run.setup), batch and f"global batch {batch}") if part]
     if measured.step_time_s:
         over = f" (median of {measured.steps:,})" if measured.steps else ""
         parts.append(f"{duration(measured.step_time_s)} a step{over}")
+    if measured.mean_step_time_s and (measured.steps or 0) > 1:
+        parts.append(f"mean {duration(measured.mean_step_time_s)}")
+    if run.log and run.log.timers:
+        parts.append(f"{len(run.log.timers)} timers")
     if measured.peak_memory_bytes:
         parts.append(f"{measured.peak_memory_bytes / MIB:,.2f} MiB {measured.memory_kind or 'at the peak'}")
     if measured.status in _ENDINGS:

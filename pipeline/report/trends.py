@@ -4,9 +4,9 @@ from typing import Any
 
 from pipeline.curves.blocks import describe_sharding
 from pipeline.history.trends import CostRow, Trends, both_passes_us
-from pipeline.report.comparison_text import Table
 from pipeline.report.html.page import bullets, card, chart, page, table
 from pipeline.report.plots.changes import block_trend_figure, throughput_trend_figure
+from pipeline.report.table import Table
 from pipeline.report.terminal import duration, percent, print_notes, print_table, say, short_id
 
 _TERMINAL_BLOCKS = 3

@@ -10,6 +10,10 @@ MAX_SCRIPT_BYTES = MIB
 MAX_EXPANDED_SCRIPT_BYTES = 16 * MIB
 MAX_TABLE_ROWS = 5_000_000
 MAX_LOG_BYTES = 4 * GIB
+MAX_TIMERS = 256
+MAX_TRAINER_STATE_BYTES = 128 * MIB
+MAX_TRACE_BYTES = 4 * GIB
+MAX_TRACE_EVENT_BYTES = 16 * MIB
 
 
 def check_limit(subject: str, value: int, limit: int, unit: str) -> None:

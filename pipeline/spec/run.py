@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:
     from pipeline.spec.model import Model
+    from pipeline.spec.steps import StepLog
 
 RunStatus = Literal["ok", "oom", "failed", "unfinished"]
 MemoryKind = Literal["allocated", "reserved", "nvidia-smi"]
@@ -136,6 +137,11 @@ class Measurement(NamedTuple):
     """Their median distance from that median."""
     reserved_memory_bytes: int | None = None
     """A log gives the allocator's reserved peak beside the allocated one."""
+    mean_step_time_s: float | None = None
+    p95_step_time_s: float | None = None
+    """Of a log's steady timings: those without warm-up, checkpoints and evaluation."""
+    step_tokens: float | None = None
+    """The tokens of a step, where a log counts them: one device's for torchtitan, all for Trainer."""
 
 
 @dataclass(frozen=True)
@@ -154,6 +160,10 @@ class MeasuredRun:
     arguments: Mapping[str, str] = field(default_factory=dict)
     """A log's whole argument dump, as printed."""
     tags: Mapping[str, str] = field(default_factory=dict)
+    parameters: int | None = None
+    """The model's, where the file states the count or the whole shape."""
+    log: StepLog | None = None
+    """Every timing, as read from a log. A stored run comes without it; see `store.run_steps`."""
 
 
 @dataclass(frozen=True)

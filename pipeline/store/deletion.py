@@ -13,6 +13,7 @@ from pipeline.store.kinds import (
     MEASURED_RUNS,
     PROFILES,
     SEARCHES,
+    TRACES,
     Kind,
     Selection,
     among,
@@ -22,6 +23,7 @@ from pipeline.store.names import Match, UnknownName, match_profile, match_search
 from pipeline.store.rows import select_ids
 from pipeline.store.runs import match_run
 from pipeline.store.store import Store
+from pipeline.store.traces import match_traces
 
 # Word -> the kinds that it covers, the SQL that a reference must equal, and how to speak of that.
 _DELETED_TOGETHER = {
@@ -41,6 +43,8 @@ def find_items(store: Store, word: str, reference: str) -> Selection:
             return _only(SEARCHES, match_search(connection, reference), reference)
         if word == "run":
             return _only(MEASURED_RUNS, match_run(store, reference), reference)
+        if word == "trace":
+            return {TRACES: sorted(match_traces(store, reference).ids)}
         kinds, column, called = _DELETED_TOGETHER[word]
         found = {
             kind: select_ids(

@@ -41,7 +41,16 @@ MEASURED_RUNS = Kind(
     "measured runs",
     "measured_runs",
     "run_id",
+    {"run_steps": None, "run_timers": None, "run_pauses": None},
     goes_with=f"{among('search_id', '$searches')} OR {among('profile_id', '$profiles')}",
+)
+TRACES = Kind(
+    "traces",
+    "traces",
+    "trace_id",
+    {"trace_steps": "steps"}
+    | dict.fromkeys(("trace_classes", "trace_kernels", "trace_groups", "trace_samples", "trace_links")),
+    f"{among('search_id', '$searches')} OR {among('cluster', '$clusters')}",
 )
 CALIBRATIONS = Kind(
     "calibrations",
@@ -58,6 +67,7 @@ KINDS = (
     SEARCHES,
     LINK_RUNS,
     MEASURED_RUNS,
+    TRACES,
     CALIBRATIONS,
     INFERENCES,
     INFERENCE_RUNS,

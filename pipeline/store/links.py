@@ -6,7 +6,7 @@ from pipeline.spec.errors import InputError
 from pipeline.spec.profile import LinkSample
 from pipeline.store.labels import Outcome, relabel
 from pipeline.store.profile_id import id_of_link_run
-from pipeline.store.rows import insert_list, insert_records, select_records
+from pipeline.store.rows import insert_list, insert_records, select_ids, select_records
 from pipeline.store.store import Store
 
 
@@ -49,5 +49,4 @@ def load_links(store: Store, cluster: str) -> tuple[LinkSample, ...]:
 
 def clusters_with_links(store: Store) -> list[str]:
     with store.read() as connection:
-        rows = connection.execute("SELECT DISTINCT cluster FROM raw.link_runs ORDER BY cluster").fetchall()
-    return [cluster for (cluster,) in rows]
+        return select_ids(connection, "SELECT cluster FROM main.link_samples WHERE profile_id IS NULL")

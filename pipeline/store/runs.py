@@ -6,16 +6,27 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from duckdb import DuckDBPyConnection
+
 from pipeline.spec.model import model_from_dict, model_to_dict
 from pipeline.spec.run import MeasuredRun, Measurement, RunSetup, StoredRun, Widths
-from pipeline.store.labels import Labels, Outcome, relabel
+from pipeline.store.labels import Labels, Outcome, describe_changes, relabel
 from pipeline.store.names import LAST, Item, Match, UnknownName, match_among
-from pipeline.store.rows import content_id, insert_records, select_records, utc_now
+from pipeline.store.rows import (
+    content_id,
+    has_row,
+    insert_records,
+    select_records,
+    to_json,
+    update_record,
+    utc_now,
+)
+from pipeline.store.run_steps import replace_steps
 from pipeline.store.store import Store
 
 _RUN_LABELS = ("name", "model", "cluster")
 _SETUP_LABELS = ("device", "devices_per_node", "framework", "framework_version")
-_AS_READ = ("source", "sweep", "note", "origin")
+_AS_READ = ("source", "sweep", "note", "origin", "parameters")
 _SELECT = """
     SELECT r.* REPLACE (v.search_id AS search_id, v.rank AS rank, v.profile_id AS profile_id)
     FROM raw.measured_runs AS r JOIN main.measured_runs AS v USING (run_id)
@@ -32,7 +43,10 @@ class RunLink(NamedTuple):
 
 
 def run_ids(runs: Iterable[MeasuredRun]) -> list[str]:
-    """Rows of one file that say the same are repeats, and each gets an id of its own."""
+    """Rows of one file that say the same are repeats, and each gets an id of its own.
+
+    A log's id rests on what it printed, so that the options which supply the rest can be corrected.
+    """
     seen: Counter[str] = Counter()
     ids = []
     for run in runs:
@@ -41,9 +55,37 @@ def run_ids(runs: Iterable[MeasuredRun]) -> list[str]:
         setup = _setup_record(run.setup)
         if run.arguments and setup.get("framework") == "megatron-legacy":
             setup["framework"] = "megatron-lm"  # As in format 1, so that the same log is not stored twice.
-        content = content_id([setup, stated, said])
+        printed = run.log and [run.log.digest, run.measured.status, run.measured.peak_memory_bytes]
+        content = content_id([printed, said] if printed else [setup, stated, said])
         ids.append(content_id([content, seen[content]]))
         seen[content] += 1
+    return ids
+
+
+def stored_ids(store: Store, runs: Sequence[MeasuredRun]) -> list[str]:
+    """As `run_ids`, but a log that the first release stored, without its steps, keeps the id it had."""
+    ids = run_ids(runs)
+    query = """
+        SELECT run_id FROM raw.measured_runs
+        WHERE log_id = $id OR log_id IS NULL AND steps = $steps AND abs(step_time_s - $time_s) < 1e-8
+            AND abs(step_spread_s - $spread_s) < 1e-8 AND peak_memory_bytes IS NOT DISTINCT FROM $peak
+            AND (origin = $origin OR arguments::JSON = $arguments::JSON)
+        ORDER BY log_id NULLS LAST, run_id
+    """
+    with store.read() as connection:
+        for index, run in enumerate(runs):
+            if run.log:
+                measured = run.measured
+                values = {
+                    "id": ids[index],
+                    "origin": run.origin,
+                    "arguments": to_json(run.arguments),
+                    "steps": measured.steps,
+                    "time_s": measured.step_time_s,
+                    "spread_s": measured.step_spread_s,
+                    "peak": measured.peak_memory_bytes,
+                }
+                ids[index] = (connection.execute(query, values).fetchone() or (ids[index],))[0]
     return ids
 
 
@@ -57,20 +99,54 @@ def save_runs(
     saved, new, now = [], [], utc_now()
     with store.write() as connection:
         stored = {row["run_id"]: row for row in select_records(connection, "FROM raw.measured_runs")}
-        for position, (run_id, run, link) in enumerate(zip(run_ids(runs), runs, links, strict=True)):
+        ids = zip(stored_ids(store, runs), run_ids(runs), strict=True)
+        for position, ((run_id, log_id), run, link) in enumerate(zip(ids, runs, links, strict=True)):
             given = typed | {name: value for name, value in link._asdict().items() if value is not None}
             if before := stored.get(run_id):
                 before["shape"] = before["shape"] and json.loads(before["shape"])
+                changes = _read_again(connection, before, run, log_id) if run.log else ()
+                if run.parameters and (labels.shape or not before["parameters"]):
+                    update_record(
+                        connection, "raw.measured_runs", {"parameters": run.parameters}, run_id=run_id
+                    )
                 after = given | {"tags": labels.merged_tags(before["tags"])}
                 before = {name: before[name] for name in after}
-                saved.append((run_id, relabel(connection, "raw.measured_runs", before, after, run_id=run_id)))
+                changes += relabel(connection, "raw.measured_runs", before, after, run_id=run_id).changes
+                saved.append((run_id, Outcome("relabelled", changes) if changes else Outcome("unchanged")))
             else:
                 own = {"run_id": run_id, "stored_at": now, "position": position}
                 own["labelled_at"] = now if given or labels.tags else None
+                own["log_id"] = log_id if run.log else None
+                if run.log:
+                    replace_steps(connection, run_id, run.log)
                 new.append(_record(run) | own | given | {"tags": labels.merged_tags(run.tags)})
                 saved.append((run_id, Outcome("stored")))
         insert_records(connection, "raw.measured_runs", new)
     return saved
+
+
+def _read_again(
+    connection: DuckDBPyConnection, before: dict[str, Any], run: MeasuredRun, log_id: str
+) -> tuple[str, ...]:
+    """Takes what is supplied for a stored log this time, and keeps what was supplied before."""
+    assert run.log is not None
+    record, old = _record(run), json.loads(before["setup"])
+    new = json.loads(to_json(record["setup"]))
+    setup = old | new | {"widths": old["widths"] | new["widths"]}
+    unlabelled = ({name: each[name] for name in each if name not in _SETUP_LABELS} for each in (old, setup))
+    changes = describe_changes(*unlabelled)
+    if not has_row(connection, "raw.run_steps", "run_id", before["run_id"]):
+        changes += ("added its steps",)
+    if not changes:
+        return ()
+    values = {"setup": setup, "log_id": log_id, "labelled_at": utc_now()}
+    values |= {name: record[name] for name in ("shape", *_SETUP_LABELS) if record[name] and not before[name]}
+    # torchtitan's step times rest on the batch, so they change only if no less is known than before.
+    if old.keys() <= new.keys() or "added its steps" in changes:
+        values |= run.measured._asdict() | {"note": run.note}
+        replace_steps(connection, before["run_id"], run.log)
+    update_record(connection, "raw.measured_runs", values, run_id=before["run_id"])
+    return changes
 
 
 def match_run(store: Store, reference: str) -> Match:

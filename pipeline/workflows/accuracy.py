@@ -9,16 +9,14 @@ from pipeline.accuracy.calibration import Observation, fit_corrections
 from pipeline.accuracy.scoring import CalibrationResult, Validation
 from pipeline.accuracy.usable_runs import check_usable
 from pipeline.ingest.inference_runs import looks_like_inference_runs
-from pipeline.ingest.megatron.log import read_log
-from pipeline.ingest.megatron.log_scan import has_log_marks
+from pipeline.ingest.logs.formats import log_format, read_any_log
 from pipeline.ingest.megatron.run_setup import is_other_model
 from pipeline.ingest.runs_csv import read_runs
-from pipeline.ingest.text import read_head
 from pipeline.planning.constants import shipped_constants
 from pipeline.spec.calibration import Calibration
 from pipeline.spec.errors import InputError, did_you_mean
 from pipeline.spec.problem import Problem
-from pipeline.spec.run import MeasuredRun, StoredRun
+from pipeline.spec.run import MeasuredRun, RunSetup, StoredRun
 from pipeline.spec.strategy import Strategy
 from pipeline.store.calibrations import save_calibration
 from pipeline.store.inference import list_inference_runs
@@ -29,7 +27,7 @@ from pipeline.store.store import Store
 from pipeline.workflows.calibrator import calibrator_for
 from pipeline.workflows.catalog import find_device, find_model
 from pipeline.workflows.run_pricing import RunPricer
-from pipeline.workflows.runs import with_labels
+from pipeline.workflows.runs import with_labels, with_preset_device
 
 
 @dataclass(frozen=True)
@@ -161,8 +159,10 @@ def _select(store: Store, request: RunsRequest) -> tuple[list[StoredRun], list[s
 
 
 def _read(path: Path) -> tuple[list[MeasuredRun], list[str]]:
-    is_log = path.suffix.lower() in (".log", ".out") or has_log_marks(read_head(path))
-    return read_log(path) if is_log else read_runs(path)
+    if path.suffix.lower() not in (".log", ".out") and log_format(path) is None:
+        return read_runs(path)
+    runs, notices = read_any_log(path, RunSetup())
+    return [with_preset_device(run) for run in runs], notices
 
 
 def _having(

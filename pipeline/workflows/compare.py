@@ -1,6 +1,7 @@
 """`compare`: finds what the user named, and compares each of the others with the first."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from os.path import exists
 from typing import get_args
@@ -9,17 +10,20 @@ from pipeline.history.comparison import Comparison, Kind
 from pipeline.planning.options import PlanRequest
 from pipeline.spec.errors import InputError
 from pipeline.spec.option import option_name
-from pipeline.store.links import clusters_with_links
 from pipeline.store.names import UnknownName
 from pipeline.store.profiles import find_profile
 from pipeline.store.runs import match_run
 from pipeline.store.searches import find_candidate
 from pipeline.store.store import Store
+from pipeline.store.traces import match_traces
+from pipeline.workflows.compare_clusters import compare_clusters, match_cluster
 
 _FINDERS: dict[Kind, Callable[[Store, str], tuple[str, ...]]] = {
     "profiles": lambda store, reference: find_profile(store, reference).notices,
     "searches": lambda store, reference: find_candidate(store, reference)[0].notices,
     "runs": lambda store, reference: match_run(store, reference).notices,
+    "traces": lambda store, reference: match_traces(store, reference).notices,
+    "clusters": match_cluster,
 }
 """Each returns what the user should know about how the name was resolved. The first kind is tried first."""
 
@@ -32,30 +36,60 @@ def compare(
     candidate: str | None = None,
     kind: str | None = None,
 ) -> list[Comparison]:
-    """`references` name profiles, searches (as SEARCH[:RANK]) or measured runs. Nothing is stored.
+    """`references` name profiles, searches (as SEARCH[:RANK]), runs, traces or clusters. Nothing is stored.
 
-    For profiles, `request` gives a job, or `candidate` a stored plan, to price under each.
+    For profiles, `request` gives a job, or `candidate` a stored plan, to price under each. One run or trace
+    alone is set beside its plan, or beside `candidate`.
     """
-    if len(references) < 2:
-        raise InputError("Name at least two profiles, searches or runs, as stagewise compare OLD NEW.")
     request = request or PlanRequest()
     with store.read():
-        found_kind, notices = _kind_of(store, references, kind)
+        alone = len(references) == 1 and kind is None and measured_kind(store, references[0])
+        if len(references) < 2 and not alone and (not references or kind not in ("runs", "traces")):
+            raise InputError("Name at least two profiles, searches or runs, as stagewise compare OLD NEW.")
+        found_kind, notices = _kind_of(store, references, alone or kind)
     if found_kind == "profiles":
         from pipeline.workflows.compare_profiles import compare_profiles
 
         comparisons = compare_profiles(store, references, request, candidate)
     else:
-        from pipeline.workflows.compare_stored import compare_runs, compare_searches
-
         unused = [option_name(name) for name in request.given() if name != "calibration"]
-        if unused := unused + ["--candidate"] * bool(candidate):
-            raise InputError(
-                f"{', '.join(unused)}: only for profiles. Stored {found_kind} have their own jobs."
-            )
-        run = compare_searches if found_kind == "searches" else compare_runs
-        comparisons = run(store, references, request.calibration)
+        if unused := unused + ["--candidate"] * (bool(candidate) and len(references) > 1):
+            why = "" if found_kind == "clusters" else f" Stored {found_kind} have their own jobs."
+            raise InputError(f"{', '.join(unused)}: only for profiles.{why}")
+        comparisons = _compare_stored(store, found_kind, references, candidate, request.calibration)
     return [_with_notices(each, notices) for each in comparisons]
+
+
+def measured_kind(store: Store, reference: str) -> Kind | None:
+    """Whether a name is that of a run or of a trace."""
+    kinds: tuple[Kind, ...] = ("runs", "traces")
+    for kind in kinds:
+        with suppress(UnknownName):
+            _FINDERS[kind](store, reference)
+            return kind
+    return None
+
+
+def _compare_stored(
+    store: Store, kind: Kind, references: Sequence[str], candidate: str | None, calibration: str | None
+) -> list[Comparison]:
+    if kind == "clusters":
+        return compare_clusters(store, references)
+    if kind == "searches":
+        from pipeline.workflows.compare_searches import compare_searches
+
+        return compare_searches(store, references, calibration)
+    if kind == "runs":
+        from pipeline.workflows.compare_runs import compare_runs, run_against_plan
+
+        if len(references) == 1:
+            return [run_against_plan(store, references[0], candidate, calibration)]
+        return compare_runs(store, references, calibration)
+    from pipeline.workflows.compare_traces import compare_traced_jobs, trace_alone
+
+    if len(references) == 1:
+        return [trace_alone(store, references[0], candidate, calibration)]
+    return compare_traced_jobs(store, references, calibration)
 
 
 def _with_notices(comparison: Comparison, notices: Sequence[str]) -> Comparison:
@@ -79,22 +113,12 @@ def _kind_of(store: Store, references: Sequence[str], asked: str | None) -> tupl
                     errors.setdefault(kind, error)
     whole = [kind for kind in found if kind not in errors]
     if not whole:
-        _refuse_clusters(store, references)
         raise _not_of_one_kind(references, {kind: set(names) for kind, names in found.items()}, errors)
     notices = [notice for notices in found[whole[0]].values() for notice in notices]
     notices += [
         f"These are names of {other} too. To compare those, add --kind {other}." for other in whole[1:]
     ]
     return whole[0], notices
-
-
-def _refuse_clusters(store: Store, references: Sequence[str]) -> None:
-    """Whoever has ingested two clusters' nccl-tests output tries their names first."""
-    if set(references) <= set(clusters_with_links(store)):
-        raise InputError(
-            f"{' and '.join(references)} are clusters, and their links are compared through a job. "
-            "Run the same search with --cluster NAME --name NAME for each, and then this command again."
-        )
 
 
 def _not_of_one_kind(

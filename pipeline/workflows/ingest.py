@@ -16,8 +16,10 @@ from pipeline.spec.errors import InputError
 from pipeline.spec.inference_run import InferenceRun
 from pipeline.spec.limits import MAX_BLOCKS, check_limit
 from pipeline.spec.model import Model
+from pipeline.spec.option import option_name
 from pipeline.spec.profile import LAYER_ROLES, Profile, ProfileInfo
 from pipeline.spec.run import MeasuredRun
+from pipeline.spec.trace import Trace, TracedJob
 from pipeline.store.inference import save_inference_runs
 from pipeline.store.labels import Labels, Outcome
 from pipeline.store.links import save_links
@@ -25,12 +27,13 @@ from pipeline.store.profiles import find_profile, save_profile
 from pipeline.store.store import Store
 from pipeline.workflows.catalog import find_device, find_model, preset_of_driver_name
 from pipeline.workflows.runs import ingest_runs
+from pipeline.workflows.supplied_job import JobOptions, supplied_setup
 
 Known = TypeVar("Known")
 
 
 @dataclass(frozen=True)
-class IngestOptions:
+class IngestOptions(JobOptions):
     """The options of `stagewise ingest`, by name."""
 
     name: str | None = None
@@ -70,10 +73,11 @@ def ingest_paths(store: Store, paths: Iterable[Path], options: IngestOptions | N
     outcome = IngestOutcome([], [], [])
     notify = outcome.notices.append
     labels = _labels(store, options, notify)
-    hints = _hints(options, labels.shape, notify)
+    hints = _hints(store, options, labels.shape, notify)
     read = [(source, source.reader.read(source.path, hints)) for source in find_sources(paths, notify)]
     values = [value for _, found in read for value in found]
     _check_use(values, options, outcome.notices)
+    read = _with_jobs(read, labels.name)
     several = sum(isinstance(value, Profile) for value in values) > 1
     prepared = [
         (
@@ -89,6 +93,20 @@ def ingest_paths(store: Store, paths: Iterable[Path], options: IngestOptions | N
         for source, found in prepared:
             outcome.items.append(_save(store, source, found, labels, options, outcome))
     return outcome._replace(notices=list(dict.fromkeys(outcome.notices)))
+
+
+def _with_jobs(
+    read: list[tuple[Source, Sequence[object]]], name: str | None
+) -> list[tuple[Source, Sequence[object]]]:
+    """With the traces of one job's ranks joined, and named."""
+    traces = [(source, found[0]) for source, found in read if found and isinstance(found[0], Trace)]
+    if not traces:
+        return read
+    from pipeline.ingest.traces.reader import jobs_of
+
+    jobs = jobs_of([(source.path, trace) for source, trace in traces], name)
+    others = [(source, found) for source, found in read if not found or not isinstance(found[0], Trace)]
+    return others + [(traces[0][0]._replace(path=path), [job]) for path, job in jobs]
 
 
 def _labels(store: Store, options: IngestOptions, notify: Callable[[str], None]) -> Labels:
@@ -123,7 +141,7 @@ def _look_up(text: str | None, find: Callable[[str], Known]) -> Known | None:
         return None
 
 
-def _hints(options: IngestOptions, shape: Model | None, notify: Callable[[str], None]) -> Hints:
+def _hints(store: Store, options: IngestOptions, shape: Model | None, notify: Callable[[str], None]) -> Hints:
     sizes = {
         name: getattr(options, name) for name in ("layers", "seq_len", "devices_per_node", "ranks", "nodes")
     }
@@ -132,18 +150,31 @@ def _hints(options: IngestOptions, shape: Model | None, notify: Callable[[str], 
             check_size(f"--{name.replace('_', '-')}", size)
     check_limit("--layers", options.layers or 0, MAX_BLOCKS, "layers")
     collective = parse_collective(options.collective) if options.collective else None
-    return Hints(shape=shape, device=options.device, collective=collective, notify=notify, **sizes)
+    device = _look_up(options.device, lambda text: find_device(text, store.home))
+    per_node = options.devices_per_node or (
+        device.devices_per_node if device and not options.script else None
+    )
+    setup = supplied_setup(options, options.seq_len, options.ranks, options.nodes, per_node, notify)
+    return Hints(
+        shape=shape, device=options.device, collective=collective, setup=setup, notify=notify, **sizes
+    )
 
 
 def _check_use(values: Sequence[object], options: IngestOptions, notices: list[str]) -> None:
     if not values:
         raise InputError(" ".join(["Nothing to store.", *notices]))
     has_runs = any(isinstance(value, MeasuredRun) for value in values)
-    for option in ("candidate", "profile"):
-        if getattr(options, option) is not None and not has_runs:
+    has_traces = any(isinstance(value, Trace) for value in values)
+    logs = [value for value in values if isinstance(value, MeasuredRun) and (value.log or value.arguments)]
+    if not logs and (unused := [name for name in options.of_the_job() if name != "variables"]):
+        notices.append(
+            f"Not used: {', '.join(map(option_name, unused))}. They supply what a training log lacks."
+        )
+    for option, is_used in (("candidate", has_runs or has_traces), ("profile", has_runs)):
+        if getattr(options, option) is not None and not is_used:
             raise InputError(f"--{option} describes measured training runs, but these paths hold none.")
     lengths = {sample.seq_len for value in values if isinstance(value, Profile) for sample in value.samples}
-    if options.seq_len and options.seq_len not in lengths:
+    if options.seq_len and options.seq_len not in lengths and not logs:
         notices.append(
             f"--seq-len {options.seq_len} is not used: it applies only where the files state none."
         )
@@ -201,7 +232,7 @@ def _save(
     outcome: IngestOutcome,
 ) -> Ingested:
     """Store what one source held: a profile, a benchmark, or runs."""
-    first, origin = found[0], (source.reader.name, source.path)
+    first, origin = found[0], (source.format, source.path)
     if isinstance(first, _Ready):
         profile_id, result = save_profile(store, *first)
         info = find_profile(store, profile_id).info
@@ -222,6 +253,21 @@ def _save(
             )
         links_id, result = save_links(store, cluster, first.samples, source.path.name, options.tags)
         return Ingested("links", links_id, cluster, result, *origin, describe_links(first.samples))
+    if isinstance(first, TracedJob):
+        from pipeline.report.trace_text import describe_traces
+        from pipeline.workflows.traces import ingest_traces
+
+        own_labels = replace(labels, name=first.name if labels.name else None)
+        saved = ingest_traces(store, first, own_labels, options.candidate, outcome.notices.append)
+        result = _overall([result for _, result in saved])
+        return Ingested(
+            "traces",
+            saved[0][0] if len(saved) == 1 else None,
+            first.name,
+            result,
+            *origin,
+            describe_traces(first),
+        )
     if isinstance(first, InferenceRun):
         result = Outcome("stored" if save_inference_runs(store, found, source.path.name) else "unchanged")
         contents = counted(len(found), "inference run")

@@ -1,18 +1,24 @@
 """Storing measured runs, each linked to the candidate that it carried out."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+from pipeline.accuracy.assumptions import assume_model
 from pipeline.accuracy.matching import job_differences, matching_candidate, strategy_differences
+from pipeline.analytic.parameters import count_parameters
+from pipeline.frameworks.registry import framework_of
 from pipeline.spec.errors import InputError
+from pipeline.spec.recipe import Assumed
 from pipeline.spec.result import Candidate, Search
 from pipeline.spec.run import MeasuredRun
 from pipeline.store.labels import Labels, Outcome
 from pipeline.store.profiles import find_profile
-from pipeline.store.runs import RunLink, list_runs, run_ids, save_runs
+from pipeline.store.runs import RunLink, list_runs, save_runs, stored_ids
 from pipeline.store.searches import list_searches, load_candidate, load_search
 from pipeline.store.store import Store
+from pipeline.workflows.catalog import preset_model, preset_of_driver_name
 
 _MOST_ANNOUNCED = 10
 
@@ -34,12 +40,14 @@ def ingest_runs(
 ) -> IngestedRuns:
     """Store the runs of one file. Without `candidate` (SEARCH:RANK), new links are matched and announced."""
     labels = labels or Labels()
+    runs = [_counted(with_preset_device(run), labels) for run in runs]
     labelled = [with_labels(run, labels) for run in runs]
     with store.write():
         if candidate is None:
             linked = {stored.run_id for stored in list_runs(store) if stored.search_id}
             unlinked = [
-                None if id_ in linked else run for id_, run in zip(run_ids(runs), labelled, strict=True)
+                None if id_ in linked else run
+                for id_, run in zip(stored_ids(store, runs), labelled, strict=True)
             ]
             links, notices = _matched_links(store, unlinked)
         else:
@@ -50,6 +58,25 @@ def ingest_runs(
             notices += found.notices
         saved = save_runs(store, runs, labels, links)
     return IngestedRuns(saved, notices, sorted({link.search_id for link in links if link.search_id}))
+
+
+def with_preset_device(run: MeasuredRun) -> MeasuredRun:
+    """A log names its device as the driver does."""
+    preset = preset_of_driver_name(run.setup.device) if run.log and run.setup.device else None
+    return replace(run, setup=run.setup._replace(device=preset)) if preset else run
+
+
+def _counted(run: MeasuredRun, labels: Labels) -> MeasuredRun:
+    """With its parameters, where no width of the model has to be guessed."""
+    shape, guessed = labels.shape or run.setup.shape, Assumed()
+    with suppress(InputError):
+        if shape is None and any(run.setup.widths):
+            shape = assume_model(run.setup.widths, framework_of(run.setup.framework), guessed)
+        elif shape is None and run.model:
+            shape = preset_model(run.model)
+        if shape and not guessed and not run.parameters:
+            return replace(run, parameters=count_parameters(shape).total)
+    return run
 
 
 def with_labels(run: MeasuredRun, labels: Labels) -> MeasuredRun:

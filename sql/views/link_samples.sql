@@ -1,4 +1,4 @@
--- One row per measurement of a link, as in links.csv: those of profiles, and those ingested for a cluster.
+-- One row per measurement of a link, as in links.csv: those of profiles, those ingested for a cluster, and those of traces.
 WITH runs AS (
     FROM raw.cluster_links JOIN raw.link_runs USING (link_run_id)
 ), spans AS (
@@ -16,6 +16,12 @@ WITH runs AS (
             AND runs.bytes BETWEEN later.least_bytes AND later.most_bytes
     )
     FROM runs
+    UNION ALL
+    -- A trace's collectives share the device with the job, so they only stand in for a benchmark.
+    SELECT NULL, NULL, cluster, op, ranks, nodes, bytes, time_us, assumed, origin, tags, stored_at, EXISTS (
+        FROM spans WHERE (spans.cluster, spans.op, spans.ranks, spans.nodes) = (t.cluster, l.op, l.ranks, l.nodes)
+    ) OR row_number() OVER (PARTITION BY cluster, op, ranks, nodes, bytes ORDER BY started_s // 3600 DESC, time_us) > 1
+    FROM raw.trace_links AS l JOIN raw.traces AS t USING (trace_id)
 )
 SELECT
     profile_id,  -- Joins profiles; NULL for a cluster's own links.
@@ -30,5 +36,5 @@ SELECT
     origin,  -- The file that a cluster's links came from.
     tags,  -- The profile's tags, or those given when the links were ingested.
     stored_at,  -- When it first entered a store.
-    superseded  -- A later ingest for the cluster covers this link and size, so new searches do not use the row.
+    superseded  -- Other samples of the cluster replace it, so new searches do not use it.
 FROM samples

@@ -54,7 +54,11 @@ SELECT
     p.profile_id,  -- Joins profiles: the profile that describes this run.
     r.note,  -- The file's note, or what the log reader had to say.
     r.setup,  -- Everything that the file says was launched, the model's other widths included.
-    r.arguments  -- A log's whole argument dump.
+    r.arguments,  -- A log's whole argument dump.
+    r.parameters,  -- The model's, where the file states the count or the whole shape.
+    coalesce(r.setup ->> 'precision', r.setup ->> 'dtype') AS precision,  -- That of the matrix products.
+    r.mean_step_time_s,  -- From a log: the mean, without warm-up, checkpoints and evaluation.
+    r.p95_step_time_s  -- The 95th percentile of the same timings.
 FROM raw.measured_runs AS r
 LEFT JOIN raw.candidates AS c ON c.search_id = r.search_id AND c.rank = r.rank
 LEFT JOIN raw.profiles AS p ON p.profile_id = r.profile_id

@@ -47,6 +47,15 @@ def steps(times_ms, first=1, batch=32):
     )
 
 
+def timers(**times_ms):
+    """A value is (least, most), or one figure for both."""
+    pairs = {name: ms if isinstance(ms, tuple) else (ms, ms) for name, ms in times_ms.items()}
+    return "(min, max) time across ranks (ms):\n" + "".join(
+        f"    {name.replace('_', '-') + ' ':.<48}: ({least:.2f}, {most:.2f})\n"
+        for name, (least, most) in pairs.items()
+    )
+
+
 def memory(allocated_mib):
     return (
         f"[Rank 0] (after 1 iterations) memory (MB) | allocated: 10.0 | max allocated: {allocated_mib} | "

@@ -192,18 +192,25 @@ def test_a_name_of_two_kinds_is_a_profile_unless_the_kind_is_given(cli, store):
     assert cli("compare", "old", "new", "--kind", "searches", "--json").json["kind"] == "searches"
 
 
-def test_two_clusters_are_compared_as_the_refusal_advises(cli, store, tmp_path):
+def test_two_clusters_are_compared_by_their_links(cli, store, tmp_path):
     for cluster, time_us in (("north", 2e4), ("south", 4e4)):
         (tmp_path / cluster).mkdir()
         (tmp_path / cluster / "links.csv").write_text(
             f"op,ranks,nodes,bytes,time_us\nsend_recv,2,2,1e6,{time_us / 1e3}\nsend_recv,2,2,1e9,{time_us}\n"
         )
         cli("ingest", tmp_path / cluster, "--cluster", cluster)
-    assert "--cluster NAME --name NAME" in cli("compare", "north", "south", code=2).err
+
+    def ratio(kind):
+        document = cli("compare", "north", "south", "--json").json
+        assert document["kind"] == kind
+        return {link["link"]: link["ratio"] for link in document["links"]}["send_recv inter-node"]
+
+    assert ratio("clusters") == pytest.approx(2)
+    assert "send_recv inter-node" in cli("compare", "north", "south", "--fail-above", "5%", code=1).err
+    cli("compare", "south", "north", "--fail-above", "5%")
     for cluster in ("north", "south"):
         cli("search", "--profile", "old", *JOB_OPTIONS, "--cluster", cluster, "--name", cluster)
-    links = cli("compare", "north", "south", "--json").json["links"]
-    assert {link["link"]: link["ratio"] for link in links}["send_recv inter-node"] == pytest.approx(2)
+    assert ratio("searches") == pytest.approx(2)
 
 
 def test_bad_input_is_explained(cli, store):

@@ -69,9 +69,15 @@ def test_running_out_of_memory_is_reported(read, device):
     assert "out of memory" in notices[0]
 
 
-def test_a_log_without_its_dump_is_refused(read):
-    with pytest.raises(InputError, match="no argument dump"):
-        read(steps([1000] * 5))
+def test_a_log_without_its_dump_keeps_its_times(read):
+    (run,), notices = read(steps([9000, 8000, 1000, 1200, 1100]))
+    assert (run.measured.step_time_s, run.setup.global_batch, run.setup.tp) == (1.1, 32, None)
+    assert "--script" in notices[0]
+
+
+def test_a_file_with_neither_dump_nor_steps_is_refused(read):
+    with pytest.raises(InputError, match="no finished step"):
+        read("using world size: 8\n")
 
 
 def test_each_restart_warms_up_again(read):

@@ -18,6 +18,7 @@ from pathlib import Path
 import duckdb
 
 from tests.accuracy import logs
+from tests.ingest import traces
 from tests.ingest.files import native_folder, nccl_log
 from tests.release.running import HERE, INPUTS, ROOT, run
 
@@ -43,6 +44,7 @@ STEPS = (
     "search --model qwen2.5-vl-7b --device h100-sxm-80gb --seq-len 4096 --images 2 --nodes 1"
     " --global-batch 16 --tp 2 --cp 1 --pp 2 --vpp 1 --micro-batch 1 --keep 2 --name vision",
     "ingest train.log --candidate calibrated:1",
+    "ingest traces --name traced --cluster east --candidate calibrated:1",
     "infer --model llama3-8b --device a100-sxm-80gb --tp 2 --calibration serving",
     "infer --model gpt-oss-20b --device h100-sxm-80gb --devices 2 --concurrency 8 --calibration serving",
     "bundle export bundle.zip",
@@ -79,7 +81,10 @@ def freeze(work, frozen):
     native_folder(work / "tiny")
     times_us = {2**20: 60.0, 2**24: 190.0, 2**28: 2100.0}
     (work / "all_reduce.log").write_text(nccl_log(times_us, name="all_reduce", factor=1.5))
-    steps = logs.steps([2100.0] * 12, batch=64)
+    timers = logs.timers(forward_backward=2000, forward_compute=(600, 650), backward_compute=(1300, 1340))
+    steps = "".join(logs.steps([2100.0], first=step, batch=64) + timers for step in range(1, 13))
+    steps += logs.timers(save_checkpoint=9000)
+    traces.write_job(work / "traces", ranks=(0, 1), world_size=16)
     (work / "train.log").write_text(logs.dump(world_size=16, global_batch_size=64) + steps)
     for step in STEPS:
         run(step)

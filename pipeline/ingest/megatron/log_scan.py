@@ -1,25 +1,20 @@
-"""One pass over a Megatron training log, in constant memory but for eight bytes a step.
-
-Logs run to gigabytes and most lines do not matter, so whole chunks are searched for a few fixed phrases.
-"""
+"""One pass over a Megatron training log."""
 
 import re
-from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pipeline.ingest.logs.timings import NUMBER, Printed, Timings, chunks_of, line_start
+from pipeline.ingest.megatron.bridge import STEP_TIME, SUMMARY
 from pipeline.ingest.megatron.dump import parse_dump
 from pipeline.ingest.megatron.parameters import logged_parameters
-from pipeline.ingest.text import UNDECODED, open_text, without_colours
-from pipeline.spec.limits import MAX_DOCUMENT_BYTES, MAX_LOG_BYTES
-from pipeline.spec.units import MIB
-
-WARM_UP_STEPS = 2
+from pipeline.ingest.text import UNDECODED, without_colours
+from pipeline.spec.limits import MAX_DOCUMENT_BYTES
 
 _DUMP_START = "--- arguments ---"
 _STEP = re.compile(
-    r"elapsed time per iteration \((ms|s)\):\s*+(\d{1,12}(?:\.\d+)?(?:[eE][+-]?\d\d?)?)(?=[\s|/\x1b])"
+    rf"elapsed time per iteration \((ms|s)\):\s*+({NUMBER})(?=[\s|/\x1b])"
     r"(?:[^\n]{0,400}?global batch size:\s*+(\d{1,12})\s)?"
 )
 _ITERATION = re.compile(r"iteration\s+(\d{1,12})\s*/")
@@ -30,13 +25,8 @@ _MEMORY = re.compile(
 )
 _VOCAB = re.compile(r"padded vocab \(size: \d+\) with \d+ dummy tokens \(new size: (\d{1,12})\)")
 _WORLD = re.compile(r"using world size: (\d{1,12})")
-_OUT_OF_MEMORY = (
-    "CUDA out of memory",
-    "HIP out of memory",
-    "PU out of memory",
-    "error: out of memory",
-    "OutOfMemoryError",
-)
+_STARTS = re.compile(rf"\[before the start of training step\]|{re.escape(SUMMARY)}")
+"""They show a restart where the dump is missing."""
 
 
 @dataclass
@@ -44,14 +34,11 @@ class Launch:
     """What a log says of one set of arguments, over all the restarts that used them."""
 
     arguments: dict[str, str]
-    steady_ms: dict[int | None, "array[float]"] = field(default_factory=dict)
-    """By global batch, since it may be ramped up."""
-    warm_up_ms: float | None = None
-    """The last timing that was left out as warm-up."""
+    timings: Timings = field(default_factory=Timings)
+    rank_0_timings: Timings = field(default_factory=Timings)
+    """Megatron-Bridge's coarser ones, for a log that lacks the last rank's output."""
     allocated_mib: float = 0.0
     reserved_mib: float = 0.0
-    out_of_memory: bool = False
-    starts: int = 0
     parameters: dict[int, int] = field(default_factory=dict)
     """As `logged_parameters` gives them."""
 
@@ -64,7 +51,6 @@ class _Scanner:
         self.dump: list[str] | None = None
         self.last_dump = ("", self.current)
         self.world_size: str | None = None
-        self.timings, self.iteration = 0, ""
 
     def feed(self, chunk: str) -> None:
         at = 0
@@ -100,15 +86,20 @@ class _Scanner:
             key = tuple(arguments.get(name) for name in self.identity)
             self.last_dump = text, self.launches.setdefault(key, Launch(dict(sorted(arguments.items()))))
         self.current = self.last_dump[1]
-        self.current.starts += 1
-        self.current.out_of_memory = False
-        self.timings, self.iteration = 0, ""
+        self.current.timings.restart()
         self._read_progress(text)
 
     def _read_progress(self, text: str) -> None:
         launch = self.current
-        for step in _STEP.finditer(text):
-            self._add_step(text, step)
+        pieces = [text] if self.launches else _STARTS.split(text)
+        for index, piece in enumerate(pieces):
+            if index:
+                launch.timings.restart()
+                launch.rank_0_timings.restart()
+            launch.timings.read(piece, _steps(piece))
+            if not self.launches and not len(launch.timings):
+                coarse = (Printed(each.start(), None, float(each[1])) for each in STEP_TIME.finditer(piece))
+                launch.rank_0_timings.read(piece, coarse)
         for allocated, reserved in _MEMORY.findall(text):
             launch.allocated_mib = max(launch.allocated_mib, float(allocated))
             launch.reserved_mib = max(launch.reserved_mib, float(reserved or 0))
@@ -118,24 +109,15 @@ class _Scanner:
             launch.arguments["padded_vocab_size"] = vocab[1]
         if world := _WORLD.search(text):
             self.world_size = world[1]
-        launch.out_of_memory |= any(phrase in text for phrase in _OUT_OF_MEMORY)
 
-    def _add_step(self, text: str, step: re.Match[str]) -> None:
-        line = text.rfind("\n", 0, step.start()) + 1
-        numbered = _ITERATION.search(text, line, step.start())
-        if numbered and numbered[1] == self.iteration:
-            return  # Some launchers print each step twice.
-        self.iteration = numbered[1] if numbered else ""
+
+def _steps(text: str) -> Iterator[Printed]:
+    for step in _STEP.finditer(text):
+        at = line_start(text, step.start())
+        numbered = _ITERATION.search(text, at, step.start())
         unit, figure, batch = step.groups()
-        time_ms = float(figure) * (1000 if unit == "s" else 1)
-        self.timings += 1
-        if self.timings <= WARM_UP_STEPS:
-            self.current.warm_up_ms = time_ms
-            return
-        key = int(batch) if batch else None
-        if key not in self.current.steady_ms:
-            self.current.steady_ms[key] = array("d")
-        self.current.steady_ms[key].append(time_ms)
+        time_s = float(figure) / (1 if unit == "s" else 1000)
+        yield Printed(at, int(numbered[1]) if numbered else None, time_s, int(batch or 0))
 
 
 def has_log_marks(head: str) -> bool:
@@ -148,13 +130,7 @@ def scan_log(path: Path, identity: tuple[str, ...]) -> list[Launch]:
     A log without any dump gives one launch without arguments.
     """
     scanner = _Scanner(identity)
-    for chunk in _chunks(path):
+    for chunk in chunks_of(path):
         scanner.feed(chunk)
     scanner.close_dump()
     return list(scanner.launches.values()) or [scanner.current]
-
-
-def _chunks(path: Path) -> Iterator[str]:
-    with open_text(path, MAX_LOG_BYTES) as stream:
-        while chunk := stream.read(MIB):
-            yield (chunk + stream.readline(MIB)).replace("\xa0", " ")

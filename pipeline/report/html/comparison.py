@@ -8,6 +8,7 @@ from pipeline.report import comparison_text as text
 from pipeline.report.html.page import Html, bullets, card, chart, join, page, side_by_side, table, tag, tiles
 from pipeline.report.html.plan import block_curve_cards, link_curve_cards, memory_card, timeline_card
 from pipeline.report.plots.changes import ratios_figure, waterfall_figure
+from pipeline.report.table import signed
 from pipeline.report.terminal import duration
 
 
@@ -31,6 +32,7 @@ def _pair(comparison: Comparison) -> Html:
             _headline(comparison, step) if step else None,
             card("Findings", None, bullets(findings)) if findings else None,
             _waterfall(step) if step and step.changes else None,
+            *(card(title, None, table(*details)) for title, details in text.detail_tables(comparison)),
             card("What differs", None, table(*environment)) if environment.rows else None,
             _series(comparison),
             _plans(comparison),
@@ -41,13 +43,13 @@ def _pair(comparison: Comparison) -> Html:
 
 
 def _headline(comparison: Comparison, step: StepChange) -> Html:
-    kind = "Measured" if comparison.kind == "runs" else "Predicted"
+    kind = text.step_label(comparison)
     return tiles(
         (
             (f"{kind} step, before", duration(step.before_s), comparison.before.name),
             (f"{kind} step, after", duration(step.after_s), comparison.after.name),
-            ("Change", f"{step.total_s / step.before_s:+.1%}", text.signed(step.total_s)),
-            ("Within the spread", text.signed(step.noise_s), "of that change is noise"),
+            ("Change", f"{step.total_s / step.before_s:+.1%}", signed(step.total_s)),
+            ("Within the spread", signed(step.noise_s), "of that change is noise"),
         )
     )
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pipeline.history.series import Series
 from pipeline.history.step import StepChange
 from pipeline.history.trends import Trends, both_passes_us
-from pipeline.report.comparison_text import cause, signed
+from pipeline.report.comparison_text import cause
 from pipeline.report.plots.style import (
     BLUE,
     GREEN,
@@ -18,6 +18,7 @@ from pipeline.report.plots.style import (
     plain,
     series_color,
 )
+from pipeline.report.table import signed
 from pipeline.report.terminal import duration
 
 MAX_BARS = 14

@@ -1,0 +1,68 @@
+"""Faults planted in made-up GPU traces must be named, and noise must not."""
+
+import pytest
+
+from tests.ingest.traces import KERNELS_US, STEP_US, write_job
+
+MATMUL, ATTENTION, TRITON = KERNELS_US
+
+
+@pytest.fixture
+def compare(cli, tmp_path):
+    def run(code, **changes):
+        cli("ingest", write_job(tmp_path / "old"), write_job(tmp_path / "new", seed=10, **changes))
+        document = cli("compare", "old", "new", "--fail-above", "5%", "--json", code=code).json
+        assert sum(each["change_s"] for each in document["contributions"]) == pytest.approx(
+            document["total_change_s"]
+        )
+        return document
+
+    return run
+
+
+def test_noise_and_renumbered_kernels_are_no_change(compare):
+    document = compare(0, kernels_us={name.replace("_7", "_9"): us for name, us in KERNELS_US.items()})
+    assert (document["kernels"], document["awaited_rank"]) == ([], None)
+    assert document["within_spread_s"] == document["total_change_s"]
+
+
+def test_kernels_that_appeared_vanished_or_slowed_are_listed(compare, cli):
+    document = compare(1, kernels_us={MATMUL: 4200, "fmha_cutlassF_bf16": 1700, TRITON: 500})
+    changes = [(each["term"], each["change_s"]) for each in document["contributions"][:2]]
+    assert changes == [
+        ("attention", pytest.approx(0.0021, rel=0.02)),
+        ("matmul", pytest.approx(0.0006, rel=0.05)),
+    ]
+    assert [each["verdict"] for each in document["kernels"]] == ["appeared", "vanished", "slower"]
+    assert "fmha_cutlassF_bf16 appeared" in cli("compare", "old", "new").out
+
+
+def test_a_slow_rank_is_named_and_the_waiting_is_not_blamed(compare, cli):
+    document = compare(
+        1, wait_us=3000, by_rank={2: {"wait_us": 0, "kernels_us": KERNELS_US | {MATMUL: 5000}}}
+    )
+    assert (document["awaited_rank"], document["contributions"][0]["term"]) == (2, "matmul")
+    assert document["after"]["awaited"]["wait_s"] == pytest.approx(0.003, rel=0.01)
+    for names in (["new"], ["new:0", "new:2"]):
+        assert cli("compare", *names).out.startswith("The other ranks wait for rank 2")
+
+
+def test_a_starved_device_names_what_the_host_was_doing(compare):
+    document = compare(1, loading_us=2000)
+    assert (document["contributions"][0]["term"], document["total_change_s"]) == (
+        "idle",
+        pytest.approx(0.002, rel=0.02),
+    )
+    assert "DataLoader" in document["kernels"][0]["kernel"]
+
+
+def test_a_trace_is_set_beside_its_plan(cli, tmp_path):
+    job = "--model llama3-8b --device h100-sxm-80gb --seq-len 4096 --nodes 1 --global-batch 8 --micro-batch 1"
+    search = cli("search", *job.split(), "--tp", 1, "--cp", 1, "--pp", 1, "--zero", 1, "--json").json
+    cli("ingest", write_job(tmp_path / "job", [0], 8), "--name", "job", "--candidate", "last")
+    terms = cli("compare", "job", "--json").json["predicted_vs_measured"][0]["terms"]
+    assert [1e6 * term["measured_s"] for term in terms[:4]] == pytest.approx(
+        [5500, 11000, 700, 300], rel=0.003
+    )
+    assert sum(term["measured_s"] for term in terms) == pytest.approx(STEP_US / 1e6, rel=0.003)
+    assert sum(term["predicted_s"] for term in terms) == pytest.approx(search["candidates"][0]["step_time_s"])

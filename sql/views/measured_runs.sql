@@ -38,7 +38,6 @@ SELECT
     r.setup ->> 'dispatcher' AS dispatcher,  -- How tokens reach their experts.
     r.setup ->> 'recompute_modules' AS recompute_modules,  -- What selective covers; empty means core_attn.
     r.setup ->> 'offload' AS offload,  -- What the host keeps.
-    r.setup ->> 'precision' AS precision,  -- The low-precision recipe, if any.
     (r.setup ->> 'flash_attention')::BOOLEAN AS flash_attention,  -- A fused attention kernel was used.
     r.setup ->> 'dtype' AS dtype,  -- The weights' type.
     r.status,  -- ok, oom, failed, or unfinished for a log without a finished step.

@@ -14,6 +14,7 @@ from pipeline.history.traces import TraceChange
 from pipeline.spec.curves import LinkPoint
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem
+from pipeline.spec.profile import ProfileInfo
 from pipeline.spec.result import Candidate
 
 Kind = Literal["profiles", "searches", "runs", "traces", "clusters"]
@@ -25,6 +26,13 @@ class Side(NamedTuple):
     links: tuple[LinkPoint, ...] = ()
     problem: Problem | None = None
     """What its plan was priced with."""
+    model: str | None = None
+    device: str | None = None
+    is_estimate: bool = False
+    """Its times come from a spec sheet, and not from a measurement."""
+
+    def of_profile(self, info: ProfileInfo) -> "Side":
+        return self._replace(model=info.model, device=info.device, is_estimate=info.source == "estimated")
 
 
 class Rematch(NamedTuple):

@@ -10,8 +10,10 @@ from pipeline.report.comparison_text import (
     conclusions,
     detail_tables,
     environment_table,
+    evidence,
     plan_lines,
     series_table,
+    subject,
     title,
 )
 from pipeline.report.measured_json import measured_json, side_json
@@ -56,7 +58,8 @@ def _print_pair(comparison: Comparison) -> None:
     for sentence in conclusions(comparison):
         say(sentence)
     say()
-    for line in (title(comparison), *plan_lines(comparison)):
+    heading = ": ".join(filter(None, (subject([comparison]), title(comparison))))
+    for line in filter(None, (heading, evidence([comparison]), *plan_lines(comparison))):
         say(line)
     if comparison.step and comparison.step.changes and not comparison.against_plan:
         _print(changes_table(comparison.step))

@@ -6,7 +6,7 @@ from statistics import geometric_mean
 from typing import get_args
 
 from pipeline.history.attribution import Change
-from pipeline.history.comparison import Comparison
+from pipeline.history.comparison import Comparison, Side
 from pipeline.history.logs import STALLS
 from pipeline.history.profiles import is_negligible
 from pipeline.history.series import Series
@@ -52,6 +52,38 @@ def title(comparison: Comparison) -> str:
     )
 
 
+def subject(comparisons: Sequence[Comparison]) -> str:
+    """The models and devices that are compared, as far as they are known: 'llama3-70b on h100-sxm-80gb'."""
+    sides = _sides(comparisons)
+    models, devices = (
+        " and ".join(dict.fromkeys(filter(None, names)))
+        for names in ([side.model for side in sides], [side.device for side in sides])
+    )
+    return " on ".join(filter(None, (models, devices)))
+
+
+def evidence(comparisons: Sequence[Comparison]) -> str | None:
+    """A warning against taking an estimate for a measurement."""
+    sides = _sides(comparisons)
+    estimates = [side.name for side in sides if side.is_estimate]
+    if len(estimates) == len(sides):
+        return f"{'Both' if len(sides) == 2 else 'All'} sides are estimates: nothing here was measured."
+    return f"Estimated, not measured: {', '.join(estimates)}." if estimates else None
+
+
+def _sides(comparisons: Sequence[Comparison]) -> list[Side]:
+    return [comparisons[0].before, *(each.after for each in comparisons)]
+
+
+def per_token(comparison: Comparison) -> str | None:
+    """Device time per token on both sides, where the first side's job is known."""
+    step, problem = comparison.step, comparison.before.problem
+    if step is None or problem is None:
+        return None
+    before_us = 1e6 * step.before_s * problem.job.devices / (problem.job.global_batch * problem.job.seq_len)
+    return f"{before_us:,.1f} us -> {before_us * (1 + step.slowdown):,.1f} us"
+
+
 def conclusions(comparison: Comparison) -> list[str]:
     """The answer first."""
     step, names = comparison.step, (comparison.before.name, comparison.after.name)
@@ -69,7 +101,9 @@ def conclusions(comparison: Comparison) -> list[str]:
         _largest_change(step),
     ]
     if step.work_ratio != 1:
-        found.append(f"The jobs differ. Device time per token changes by {step.slowdown:+.1%}.")
+        # The step times of different jobs say little, so this comes before them.
+        times = f" ({both})" if (both := per_token(comparison)) else ""
+        found.insert(-2, f"The jobs differ. Device time per token changes by {step.slowdown:+.1%}{times}.")
     if comparison.traces:
         # Between ranks of one job, the step is as long on both, so who waits for whom is the answer.
         about = trace_sentences(comparison.traces, step, names)

@@ -95,8 +95,8 @@ def _sample_by_sample(
         names = [f"{each.info.name}@{each.info.framework_version or '?'}" for each in (before, after)]
     return Comparison(
         "profiles",
-        Side(names[0], before.profile_id, old.links),
-        Side(names[1], after.profile_id, new.links),
+        Side(names[0], before.profile_id, old.links).of_profile(before.info),
+        Side(names[1], after.profile_id, new.links).of_profile(after.info),
         differences(profile_facts(before.info), profile_facts(after.info)),
         changes.series,
         notes=(*notes, *changes.notes),

@@ -90,6 +90,7 @@ def _load(store: Store, reference: str, calibration: str | None, candidate: str 
         stored = find_run(store, reference)
         log = load_steps(store, stored.run_id)
     side, notes = Side(stored.run.name or short_id(stored.run_id), stored.run_id), list[str]()
+    side = side._replace(model=stored.run.model, device=stored.run.setup.device)
     beside: tuple[Beside, ...] = ()
     linked = candidate or (stored.search_id and f"{stored.search_id}:{stored.rank}")
     if linked and stored.run.measured.step_time_s:

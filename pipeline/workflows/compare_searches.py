@@ -68,7 +68,9 @@ def chosen_candidate(store: Store, reference: str, calibration_name: str | None)
         problem = replace(problem, runtime=calibrated(problem.runtime, calibration))
         candidate = replace(price(problem, candidate.strategy), rank=candidate.rank)
     name = (search.name or short_id(search.search_id)) + f":{candidate.rank}"
-    side = Side(name, f"{search.search_id}:{candidate.rank}", problem.curves.links, problem)
+    side = Side(name, f"{search.search_id}:{candidate.rank}", problem.curves.links, problem).of_profile(
+        problem.profile
+    )
     return Chosen(search, side, Plan(problem, candidate.strategy), candidate, notes)
 
 

@@ -4,7 +4,7 @@ from itertools import pairwise
 import pytest
 
 from pipeline.report.plots.style import to_plotly
-from pipeline.report.plots.timeline import MAX_DRAWN_PASSES, extent, replay, timeline_figure
+from pipeline.report.plots.timeline import MAX_DRAWN_PASSES, extent, replay, timeline_figure, timeline_figures
 from pipeline.search.cost import price
 from pipeline.spec.strategy import Layout, Strategy
 from tests.history.values import JOB, make_profile, problem_of, strategy_of
@@ -58,3 +58,21 @@ def test_a_huge_plan_is_drawn_in_part_with_its_slowest_stage():
         sum(len(trace.x) for trace in drawn.data if trace.name in ("forward", "backward"))
         < 2 * MAX_DRAWN_PASSES
     )
+
+
+def test_two_timelines_end_as_far_apart_as_their_steps_though_neither_is_drawn_whole():
+    problem = problem_of(make_profile(), replace(JOB, global_batch=2048))
+    plans = [price(problem, strategy_of(split)) for split in ([3, 3, 3, 3], [4, 2, 3, 3])]
+    figures = timeline_figures([(problem, plan) for plan in plans])
+    assert all(extent(problem, plan).micro_batches < extent(problem, plan).of_micro_batches for plan in plans)
+    assert figures[0]["layout"]["xaxis"] == figures[1]["layout"]["xaxis"]
+    time_axis = figures[0]["layout"]["xaxis"]
+    cut_s = float(time_axis["ticktext"][-1].replace(",", "")) - time_axis["tickvals"][-1]
+    assert cut_s > 0
+    for plan, drawn in zip(plans, figures, strict=True):
+        end_s = max(
+            start + length
+            for bars in drawn["data"]
+            for start, length in zip(bars["base"], bars["x"], strict=True)
+        )
+        assert end_s + cut_s == pytest.approx(plan.step_time_s, rel=0.002)

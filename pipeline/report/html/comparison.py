@@ -6,7 +6,7 @@ from pipeline.history.comparison import Comparison
 from pipeline.history.step import StepChange
 from pipeline.report import comparison_text as text
 from pipeline.report.html.page import Html, bullets, card, chart, join, page, side_by_side, table, tag, tiles
-from pipeline.report.html.plan import block_curve_cards, link_curve_cards, memory_card, timeline_card
+from pipeline.report.html.plan import block_curve_cards, link_curve_cards, memory_card, timeline_cards
 from pipeline.report.plots.changes import ratios_figure, waterfall_figure
 from pipeline.report.table import signed
 from pipeline.report.terminal import duration
@@ -16,12 +16,13 @@ def comparison_html(comparisons: Sequence[Comparison]) -> str:
     """All have the same first side."""
     first = comparisons[0]
     title = f"{first.before.name} against {', '.join(each.after.name for each in comparisons)}"
+    title = ": ".join(filter(None, (text.subject(comparisons), title)))
     ids = ", ".join([first.before.id, *(each.after.id for each in comparisons)])
     parts = [
         join((tag("h3", text.title(each)) if len(comparisons) > 1 else None, _pair(each)))
         for each in comparisons
     ]
-    return page(title, f"A comparison of the {first.kind} {ids}", *parts)
+    return page(title, f"A comparison of the {first.kind} {ids}. {text.evidence(comparisons) or ''}", *parts)
 
 
 def _pair(comparison: Comparison) -> Html:
@@ -44,11 +45,22 @@ def _pair(comparison: Comparison) -> Html:
 
 def _headline(comparison: Comparison, step: StepChange) -> Html:
     kind = text.step_label(comparison)
+    jobs_differ = step.work_ratio != 1
+    per_token = (
+        "Device time per token",
+        f"{step.slowdown:+.1%}",
+        text.per_token(comparison) or "the jobs differ",
+    )
     return tiles(
         (
+            *[per_token] * jobs_differ,
             (f"{kind} step, before", duration(step.before_s), comparison.before.name),
             (f"{kind} step, after", duration(step.after_s), comparison.after.name),
-            ("Change", f"{step.total_s / step.before_s:+.1%}", signed(step.total_s)),
+            (
+                "Change in step time" if jobs_differ else "Change",
+                f"{step.total_s / step.before_s:+.1%}",
+                signed(step.total_s),
+            ),
             ("Within the spread", signed(step.noise_s), "of that change is noise"),
         )
     )
@@ -86,8 +98,7 @@ def _plans(comparison: Comparison) -> Html | None:
     return join(
         (
             side_by_side(memory_card(old, before, "before"), memory_card(new, after, "after")),
-            timeline_card(old, before, "before"),
-            timeline_card(new, after, "after"),
+            timeline_cards({"before": (old, before), "after": (new, after)}),
             block_curve_cards([old, new], before.strategy.layout),
         )
     )

@@ -6,11 +6,12 @@ function drawShownCharts() {
     const figure = JSON.parse(holder.firstElementChild.textContent);
     holder.classList.add("drawn");
     holder.style.height = `${figure.layout.height}px`;
+    // Once the chart is drawn, it says so, which a test or a screenshot can wait for.
     Plotly.newPlot(holder, figure.data, figure.layout, {
       responsive: true,
       displaylogo: false,
       modeBarButtons: [["toImage", "zoom2d", "pan2d", "resetScale2d"]],
-    });
+    }).then(() => holder.classList.add("ready"));
   }
 }
 
@@ -27,3 +28,10 @@ for (const row of document.querySelectorAll("[data-rank]")) {
   row.addEventListener("keydown", (event) => event.key === "Enter" && choosePlan(row.dataset.rank));
 }
 drawShownCharts();
+
+// Only the ranking scrolls, so that the page still opens at its top.
+const chosenRow = document.querySelector("tr.chosen");
+if (chosenRow) {
+  const box = chosenRow.closest(".scroll");
+  box.scrollTop = chosenRow.offsetTop - (box.clientHeight - chosenRow.offsetHeight) / 2;
+}

@@ -1,13 +1,13 @@
 """The cards about one plan, which the reports of searches and of comparisons share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from pipeline.curves.blocks import describe_sharding
 from pipeline.curves.links import scope
-from pipeline.report.html.page import Html, card, chart, side_by_side
+from pipeline.report.html.page import Html, card, chart, join, side_by_side
 from pipeline.report.plots.curves import block_curves_figure, link_curves_figure
 from pipeline.report.plots.search import memory_figure
-from pipeline.report.plots.timeline import extent, timeline_figure
+from pipeline.report.plots.timeline import extent, timeline_figures
 from pipeline.spec.curves import LinkPoint
 from pipeline.spec.limits import MAX_DEVICES
 from pipeline.spec.problem import Problem
@@ -22,19 +22,30 @@ def memory_card(problem: Problem, plan: Candidate, whose: str) -> Html:
     return card(f"Memory per stage, {whose}", plan.strategy.describe(), chart(figure, "memory"))
 
 
-def timeline_card(problem: Problem, plan: Candidate, whose: str) -> Html:
-    shown, pp = extent(problem, plan), plan.strategy.layout.pp
-    caption = "One step: the schedule, replayed with the predicted stage times."
-    if shown.micro_batches < shown.of_micro_batches:
-        caption = (
-            f"The schedule, replayed with {shown.micro_batches} of the step's {shown.of_micro_batches:,} "
-            "micro-batches. The others lengthen its steady middle."
+def timeline_cards(plans: Mapping[str, tuple[Problem, Candidate]]) -> Html:
+    """By whose each is. They share one time axis."""
+    figures = timeline_figures(list(plans.values()))
+    return join(
+        card(
+            f"Pipeline timeline, {whose}", _timeline_caption(*plan, len(plans) > 1), chart(drawn, "timeline")
         )
-    if len(shown.stages) < pp:
-        caption += f" {len(shown.stages)} of the {pp} stages are shown, the slowest among them."
-    if plan.strategy.layout.zero >= 2 or plan.strategy.layout.overlap:
-        caption += " Gradient traffic that is not hidden is drawn at the end, wherever it falls."
-    return card(f"Pipeline timeline, {whose}", caption, chart(timeline_figure(problem, plan), "timeline"))
+        for (whose, plan), drawn in zip(plans.items(), figures, strict=True)
+    )
+
+
+def _timeline_caption(problem: Problem, plan: Candidate, is_compared: bool) -> str:
+    shown, layout = extent(problem, plan), plan.strategy.layout
+    sentences = {
+        f"{plan.strategy.describe()}: one step, replayed with the predicted stage times.": True,
+        "Both timelines have the same scale.": is_compared,
+        f"{len(shown.stages)} of the {layout.pp} stages are shown, the slowest among them.": (
+            len(shown.stages) < layout.pp
+        ),
+        "Gradient traffic that is not hidden is drawn at the end, wherever it falls.": (
+            layout.zero >= 2 or layout.overlap
+        ),
+    }
+    return " ".join(sentence for sentence, applies in sentences.items() if applies)
 
 
 def block_curve_cards(problems: Sequence[Problem], layout: Layout) -> Html:

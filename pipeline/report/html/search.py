@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pipeline.history.environment import search_facts
 from pipeline.launch.flags import flags_line
 from pipeline.report.html.page import Html, bullets, card, chart, join, page, side_by_side, table, tag, tiles
-from pipeline.report.html.plan import block_curve_cards, link_curve_cards, memory_card, timeline_card
+from pipeline.report.html.plan import block_curve_cards, link_curve_cards, memory_card, timeline_cards
+from pipeline.report.html.terms import terms_cards
 from pipeline.report.plan import compact
 from pipeline.report.plots.search import pareto_figure
 from pipeline.report.terminal import duration, gib, percent
@@ -64,10 +65,11 @@ def _plans(search: Search, rank: int) -> Html:
         (
             per_plan([_headline(problem, each) for each in detailed]),
             _ranking(candidates, {each.rank for each in detailed}, rank),
+            per_plan([terms_cards(problem.job, each, _rival(each, candidates)) for each in detailed]),
             side_by_side(
                 pareto, per_plan([memory_card(problem, each, f"rank {each.rank}") for each in detailed])
             ),
-            per_plan([_details(problem, each) for each in detailed]),
+            per_plan([_details(problem, each, candidates) for each in detailed]),
         )
     )
 
@@ -128,9 +130,15 @@ def _ranking(candidates: Sequence[Candidate], detailed: set[int], chosen: int) -
     )
 
 
-def _details(problem: Problem, plan: Candidate) -> Html:
-    timeline = timeline_card(problem, plan, f"rank {plan.rank}")
-    return join((timeline, _flags(problem, plan), block_curve_cards([problem], plan.strategy.layout)))
+def _rival(plan: Candidate, candidates: Sequence[Candidate]) -> Candidate | None:
+    """The plan to set beside this one: the fastest, and beside the fastest the runner-up."""
+    return next((each for each in candidates if each.rank != plan.rank), None)
+
+
+def _details(problem: Problem, plan: Candidate, candidates: Sequence[Candidate]) -> Html:
+    plans = filter(None, (plan, _rival(plan, candidates)))
+    timelines = timeline_cards({f"rank {each.rank}": (problem, each) for each in plans})
+    return join((timelines, _flags(problem, plan), block_curve_cards([problem], plan.strategy.layout)))
 
 
 def _flags(problem: Problem, plan: Candidate) -> Html:

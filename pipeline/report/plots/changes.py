@@ -23,6 +23,7 @@ from pipeline.report.terminal import duration
 
 MAX_BARS = 14
 _ROW_PIXELS = 30
+_FIGURES_PIXELS = 88
 
 
 def _color(change: float, is_noise: bool) -> str:
@@ -54,12 +55,12 @@ def waterfall_figure(step: StepChange) -> Figure:
         "y": list(range(len(bars) + 2)),
         "base": [0, *map(min, levels, levels[1:]), 0],
         "x": [step.before_s, *(abs(bar[1]) for bar in bars), step.after_s],
-        "text": [duration(step.before_s), *(signed(bar[1]) for bar in bars), duration(step.after_s)],
         "marker": {"color": [BLUE, *(_color(*bar[1:]) for bar in bars), BLUE]},
-        "textposition": "outside",
-        "cliponaxis": True,
         "hoverinfo": "skip",
     }
+    # The figures stand in a column of their own, since at a bar's end the plot's edge would cut them.
+    texts = [duration(step.before_s), *(signed(bar[1]) for bar in bars), duration(step.after_s)]
+    place = {"xref": "paper", "x": 1, "xanchor": "right", "xshift": _FIGURES_PIXELS, "showarrow": False}
     links = [
         {"type": "line", "x0": level, "x1": level, "y0": row + 0.4, "y1": row + 0.6, "line": {"width": 1}}
         for row, level in enumerate(levels)
@@ -70,6 +71,8 @@ def waterfall_figure(step: StepChange) -> Figure:
         _rows(["before", *(bar[0] for bar in bars), "after"]),
         showlegend=False,
         shapes=links,
+        annotations=[place | {"y": row, "text": text} for row, text in enumerate(texts)],
+        margin={"l": 10, "r": _FIGURES_PIXELS + 4, "t": 10, "b": 10},
         height=70 + _ROW_PIXELS * (len(bars) + 2),
     )
 

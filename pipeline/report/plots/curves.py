@@ -86,12 +86,8 @@ def block_curves_figure(
         return None
     title = "micro-batch" if along == "micro_batch" else "sequence length"
     return figure(
-        traces, axis(title, type="log", tickvals=sorted(sizes)), _log_axis("forward + backward (ms)")
+        traces, axis(title, type="log", tickvals=sorted(sizes)), axis("forward + backward (ms)", type="log")
     )
-
-
-def _log_axis(title: str) -> dict[str, object]:
-    return axis(title, type="log", exponentformat="none", minorloglabels="complete")
 
 
 def link_curves_figure(
@@ -116,4 +112,4 @@ def link_curves_figure(
             traces += _curve(label, series_color(index), line, marked, position < len(sides) - 1)
     if not traces:
         return None
-    return figure(traces, _log_axis("message (MiB)"), _log_axis("time (ms)"))
+    return figure(traces, axis("message (MiB)", type="log"), axis("time (ms)", type="log"))

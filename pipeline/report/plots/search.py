@@ -1,6 +1,6 @@
 """Figures of a search and of one plan."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pipeline.report.plots.style import (
@@ -15,6 +15,7 @@ from pipeline.report.plots.style import (
     Trace,
     axis,
     figure,
+    series_color,
 )
 from pipeline.spec.result import Candidate
 from pipeline.spec.units import GIB
@@ -27,6 +28,15 @@ _MEMORY_PARTS = (
     ("recompute", "recompute_bytes", GREEN),
     ("workspace", "workspace_bytes", GREY),
 )
+_TERM_COLORS = {
+    "forward": BLUE,
+    "backward": ORANGE,
+    "recompute": GREEN,
+    "send": GREY,
+    "bubble": RED,
+    "gradient_sync": PURPLE,
+    "optimizer": TEAL,
+}
 _FAR_LIMIT = 10
 _LOG_AXIS_ABOVE = 3
 """The slowest candidate over the fastest. Past this, a linear axis squeezes the leaders together."""
@@ -67,10 +77,7 @@ def _candidate_points(name: str, candidates: Sequence[Candidate], **style: Any) 
 def _step_time_axis(times_s: Sequence[float]) -> dict[str, Any]:
     if not times_s or max(times_s) <= _LOG_AXIS_ABOVE * min(times_s):
         return axis("step time (s)")
-    ticks = [float(f"{min(times_s) * (max(times_s) / min(times_s)) ** (n / 5):.2g}") for n in range(6)]
-    return axis(
-        "step time (s), log scale", type="log", tickvals=ticks, ticktext=[f"{tick:g}" for tick in ticks]
-    )
+    return axis("step time (s), log scale", type="log")
 
 
 def pareto_figure(candidates: Sequence[Candidate], memory_limit_bytes: int) -> Figure:
@@ -119,3 +126,22 @@ def memory_figure(candidate: Candidate, memory_limit_bytes: int) -> Figure:
         hovermode="x unified",
         shapes=limit,
     )
+
+
+def terms_figure(plans: Mapping[str, Mapping[str, float]]) -> Figure:
+    """Each plan's step as a bar of its terms, which are in seconds."""
+    names = dict.fromkeys(name for terms in plans.values() for name, time_s in terms.items() if time_s)
+    traces = [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "name": name.replace("_", " "),
+            "y": list(plans),
+            "x": [terms.get(name, 0.0) for terms in plans.values()],
+            "marker": {"color": _TERM_COLORS.get(name) or series_color(index)},
+            "hovertemplate": "%{x:.4g} s",
+        }
+        for index, name in enumerate(names)
+    ]
+    rows = axis("", autorange="reversed", showgrid=False)
+    return figure(traces, axis("step time (s)"), rows, barmode="stack", height=130 + 55 * len(plans))

@@ -7,6 +7,8 @@ search takes to run. `to_plotly` wraps one for a library that wants those classe
 from html import escape
 from typing import Any
 
+from pipeline.report.plots.ticks import log_ticks, tick_text
+
 Figure = dict[str, Any]
 Trace = dict[str, Any]
 
@@ -57,7 +59,17 @@ def figure(traces: list[Trace], x: dict[str, Any], y: dict[str, Any], **layout: 
         "showlegend": True,
         "legend": legend | {"font": {"size": 11}, "tracegroupgap": 0},
     }
-    return {"data": traces, "layout": {**shared, "xaxis": x, "yaxis": y, **layout}}
+    axes = {"xaxis": _labelled(x, traces, "x"), "yaxis": _labelled(y, traces, "y")}
+    return {"data": traces, "layout": shared | axes | layout}
+
+
+def _labelled(settings: dict[str, Any], traces: list[Trace], along: str) -> dict[str, Any]:
+    """On a log axis, plotly would label both 0.2 and 20 as "2"."""
+    if settings.get("type") != "log" or "ticktext" in settings:
+        return settings
+    values = (value for trace in traces for value in trace.get(along, ()) if value is not None)
+    ticks = settings.get("tickvals") or log_ticks(values)
+    return settings | {"tickvals": ticks, "ticktext": list(map(tick_text, ticks))}
 
 
 def to_plotly(drawn: Figure) -> Any:

@@ -1,9 +1,12 @@
 """The pipeline timeline: a plan's schedule, replayed with its stage times."""
 
 from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from pipeline.report.plots.style import BLUE, GREEN, GREY, ORANGE, PURPLE, TEAL, Figure, Trace, axis, figure
+from pipeline.report.plots.ticks import linear_ticks, tick_text
+from pipeline.report.terminal import duration
 from pipeline.search.explain import ChunkTimes, chunk_times
 from pipeline.search.schedules.base import Kind, Pass
 from pipeline.search.schedules.registry import schedule_of
@@ -15,6 +18,8 @@ from pipeline.spec.strategy import Layout
 MAX_DRAWN_PASSES = 1600
 """A browser draws this many at once, and a screen cannot tell more apart."""
 MAX_DRAWN_STAGES = 24
+_SLIVER = 0.03
+"""The share of the time axis that stays of the stretch that is cut out."""
 _ENOUGH_MICRO_BATCHES = 64
 _NUMBERED_UP_TO_PASSES = 48
 """On one stage. Past this, a bar is too narrow for its micro-batch's number."""
@@ -95,21 +100,88 @@ def _micro_batches_to_draw(layout: Layout) -> int:
     return layout.pp * max(2, affordable // layout.pp)
 
 
-def timeline_figure(problem: Problem, candidate: Candidate) -> Figure:
+class _Step(NamedTuple):
+    """A step's spans at their true times. `gap_s` is the stretch of its steady state that is not drawn."""
+
+    spans: list[Span]
+    gap_s: tuple[float, float]
+    shown: Extent
+    passes_on_a_stage: int
+
+
+def _whole_step(problem: Problem, candidate: Candidate) -> _Step:
+    """The micro-batches that are not replayed belong in the middle, and delay all that follows."""
     shown = extent(problem, candidate)
+    spans = replay(problem, candidate, shown.micro_batches)
+    left_out = shown.of_micro_batches - shown.micro_batches
+    middle_s = max(span.start_s + span.length_s for span in spans if span.of) / 2
+    delay_s = max(0.0, candidate.pipeline_time_s - 2 * middle_s) if left_out else 0.0
+
+    def delayed(span: Span) -> Span:
+        later = span.of and span.of._replace(micro_batch=span.of.micro_batch + left_out)
+        return span._replace(start_s=span.start_s + delay_s, of=later)
+
+    spans = [span if span.start_s < middle_s else delayed(span) for span in spans]
+    passes_on_a_stage = 2 * shown.micro_batches * candidate.strategy.layout.vpp
+    return _Step(spans, (middle_s, middle_s + delay_s), shown, passes_on_a_stage)
+
+
+def timeline_figure(problem: Problem, candidate: Candidate) -> Figure:
+    return timeline_figures([(problem, candidate)])[0]
+
+
+def timeline_figures(plans: Sequence[tuple[Problem, Candidate]]) -> list[Figure]:
+    """On one time axis, so that the longer step is the longer drawing.
+
+    The stretch in which none of them has anything to draw is cut out of that axis, but for a sliver.
+    """
+    steps = [_whole_step(*plan) for plan in plans]
+    end_s = max(span.start_s + span.length_s for step in steps for span in step.spans)
+    cut_from_s, cut_to_s = max(step.gap_s[0] for step in steps), min(step.gap_s[1] for step in steps)
+    cut_from_s += _SLIVER * (end_s - max(0.0, cut_to_s - cut_from_s))
+    cut_s = max(0.0, cut_to_s - cut_from_s)
+
+    def place(time_s: float) -> float:
+        return time_s - cut_s if time_s >= cut_to_s else time_s
+
+    length_s = end_s - cut_s
+    # A label on each side of the cut would run into the other.
+    stretches = [(0, cut_from_s - _SLIVER * length_s), (cut_to_s, end_s)] if cut_s else [(0, end_s)]
+    ticks = [tick for start, end in stretches for tick in linear_ticks(start, end, length_s)]
+    time_axis = axis(
+        "time (s)" + f", with {duration(cut_s)} of the steady state cut out" * (cut_s > 0),
+        range=[0, 1.01 * length_s],
+        tickvals=list(map(place, ticks)),
+        ticktext=list(map(tick_text, ticks)),
+    )
+    return [_figure(step, place, time_axis) for step in steps]
+
+
+def _figure(step: _Step, place: Callable[[float], float], time_axis: dict[str, Any]) -> Figure:
+    shown = step.shown
     row_of = {stage: row for row, stage in enumerate(shown.stages)}
     by_activity = defaultdict(list)
-    for span in replay(problem, candidate, shown.micro_batches):
+    for span in step.spans:
         if span.stage in row_of:
-            by_activity[span.activity].append(span)
-    numbered = 2 * shown.micro_batches * candidate.strategy.layout.vpp <= _NUMBERED_UP_TO_PASSES
+            by_activity[span.activity].append(span._replace(start_s=place(span.start_s)))
+    numbered = step.passes_on_a_stage <= _NUMBERED_UP_TO_PASSES
     traces = [_bars(name, by_activity[name], row_of, numbered) for name in _COLORS if name in by_activity]
     rows = axis("stage", tickvals=list(row_of.values()), ticktext=shown.stages, autorange="reversed")
+    left_out = shown.of_micro_batches - shown.micro_batches
+    band = {
+        "type": "rect",
+        "name": f"{left_out:,} more micro-batches",
+        **dict(zip(("x0", "x1"), map(place, step.gap_s), strict=True)),
+        **{"yref": "paper", "y0": 0, "y1": 1, "layer": "below", "showlegend": True},
+        **{"fillcolor": GREY, "opacity": 0.3, "line": {"width": 0}},
+    }
     return figure(
         traces,
-        axis("time (s)", rangemode="tozero"),
-        rows | {"showgrid": False},
+        time_axis,
+        rows | {"showgrid": False, "automargin": False},
         barmode="overlay",
+        shapes=[band] if left_out else [],
+        margin={"l": 56, "r": 14, "t": 10, "b": 10},
         height=100 + len(row_of) * (32 if len(row_of) <= 8 else 20),
     )
 

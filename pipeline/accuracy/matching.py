@@ -31,16 +31,21 @@ def job_differences(run: MeasuredRun, search: Search) -> list[str]:
     if profile.shape:
         shape = widths_of(profile.shape)._asdict()
         planned |= {name: shape[name] or 0 for name in _SHAPE}
+    if run.model and not widths.layers and _letters(run.model) != _letters(profile.model):
+        # Without a shape, only the name tells the models apart.
+        ran["model"], planned["model"] = run.model, profile.model
     return _differences(ran, planned)
 
 
-def strategy_differences(run: MeasuredRun, strategy: Strategy) -> list[str]:
-    """Likewise for the plan. A degree of parallelism that is not stated is 1."""
+def strategy_differences(run: MeasuredRun, strategy: Strategy, stated_only: bool = False) -> list[str]:
+    """Likewise for the plan. A degree of parallelism that is not stated is 1, unless `stated_only`."""
     layout = strategy.layout
     ran = run.setup._asdict()
-    ran["vpp"] = ran["vpp"] or usual_vpp(ran["schedule"])
-    ran |= {name: ran[name] or 1 for name in _DEGREES}
-    ran["schedule"] = family_of(ran["schedule"] or ONE_F_ONE_B)
+    if not stated_only:
+        ran["vpp"] = ran["vpp"] or usual_vpp(ran["schedule"])
+        ran |= {name: ran[name] or 1 for name in _DEGREES}
+        ran["schedule"] = ran["schedule"] or ONE_F_ONE_B
+    ran["schedule"] = ran["schedule"] and family_of(ran["schedule"])
     planned = layout._asdict() | {
         "recompute": strategy.recompute,
         "layers_per_stage": strategy.layers_per_chunk,
@@ -72,3 +77,8 @@ def _differences(ran: Mapping[str, Any], planned: Mapping[str, Any]) -> list[str
         for name, value in planned.items()
         if value is not None and ran[name] is not None and str(ran[name]).lower() != str(value).lower()
     ]
+
+
+def _letters(name: str) -> str:
+    """'meta-llama/Llama-3-70B' as 'llama370b'."""
+    return "".join(filter(str.isalnum, name.rpartition("/")[2].lower()))

@@ -128,8 +128,9 @@ def flops(**options: Unpack[keywords.FlopsOptions]) -> Document:
 
 def infer(**options: Unpack[keywords.InferOptions]) -> Document:
     """`stagewise infer`: the latency, memory and cost of serving a model, or a ranking of deployments."""
-    from pipeline.workflows.infer import record_inference, run_infer, track_inference
+    from pipeline.workflows.infer import record_inference, run_infer
     from pipeline.workflows.inference.request import InferRequest
+    from pipeline.workflows.tracking import track_inference
 
     given = read_options(options, keywords.InferOptions)
     store, track, tags = _store(given), _track(given), dict(given.pop("tags", {}))

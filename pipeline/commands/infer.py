@@ -142,9 +142,9 @@ def infer(
     from pipeline.report.inference import print_inference
     from pipeline.report.terminal import notice, print_json, print_notes
     from pipeline.store.store import Store
-    from pipeline.workflows.infer import record_inference, run_infer, track_inference, write_plots
+    from pipeline.workflows.infer import record_inference, run_infer, write_plots
     from pipeline.workflows.inference.request import InferRequest
-    from pipeline.workflows.tracking import check_track
+    from pipeline.workflows.tracking import check_track, track_inference
 
     check_track(track)
     store, labels = Store(home), options.parse_pairs(tags, "--tag")

@@ -83,16 +83,7 @@ def ingest(
     precision: Annotated[
         str | None, _of_a_log("That of the matrix products, as in simulate.", metavar="NAME")
     ] = None,
-    track: Annotated[
-        str | None,
-        typer.Option(
-            metavar="all|none",
-            help="By default, measured runs are shown on their candidates in MLflow. "
-            "With all, the profiles are logged too (STAGEWISE_TRACK).",
-            envvar="STAGEWISE_TRACK",
-            show_envvar=False,
-        ),
-    ] = None,
+    track: options.TrackChanges = None,
     as_json: options.Json = False,
     home: options.Home = None,
 ) -> None:

@@ -47,6 +47,7 @@ def label(
         list[str] | None,
         typer.Option("--remove-tag", metavar="KEY", help="A tag to remove; may be repeated."),
     ] = None,
+    track: options.TrackChanges = None,
     as_json: options.Json = False,
     home: options.Home = None,
 ) -> None:
@@ -60,7 +61,10 @@ def label(
     from pipeline.store.labels import Labels
     from pipeline.store.store import Store
     from pipeline.workflows.manage import label_items
+    from pipeline.workflows.tracking import check_track, track_labelled
 
+    check_track(track)
+    store = Store(home)
     labels = Labels(
         name=name,
         model=model,
@@ -72,7 +76,7 @@ def label(
         tags=options.parse_pairs(tags, "--tag"),
         removed_tags=tuple(removed_tags or ()),
     )
-    labelled = label_items(Store(home), kind.value, references, labels)
+    labelled = label_items(store, kind.value, references, labels)
     for each in labelled:
         for text in each.notices:
             notice(text)
@@ -80,6 +84,7 @@ def label(
             say(f"{kind.capitalize()} {each.id}: {'; '.join(each.outcome.changes) or 'nothing changed'}.")
     if as_json:
         print_json([{f"{kind}_id": each.id, "changes": each.outcome.changes} for each in labelled])
+    track_labelled(store, kind.value, [each.id for each in labelled if each.outcome.changes], track)
 
 
 def delete(
@@ -92,10 +97,11 @@ def delete(
         bool, typer.Option("--with-searches", help="Also delete the searches that rest on a profile.")
     ] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    track: options.TrackChanges = None,
     as_json: options.Json = False,
     home: options.Home = None,
 ) -> None:
-    """Delete items from the store for good. It asks first. What was logged to MLflow stays there.
+    """Delete items from the store for good, and their runs from MLflow. It asks first.
 
     Example: stagewise delete profile old-cluster --with-searches --yes
     """
@@ -104,7 +110,9 @@ def delete(
     from pipeline.store.deletion import delete_items
     from pipeline.store.store import Store
     from pipeline.workflows.manage import plan_deletion
+    from pipeline.workflows.tracking import check_track, tracked_deletion
 
+    check_track(track)
     store = Store(home)
     selection = plan_deletion(store, kind.value, references, with_searches)
     ids = {each.name: chosen for each, chosen in selection.items()}
@@ -112,8 +120,9 @@ def delete(
         raise InputError(f"Nothing was deleted. Add --yes to delete {name_items(ids)} for good.")
     if not yes:
         typer.confirm(f"Delete {name_items(ids)} for good?", abort=True, err=True)
-    delete_items(store, selection)
-    if as_json:
-        print_json({"deleted": by_kind_json(ids)})
-    else:
-        say(f"Deleted {name_items(ids)}.")
+    with tracked_deletion(store, selection, track):
+        delete_items(store, selection)
+        if as_json:
+            print_json({"deleted": by_kind_json(ids)})
+        else:
+            say(f"Deleted {name_items(ids)}.")

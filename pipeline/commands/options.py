@@ -1,5 +1,6 @@
 """Options that several commands share, so that each is spelled and explained once."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -34,14 +35,35 @@ Home = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
-Track = Annotated[
-    str | None,
-    typer.Option(
-        metavar="all|N|none",
-        help="Log to MLflow: all (and wait), the best N, or none. "
-        "By default 100 at once and the rest in the background (STAGEWISE_TRACK).",
+
+
+def _track_option(metavar: str, meaning: str) -> Any:
+    def at_a_terminal(mode: str | None) -> str | None:
+        return "background" if not mode and sys.stdout.isatty() else mode
+
+    return typer.Option(
+        metavar=metavar,
+        help=f"{meaning} (STAGEWISE_TRACK).",
         envvar="STAGEWISE_TRACK",
         show_envvar=False,
+        callback=at_a_terminal,
+    )
+
+
+Track = Annotated[
+    str | None,
+    _track_option(
+        "all|N|background|none",
+        "Log to MLflow: all or the best N (and wait), in the background, or not at all. "
+        "Default: background at a terminal, else 100 at once and the rest in the background",
+    ),
+]
+TrackChanges = Annotated[
+    str | None,
+    _track_option(
+        "all|background|none",
+        "Bring MLflow up to date: at once, in the background (the default at a terminal), or not at all. "
+        "With all, new profiles are logged too",
     ),
 ]
 

@@ -66,7 +66,7 @@ def sweep_notes(outcomes: Mapping[int, Search | str]) -> list[str]:
     ]
 
 
-def print_sweep(rows: list[dict[str, Any]]) -> None:
+def sweep_table(rows: list[dict[str, Any]]) -> tuple[list[str], list[list[Any]]]:
     formats = {
         "step_time_s": ("step s", ",.3f"),
         "tokens_per_device_s": ("tok/s/dev", ",.0f"),
@@ -85,5 +85,9 @@ def print_sweep(rows: list[dict[str, Any]]) -> None:
         ]
         for row in rows
     ]
-    print_table(["nodes", "best plan", *(formats[key][0] for key in keys), "search"], table, left=(1,))
+    return ["nodes", "best plan", *(formats[key][0] for key in keys), "search"], table
+
+
+def print_sweep(rows: list[dict[str, Any]]) -> None:
+    print_table(*sweep_table(rows), left=(1,))
     say("Scaling is the throughput of a device, against that in the smallest cluster that fits.")

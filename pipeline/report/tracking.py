@@ -25,6 +25,8 @@ class TrackStatus(NamedTuple):
     new_runs: int
     background: bool
     """Whether this home's background process is at work."""
+    updated_runs: int
+    deleted_runs: int
 
 
 @contextmanager
@@ -52,10 +54,9 @@ def status_json(status: TrackStatus) -> dict[str, Any]:
 
 
 def print_status(status: TrackStatus) -> None:
-    say(
-        f"MLflow at {status.destination}"
-        + f": {counted(status.new_runs, 'run')} added" * bool(status.new_runs)
-    )
+    counts = {"added": status.new_runs, "updated": status.updated_runs, "deleted": status.deleted_runs}
+    changes = ", ".join(f"{counted(count, 'run')} {word}" for word, count in counts.items() if count)
+    say(f"MLflow at {status.destination}" + f": {changes}" * bool(changes))
     if not status.searches:
         say("This store has no searches yet.")
         return

@@ -27,6 +27,16 @@ def save_calibration(store: Store, calibration: Calibration) -> bool:
     return replaces
 
 
+def calibration_names(store: Store) -> list[str]:
+    with store.read() as connection:
+        return [
+            name
+            for (name,) in connection.execute(
+                "SELECT DISTINCT name FROM raw.calibrations ORDER BY 1"
+            ).fetchall()
+        ]
+
+
 def load_calibration(store: Store, name: str) -> Calibration:
     """The newest of that name."""
     query = f"SELECT {', '.join(_FIELDS)} FROM raw.calibrations ORDER BY created_at DESC, stored_at DESC"

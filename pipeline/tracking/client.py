@@ -2,11 +2,14 @@
 
 import logging
 import os
+import shutil
 import sqlite3
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from filelock import FileLock
@@ -35,7 +38,7 @@ _THREADS = threading.RLock()
 
 
 @contextmanager
-def connect(destination: Destination) -> Iterator[Any]:
+def connect(destination: Destination, read_only: bool = False) -> Iterator[Any]:
     """An MlflowClient. Whatever goes wrong with it inside the block becomes a TrackingError."""
     given = os.environ.get(_TIMEOUT)
     # No retries: repeating a create that timed out could log a run twice.
@@ -44,13 +47,29 @@ def connect(destination: Destination) -> Iterator[Any]:
         from mlflow import MlflowClient
 
         try:
-            destination.state.mkdir(parents=True, exist_ok=True)
-            with _environment({_TIMEOUT: given or str(GREETING_TIMEOUT_S)}), _creation_lock(destination):
-                client = MlflowClient(destination.uri or prepare_database(destination))
-                client.search_experiments(max_results=1)
-            yield client
+            with ExitStack() as stack:
+                if read_only and not _is_writable(destination):
+                    destination = _scratch_copy(destination, stack)
+                destination.state.mkdir(parents=True, exist_ok=True)
+                with _environment({_TIMEOUT: given or str(GREETING_TIMEOUT_S)}), _creation_lock(destination):
+                    client = MlflowClient(destination.uri or prepare_database(destination))
+                    client.search_experiments(max_results=1)
+                yield client
         except client_errors() as error:
             raise TrackingError(f"MLflow at {destination} {describe_failure(error, destination)}") from None
+
+
+def _is_writable(destination: Destination) -> bool:
+    nearest = next(folder for folder in (destination.state, *destination.state.parents) if folder.exists())
+    return all(os.access(path, os.W_OK) for path in (nearest, destination.home) if path.exists())
+
+
+def _scratch_copy(destination: Destination, stack: ExitStack) -> Destination:
+    """Even to read, SQLite and MLflow write beside the database."""
+    copy = replace(destination, home=Path(stack.enter_context(TemporaryDirectory(prefix="stagewise-"))))
+    for file in destination.home.glob("mlflow.db*") if destination.uri is None else ():
+        shutil.copyfile(file, copy.home / file.name)
+    return copy
 
 
 def client_errors() -> tuple[type[Exception], ...]:

@@ -4,8 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from pipeline.store.inference import StoredInference, list_inferences
-from pipeline.store.store import Store
+from pipeline.store.inference import StoredInference
 from pipeline.tracking.records import RunRecord
 
 _PARAMS = (
@@ -74,7 +73,3 @@ def inference_record(stored: StoredInference) -> RunRecord:
         | ({"serve.sh": lambda: result["serve_command"] + "\n"} if "serve_command" in result else {}),
         author=stored.author,
     )
-
-
-def stored_records(store: Store) -> list[RunRecord]:
-    return [inference_record(stored) for stored in list_inferences(store)]

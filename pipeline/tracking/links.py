@@ -1,10 +1,52 @@
 """Links into MLflow's UI. Without `workflowType`, an experiment opens on its GenAI overview instead."""
 
 import json
+from typing import NamedTuple
 from urllib.parse import urlencode
 
 _MODEL_TRAINING = {"workflowType": "machine_learning"}
-_METRICS = ("rank", "step_time_s", "peak_memory_gib", "tokens_per_device_s", "mfu")
+_ALL = "candidates"
+_NAME_COLUMNS = {"attributes.`Run Name`": 430, "runDateAndNestInfo": 110}
+_COLUMNS = (
+    "metrics.`rank`",
+    "metrics.`step_time_s`",
+    "metrics.`measured_step_time_s`",
+    "metrics.`peak_memory_gib`",
+    "metrics.`measured_peak_memory_gib`",
+    "metrics.`tokens_per_device_s`",
+    "metrics.`mfu`",
+    "params.`device`",
+    "params.`devices`",
+    "tags.`search`",
+)
+
+
+class View(NamedTuple):
+    """A saved view of the runs table, which alone can choose columns. It is a tag of the experiment."""
+
+    key: str
+    """A search's id."""
+    title: str
+    created_ms: int = 0
+
+    def as_text(self) -> str:
+        search_id = None if self.key == _ALL else self.key
+        widths = _NAME_COLUMNS | {column: 20 + 6 * len(column) for column in _COLUMNS}
+        state = _candidates(search_id) | {
+            "orderByAsc": search_id is not None,
+            "selectedColumns": _COLUMNS,
+            "columnOrder": list(widths),
+            "columnWidths": widths,
+        }
+        name = f"Candidates of {self.title[:200]}"
+        return json.dumps({"name": name, "createdAt": self.created_ms, "state": json.dumps(state)})
+
+
+ALL_CANDIDATES = View(_ALL, "all searches")
+
+
+def view_tag(key: str) -> str:
+    return f"mlflow.sharedViewState.{key}"
 
 
 def run_link(server: str, experiment_id: str, run_id: str) -> str:
@@ -18,25 +60,8 @@ def runs_link(server: str, experiment_id: str, search_id: str | None = None) -> 
 
 
 def view_link(server: str, experiment_id: str, search_id: str) -> str:
-    """The runs table in the view that `saved_view` describes."""
+    """The runs table in a search's saved view."""
     return f"{runs_link(server, experiment_id)}&{urlencode({'viewStateShareKey': search_id})}"
-
-
-def saved_view(search_id: str | None, created_ms: int) -> tuple[str, str]:
-    """The experiment tag for a view of one search's candidates, or of all. Only a view can choose columns."""
-    figures = {f"metrics.`{name}`": 60 + 6 * len(name) for name in _METRICS} | {
-        "params.`layers_per_stage`": 170
-    }
-    widths = {"attributes.`Run Name`": 340, "runDateAndNestInfo": 140} | figures
-    state = _candidates(search_id) | {
-        "orderByAsc": search_id is not None,
-        "selectedColumns": list(figures),
-        "columnOrder": list(widths),
-        "columnWidths": widths,
-    }
-    name = f"Candidates of {search_id or 'all searches'}"
-    view = {"name": name, "createdAt": created_ms, "state": json.dumps(state)}
-    return f"mlflow.sharedViewState.{search_id or 'candidates'}", json.dumps(view)
 
 
 def _candidates(search_id: str | None) -> dict[str, str]:

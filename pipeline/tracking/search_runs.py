@@ -7,12 +7,13 @@ from functools import partial
 
 from pipeline.launch.flags import flags_line
 from pipeline.report.rows import write_csv
+from pipeline.report.terminal import short_id
 from pipeline.spec.errors import InputError
-from pipeline.spec.problem import Problem
 from pipeline.spec.profile import ProfileInfo
 from pipeline.spec.result import Candidate, Search
 from pipeline.spec.run import StoredRun
 from pipeline.spec.units import GIB
+from pipeline.tracking.measured import measured_figures
 from pipeline.tracking.records import Metric, RunRecord
 
 LEADERS = 10
@@ -38,14 +39,14 @@ _MARKS = ("label", "block_label", "link_label", "leaner", "pareto", "tie", "at_r
 def search_record(search: Search, report: Callable[[], str]) -> RunRecord:
     job, candidates = search.problem.job, search.result.candidates
     best = _figures(search, candidates[0]) if candidates else {}
-    title = search.name or search.problem.profile.name
+    title, device = search.name or search.problem.profile.name, search.problem.profile.device or "devices"
     return RunRecord(
         kind="search",
         key=search.search_id,
         model=search.problem.profile.model,
-        name=f"{title} on {job.nodes}x{job.devices_per_node}, batch {job.global_batch}",
+        name=f"{title} on {job.nodes}x{job.devices_per_node} {device}, batch {job.global_batch}",
         started_at=datetime.fromisoformat(search.created_at),
-        params=job.as_options() | {"cost_model_version": search.cost_model_version},
+        params=_job(search) | {"cost_model_version": search.cost_model_version},
         metrics={f"best_{name}": best.get(name) for name in _BEST_FIGURES}
         | {"candidates": len(candidates), "search_seconds": search.result.search_seconds},
         tags=_search_tags(search)
@@ -58,32 +59,45 @@ def search_record(search: Search, report: Callable[[], str]) -> RunRecord:
     )
 
 
-def candidate_record(search: Search, candidate: Candidate, measured: Sequence[StoredRun] = ()) -> RunRecord:
-    stages = candidate.stages
+def candidate_record(
+    search: Search, candidate: Candidate, measured: Sequence[StoredRun], is_leader: bool
+) -> RunRecord:
+    stages, device = candidate.stages, search.problem.profile.device
     per_stage: dict[str, Metric] = {
         f"stage_{name}": {stage.stage: getattr(stage, name) for stage in stages}
         for name in ("time_s", "memory_bytes", "layers")
     }
+    plan = candidate.strategy.describe() + f" leaner{candidate.leaner}" * (candidate.leaner > 0)
+    measured_metrics, measured_tags = measured_figures(search, candidate, measured)
     return RunRecord(
         kind="candidate",
         key=f"{search.search_id}:{candidate.rank}",
         model=search.problem.profile.model,
-        name=candidate.strategy.describe() + f" leaner{candidate.leaner}" * (candidate.leaner > 0),
+        name=" | ".join(filter(None, (plan, device, search_label(search)))),
         # The UI lists the newest run first, so each rank starts a millisecond before the better one.
         started_at=datetime.fromisoformat(search.created_at) - timedelta(milliseconds=candidate.rank),
-        params=_strategy(candidate),
+        params=_job(search) | _strategy(candidate),
         metrics={
             **_figures(search, candidate),
             **per_stage,
             "slowest_stage_time_s": max(stage.time_s for stage in stages),
-            **_measured_figures(candidate, measured),
+            **measured_metrics,
         },
         tags=_search_tags(search)
         | {name: getattr(candidate, name) for name in _MARKS}
-        | (_launch_tags(search.problem, candidate) if candidate.rank <= LEADERS else {})
-        | {"measured_runs": ", ".join(f"{run.run_id} {run.run.measured.status}" for run in measured) or None},
+        | _launch_tags(search, candidate, is_leader or bool(measured))
+        | measured_tags,
         author=search.author,
     )
+
+
+def leaders(search: Search) -> set[int]:
+    """The ranks that carry their whole launch recipe."""
+    return {each.rank for each in search.result.candidates[:LEADERS]}
+
+
+def search_label(search: Search) -> str:
+    return search.name or short_id(search.search_id)
 
 
 def origin_tags(info: ProfileInfo, tags: Mapping[str, str] | None = None) -> dict[str, object]:
@@ -108,9 +122,20 @@ def _search_tags(search: Search) -> dict[str, object]:
     return origin_tags(info, search.tags) | {
         "search_id": search.search_id,
         "search_name": search.name,
+        "search": search_label(search),
         "profile_id": search.profile_id,
         "cluster": search.cluster or info.cluster,
         "calibration": search.calibration,
+    }
+
+
+def _job(search: Search) -> dict[str, object]:
+    """Candidates have these too, so that those of two searches can be told apart side by side."""
+    job = search.problem.job
+    return job.as_options() | {
+        "devices": job.devices,
+        "device": search.problem.profile.device,
+        "search_id": search.search_id,
     }
 
 
@@ -131,28 +156,16 @@ def _figures(search: Search, candidate: Candidate) -> dict[str, float | None]:
     }
 
 
-def _measured_figures(candidate: Candidate, runs: Sequence[StoredRun]) -> dict[str, Metric]:
-    """One step for each run, so that the table shows the latest."""
-    measurements = dict(enumerate(stored.run.measured for stored in runs))
-    times = {step: each.step_time_s for step, each in measurements.items() if each.step_time_s}
-    return {
-        "measured_step_time_s": times,
-        "measured_over_predicted": {step: time_s / candidate.step_time_s for step, time_s in times.items()},
-        "measured_peak_memory_bytes": {
-            step: each.peak_memory_bytes for step, each in measurements.items() if each.peak_memory_bytes
-        },
-    }
-
-
-def _launch_tags(problem: Problem, candidate: Candidate) -> dict[str, object]:
-    try:
-        flags = flags_line(problem, candidate.strategy)
-    except InputError as error:
-        return {"not_launchable": str(error)}
-    note = f"Launch flags for {problem.job.target}:\n\n```\n{flags.replace(' --', chr(10) + '--')}\n```"
-    if candidate.strategy.shared_recompute_count is None:
-        note += "\n\nNo flag gives each stage its own recompute count: `stagewise export` writes a launcher."
-    return {"launch_flags": flags, "mlflow.note.content": note}
+def _launch_tags(search: Search, candidate: Candidate, whole: bool) -> dict[str, object]:
+    command = f"stagewise export {search.search_id}:{candidate.rank}"
+    tags: dict[str, object] = {"launch_command": command, "launch_flags": None, "not_launchable": None}
+    note = f"For the launch recipe, run `{command}`."
+    if whole:
+        try:
+            tags["launch_flags"] = flags_line(search.problem, candidate.strategy)
+        except InputError as error:
+            tags["not_launchable"] = note = str(error)
+    return tags | {"mlflow.note.content": note}
 
 
 def _candidates_csv(search: Search) -> str:

@@ -10,7 +10,7 @@ from pipeline.report.flops import flops_json
 from pipeline.report.html.page import Html, join, tag, tiles
 from pipeline.report.inference import Section
 from pipeline.web.form import FORM_WIDTH, Form, Options, Updates
-from pipeline.web.results import command_html, hint_html, notes_html, section_html
+from pipeline.web.results import command_html, hint_html, section_html
 from pipeline.web.site import Site
 from pipeline.workflows.flops import FlopsRequest, flops_from_options
 
@@ -32,12 +32,12 @@ def add_flops_tab(site: Site) -> None:
     def answer(options: Options) -> Updates:
         given = {"model": "", "seq_len": None, **options, "home": site.store.home}
         result = flops_json(flops_from_options(given))
-        return {summary: join((_summary(result), command_html(command_line("flops", options))))}
+        return {summary: join((_summary(result, form), command_html(command_line("flops", options))))}
 
     form.on_click(count, answer, message, {summary: ""})
 
 
-def _summary(result: Mapping[str, Any]) -> Html:
+def _summary(result: Mapping[str, Any], form: Form) -> Html:
     figures = [
         ("Total", f"{result['total_flops']:.4e}", "FLOPs in one step"),
         ("Text decoder", f"{result['text_decoder_flops']:.4e}", "FLOPs for the batch"),
@@ -74,7 +74,7 @@ def _summary(result: Mapping[str, Any]) -> Html:
                 f"{result['model']}: one step of {result['tokens']:,} tokens",
             ),
             tiles(figures),
-            notes_html(result["notes"]),
+            form.notes(result["notes"]),
             section_html(
                 Section("Matrix products by part", ("part", "forward FLOPs", "backward FLOPs"), rows)
             ),
@@ -86,7 +86,7 @@ def _fields(form: Form) -> None:
     with gr.Group():
         form.model_and_device("kimi-k2.5", "h100-sxm-80gb", no_device="none")
         with gr.Row():
-            form.text("seq_len", "Sequence length(s)", 8192)
+            form.numbers("seq_len", "Sequence lengths", 8192, "8192, or 4096 2500 700", small=False)
             form.number("global_batch", "Global batch", 16, empty="one of each length")
     with gr.Group():
         with gr.Row():

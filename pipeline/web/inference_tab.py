@@ -8,19 +8,18 @@ from pipeline.accuracy.inference_engines import GENERIC, engine_presets
 from pipeline.report import inference as words
 from pipeline.report.html.page import Html, join, tag, tiles
 from pipeline.store.inference import list_inference_calibrations
-from pipeline.web.form import FORM_WIDTH, NOT_GIVEN, PRIVATE, Form, Options, Updates
+from pipeline.web.form import FORM_WIDTH, NOT_GIVEN, Form, Options, Updates
 from pipeline.web.results import (
     command_html,
     hidden_plot,
     hint_html,
-    notes_html,
-    run_link_html,
+    logged_link,
     section_html,
     sentence,
     shown_plot,
 )
 from pipeline.web.site import Site
-from pipeline.workflows.infer import record_inference, run_infer, track_inference
+from pipeline.workflows.infer import record_inference, run_infer
 from pipeline.workflows.inference.request import (
     ASSUMED_PRICE,
     DEFAULT_BATCH,
@@ -54,7 +53,6 @@ def add_inference_tab(site: Site) -> None:
             with gr.Row():
                 plots = (roofline, hidden_plot(), hidden_plot())
             detail = gr.HTML(elem_id="infer-tables")
-    stored = gr.State()
 
     def answer(options: Options, left_out: tuple[str, ...]) -> Updates:
         shows_detail = options.pop("detail", True)
@@ -62,8 +60,8 @@ def add_inference_tab(site: Site) -> None:
             site.store, InferRequest(**{k: v for k, v in options.items() if k not in left_out})
         )
         return {
-            stored: record_inference(site.store, inference),
-            summary: _summary(inference.result, shows_detail),
+            link: logged_link(site, "inference", record_inference(site.store, inference)),
+            summary: _summary(inference.result, shows_detail, form),
             detail: join(map(section_html, words.details(inference.result) if shows_detail else ())),
             **{
                 plot: shown_plot(*figure)
@@ -71,27 +69,17 @@ def add_inference_tab(site: Site) -> None:
             },
         }
 
-    def track(inference_id: str | None) -> str:
-        if inference_id is None:
-            return ""
-        return run_link_html(site, track_inference(site.store, inference_id, site.track, site.mlflow_address))
-
     blank = {
-        stored: None,
         summary: "",
         link: "",
         detail: "",
         **{plot: gr.update(visible=False) for plot in plots},
     }
-    events = (
-        form.on_click(estimate, lambda options: answer(options, _RANKING_ONLY), message, blank),
-        form.on_click(rank, lambda options: answer({"devices": 0, **options}, _RANKED), message, blank),
-    )
-    for event in events:
-        event.then(track, stored, link, concurrency_id="mlflow", **PRIVATE)
+    form.on_click(estimate, lambda options: answer(options, _RANKING_ONLY), message, blank)
+    form.on_click(rank, lambda options: answer({"devices": 0, **options}, _RANKED), message, blank)
 
 
-def _summary(result: dict[str, Any], shows_detail: bool) -> Html:
+def _summary(result: dict[str, Any], shows_detail: bool, form: Form) -> Html:
     ranking = words.ranking(result)
     return join(
         (
@@ -99,11 +87,11 @@ def _summary(result: dict[str, Any], shows_detail: bool) -> Html:
             tag("h3", "Rank 1: " if ranking else None, words.title(result)),
             tag(
                 "p",
-                sentence(" ".join(words.verdict(result))),
+                sentence(form.reword(" ".join(words.verdict(result)))),
                 class_="fits" if result["fits"] else "too-large",
             ),
             tiles(words.headline(result)),
-            notes_html([words.evidence(result), *result["notes"]]),
+            form.notes([words.evidence(result), *result["notes"]]),
             command_html(result["command"] + ("" if shows_detail else " --no-detail")),
         )
     )

@@ -10,7 +10,9 @@ from pipeline.report.html.page import Html, join, table, tag
 from pipeline.report.inference import Section
 from pipeline.report.plots.style import Figure, to_plotly
 from pipeline.spec.errors import StagewiseError
-from pipeline.web.site import Site
+from pipeline.tracking.background import Task
+from pipeline.web.site import MLFLOW_ROUTE, Site
+from pipeline.workflows.tracking import hand_over, search_tasks
 
 
 def sentence(text: str) -> Html:
@@ -22,8 +24,8 @@ def hint_html(text: str) -> Html:
     return tag("p", sentence(text), class_="hint")
 
 
-def refusal_html(error: StagewiseError) -> Html:
-    return tag("p", sentence(str(error)), class_="refusal", role="alert")
+def refusal_html(message: str) -> Html:
+    return tag("p", sentence(message), class_="refusal", role="alert")
 
 
 def notes_html(notes: Sequence[str]) -> Html | None:
@@ -44,16 +46,23 @@ def command_html(command: str) -> Html:
     return join((tag("h4", "The same from the command line"), code_html(command, "command")))
 
 
-def run_link_html(site: Site, link: str | None) -> Html:
-    if link:
-        return tag(
-            "a", "Open this result in MLflow", href=link, target="_blank", rel="noopener", class_="run"
-        )
+def logged_link(site: Site, kind: str, *keys: str) -> Html:
+    """Hands stored results to the background process, and links to the first. The link waits for the run."""
     if site.track == "none":
         return hint_html("Stored. Logging to MLflow is off; `stagewise track` catches up.")
-    return hint_html(
-        "Stored. On the server, run `stagewise track`, then `stagewise mlflow-ui`, to see it in MLflow."
-    )
+    tasks = [
+        task
+        for key in keys
+        for task in (search_tasks(key, site.track) if kind == "search" else [Task(kind, key)])
+    ]
+    try:
+        hand_over(site.store, tasks)
+    except StagewiseError as error:
+        return hint_html(f"Stored, but not logged. {error}")
+    if not site.links_to_mlflow:
+        return hint_html("Stored and logged. To see it in MLflow, run `stagewise mlflow-ui` on the server.")
+    link = f"{MLFLOW_ROUTE}/{kind}/{keys[0]}"
+    return tag("a", "Open this result in MLflow", href=link, target="_blank", rel="noopener", class_="run")
 
 
 def hidden_plot() -> Any:

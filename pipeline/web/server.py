@@ -5,10 +5,8 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from hmac import compare_digest
-from importlib.resources import files
 from importlib.util import find_spec
 from io import StringIO
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Lock
 from typing import Any
@@ -16,11 +14,11 @@ from typing import Any
 from pipeline.spec.errors import InputError, StagewiseError, missing_extra
 from pipeline.spec.limits import MAX_DOCUMENT_BYTES
 from pipeline.store.store import Store
-from pipeline.web.site import Site
+from pipeline.tracking.destination import find_destination
+from pipeline.web.site import MLFLOW_ROUTE, Site
 from pipeline.workflows.tracking import check_track
 
 LOGIN_VARIABLES = ("STAGEWISE_UI_USER", "STAGEWISE_UI_PASSWORD")
-_MLFLOW_ROUTE = "/mlflow"
 _FONTS = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "monospace"]}
 
 
@@ -53,20 +51,20 @@ def login_for(host: str) -> Callable[[str, str], bool] | None:
 def serve(store: Store, host: str, port: int | None, track: str | None) -> Iterator[str]:
     """The page's address, for as long as the block lasts."""
     login = login_for(host)
-    check_track(track)
+    mode = check_track(track)
     if find_spec("gradio") is None:
         raise missing_extra("ui", "The web page")
     with ExitStack() as stack:
-        scratch = Path(stack.enter_context(TemporaryDirectory(prefix="stagewise-ui-")))
-        os.environ |= {"GRADIO_ANALYTICS_ENABLED": "False", "GRADIO_TEMP_DIR": str(scratch)}
+        scratch = stack.enter_context(TemporaryDirectory(prefix="stagewise-ui-"))
+        os.environ |= {"GRADIO_ANALYTICS_ENABLED": "False", "GRADIO_TEMP_DIR": scratch}
         from pipeline.web.page import build_page
 
-        # MLflow's UI has no login, so a page that asks for one never starts it.
-        page = build_page(Site(store, scratch, track, None if login else _MLFLOW_ROUTE))
+        site = Site(store, mode, bool(login), not login or find_destination(store.home).is_server)
+        page = build_page(site)
         stack.callback(page.close, verbose=False)
         app, address = _launch(page, host, port, login)
-        if not login:
-            _add_mlflow_route(app, store, stack)
+        if site.links_to_mlflow:
+            _add_mlflow_routes(app, site, stack)
         yield address
 
 
@@ -74,6 +72,8 @@ def _launch(
     page: Any, host: str, port: int | None, login: Callable[[str, str], bool] | None
 ) -> tuple[Any, str]:
     import gradio
+
+    from pipeline.web.page import head_html, own_file
 
     # Gradio calls its own address once, which must not go through a proxy.
     os.environ["no_proxy"] = ",".join(filter(None, (os.environ.get("no_proxy"), "localhost", host)))
@@ -84,7 +84,8 @@ def _launch(
                 server_port=port or None,
                 auth=login,
                 theme=gradio.themes.Default(primary_hue="blue", spacing_size="sm", **_FONTS),
-                css=files(__package__).joinpath("page.css").read_text(encoding="utf-8"),
+                css=own_file("page.css"),
+                head=head_html(),
                 max_file_size=MAX_DOCUMENT_BYTES,
                 footer_links=[],
                 prevent_thread_lock=True,
@@ -102,26 +103,38 @@ def _launch(
     return app, address
 
 
-def _add_mlflow_route(app: Any, store: Store, stack: ExitStack) -> None:
-    """MLflow's UI is large and slow to start, so it starts when a link to a run is first followed.
-
-    The run is named in the link's fragment, which the browser keeps across the redirect.
-    """
+def _add_mlflow_routes(app: Any, site: Site, stack: ExitStack) -> None:
+    """MLflow's UI is large and slow to start, so it starts when a link to a run is first followed."""
+    from starlette.concurrency import run_in_threadpool
+    from starlette.requests import Request
     from starlette.responses import PlainTextResponse, RedirectResponse, Response
     from starlette.routing import Route
 
-    from pipeline.workflows.track import open_ui
-
     lock, started = Lock(), list[str]()
 
-    def redirect(_request: object) -> Response:
-        with lock:
-            try:
-                if not started:
-                    link, _ = stack.enter_context(open_ui(store, None, "127.0.0.1", None))
-                    started.append(link.partition("#")[0])
-            except StagewiseError as error:
-                return PlainTextResponse(str(error), status_code=503)
-        return RedirectResponse(started[0])
+    def find(kind: str | None, key: str) -> Response:
+        from pipeline.workflows.track import item_link, open_ui
 
-    app.router.routes.insert(0, Route(f"{_MLFLOW_ROUTE}/", redirect))
+        try:
+            with lock:
+                if not started:
+                    link, _ = stack.enter_context(open_ui(site.store, None, "127.0.0.1", None))
+                    started.append(link.partition("/#")[0])
+            found = item_link(site.store, started[0], kind, [key]) if kind else f"{started[0]}/"
+        except StagewiseError as error:
+            return PlainTextResponse(str(error), status_code=503)
+        if found is None:
+            return PlainTextResponse(
+                "This is not in MLflow. To log it, run: stagewise track", status_code=404
+            )
+        return RedirectResponse(found)
+
+    async def follow(request: Request) -> Response:
+        if site.has_login and await app.get_current_user(request) is None:
+            return RedirectResponse("/")
+        kind = request.url.path.removeprefix(MLFLOW_ROUTE).split("/")[1]
+        return await run_in_threadpool(find, kind, request.path_params.get("key", ""))
+
+    # A link to the bare route names its run in the fragment, which the browser keeps across the redirect.
+    for path in ("/", "/search/{key}", "/inference/{key}"):
+        app.router.routes.insert(0, Route(MLFLOW_ROUTE + path, follow))

@@ -88,7 +88,7 @@ def _two_searches(before: Chosen, after: Chosen) -> Comparison:
 
 def against_plan(kind: Kind, measured: Side, beside: Beside, notes: Sequence[str]) -> Comparison:
     """The plan is the first side, so the contributions say where the prediction is off."""
-    sides = Side(beside.plan, beside.plan), Side(measured.name, measured.id)
+    sides = Side(beside.plan, beside.plan), measured._replace(links=(), problem=None)
     return Comparison(
         kind, *sides, (), step=beside.step, notes=tuple(notes), beside=(beside,), against_plan=True
     )

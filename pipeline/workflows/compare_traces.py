@@ -57,7 +57,8 @@ def _load(store: Store, reference: str, candidate: str | None, calibration: str 
         chosen = chosen_candidate(store, linked, calibration)
         terms = trace_terms(chosen.candidate, chosen.plan.problem.job.global_batch, job.traces)
         beside = (Beside(name, chosen.side.name, terms),)
-    return _Job(job, Side(name, job.trace_ids[0]), beside, notes)
+    side = Side(name, job.trace_ids[0], model=job.traces[0].model, device=job.traces[0].device)
+    return _Job(job, side, beside, notes)
 
 
 def _two_jobs(before: _Job, after: _Job) -> Comparison:

@@ -10,7 +10,7 @@ from pipeline.report.inference import evidence, title
 from pipeline.report.inference_json import Document
 from pipeline.report.plots.style import Figure
 from pipeline.spec.errors import InputError
-from pipeline.store.inference import list_inferences, load_inference_calibration, save_inference
+from pipeline.store.inference import load_inference_calibration, save_inference
 from pipeline.store.store import Store
 from pipeline.workflows.author import current_author
 from pipeline.workflows.catalog import find_device, find_model
@@ -63,18 +63,6 @@ def run_infer(store: Store, request: InferRequest) -> Inference:
 def record_inference(store: Store, inference: Inference, tags: dict[str, str] | None = None) -> str:
     """Store a result, and return its id."""
     return save_inference(store, inference.result, current_author(), tags or {})
-
-
-def track_inference(store: Store, inference_id: str, mode: str | None, ui: str | None = None) -> str | None:
-    """Log a stored result to MLflow. Returns a link to its run where there is an address to build one on."""
-    from pipeline.tracking.inference import inference_record
-    from pipeline.workflows.tracking import check_track, track_records
-
-    if check_track(mode) == "none":
-        return None
-    return track_records(
-        store, list(map(inference_record, list_inferences(store, inference_id))), mode, ui=ui
-    )
 
 
 def write_plots(inference: Inference, path: Path, home: Path) -> None:

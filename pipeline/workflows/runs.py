@@ -28,7 +28,7 @@ class IngestedRuns(NamedTuple):
     """Each run's id, and what happened to it."""
     notices: list[str]
     search_ids: list[str]
-    """The searches that gained a run, whose MLflow runs are now behind."""
+    """The searches that gained or lost a run, whose MLflow runs are now behind."""
 
 
 def ingest_runs(
@@ -43,8 +43,8 @@ def ingest_runs(
     runs = [_counted(with_preset_device(run), labels) for run in runs]
     labelled = [with_labels(run, labels) for run in runs]
     with store.write():
+        linked = {stored.run_id: stored.search_id for stored in list_runs(store) if stored.search_id}
         if candidate is None:
-            linked = {stored.run_id for stored in list_runs(store) if stored.search_id}
             unlinked = [
                 None if id_ in linked else run
                 for id_, run in zip(stored_ids(store, runs), labelled, strict=True)
@@ -57,7 +57,8 @@ def ingest_runs(
             links = [link._replace(profile_id=found.profile_id) for link in links]
             notices += found.notices
         saved = save_runs(store, runs, labels, links)
-    return IngestedRuns(saved, notices, sorted({link.search_id for link in links if link.search_id}))
+    searches = [link.search_id for link in links] + [linked.get(run_id) for run_id, _ in saved]
+    return IngestedRuns(saved, notices, sorted(set(filter(None, searches))))
 
 
 def with_preset_device(run: MeasuredRun) -> MeasuredRun:

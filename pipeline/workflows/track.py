@@ -5,40 +5,54 @@ from contextlib import contextmanager
 
 from pipeline.report.terminal import notice
 from pipeline.report.tracking import SearchStatus, TrackStatus, progress_bar
-from pipeline.store.profiles import list_profiles
 from pipeline.store.searches import SearchSummary, find_search, list_searches
 from pipeline.store.store import Store
-from pipeline.tracking.background import is_running
+from pipeline.tracking.background import Task, is_running, take_failure, wait_for_urgent
 from pipeline.tracking.destination import find_destination
-from pipeline.tracking.inference import stored_records
-from pipeline.tracking.links import runs_link, view_link
+from pipeline.tracking.links import runs_link
 from pipeline.tracking.logbook import Logbook, open_logbook
-from pipeline.tracking.sync import log_profile, log_search
+from pipeline.tracking.sync import delete_missing, save_view, stored_keys, sync
 from pipeline.tracking.ui import serve
+from pipeline.workflows.tracking import WORKER
 
 
 def track_status(store: Store, references: Sequence[str] = (), uri: str | None = None) -> TrackStatus:
     """How far MLflow is with these searches, or with all."""
-    searches = _searches(store, references)
-    with open_logbook(find_destination(store.home, uri), notice) as logbook:
-        return _status(logbook, searches, new_runs=0)
+    searches, destination = _searches(store, references), find_destination(store.home, uri)
+    if failure := take_failure(destination):
+        notice(failure)
+    with open_logbook(destination, notice, read_only=True) as logbook:
+        return _status(logbook, searches)
 
 
 def track_stored(
     store: Store, references: Sequence[str] = (), uri: str | None = None, best: int | None = None
 ) -> TrackStatus:
-    """Log what MLflow lacks of these searches, or without any of the whole store, newest first."""
-    searches = _searches(store, references)
-    profiles = [] if references else list_profiles(store)
-    inferences = [] if references else stored_records(store)
-    with open_logbook(find_destination(store.home, uri), notice) as logbook:
-        new_runs = 0
+    """Make MLflow equal to these searches, or without any to the whole store, newest first."""
+    searches, destination = _searches(store, references), find_destination(store.home, uri)
+    take_failure(destination)  # This is the remedy that it names.
+    with open_logbook(destination, notice) as logbook:
         for search in searches:
             with progress_bar(search.search_id) as show:
-                new_runs += log_search(store, logbook, search.search_id, best, show).new_runs
-        new_runs += sum(log_profile(store, logbook, profile.profile_id) for profile in profiles)
-        new_runs += sum(logbook.log(record).new_runs for record in inferences)
-        return _status(logbook, searches, new_runs)
+                sync(store, logbook, Task("search", search.search_id, best), show)
+        if not references:
+            for kind in ("profile", "inference"):
+                for key in stored_keys(store, kind):
+                    sync(store, logbook, Task(kind, key))
+            delete_missing(store, logbook)
+        return _status(logbook, searches)
+
+
+def item_link(store: Store, address: str, kind: str, keys: Sequence[str]) -> str | None:
+    """A link to the first of these items that is logged. It waits for what was just queued."""
+    destination = find_destination(store.home)
+    wait_for_urgent(destination, WORKER)
+    with open_logbook(destination, notice) as logbook:
+        logged = logbook.logged_keys(kind)
+        key = next((each for each in keys if each in logged), None)
+        if key and kind == "search":
+            save_view(store, logbook, key)
+        return logbook.link(address, kind, key) if key else None
 
 
 @contextmanager
@@ -47,26 +61,21 @@ def open_ui(
 ) -> Iterator[tuple[str, Callable[[], int] | None]]:
     """A link to a search's runs, and a function that waits for the UI; None if a team's server shows them."""
     destination = find_destination(store.home)
-    search_id = _searches(store, [reference])[0].search_id if reference else None
-    with open_logbook(destination, notice) as logbook:
-        newest_first = [search_id] if search_id else [search.search_id for search in list_searches(store)]
-        found = logbook.first_logged(newest_first)
-        if found:
-            logbook.save_view(*found)
-    if found is None:
-        subject = f"Search {search_id} is not" if search_id else "No search is"
+    search_ids = [search.search_id for search in _searches(store, [reference] if reference else [])]
+    link = item_link(store, "", "search", search_ids)
+    if failure := take_failure(destination):
+        notice(failure)
+    if link is None:
+        subject = f"Search {search_ids[0]} is not" if reference else "No search is"
         notice(f"{subject} in MLflow yet. Log it with: stagewise track")
-
-    def link(address: str) -> str:
-        return view_link(address, *found) if found else runs_link(address, "0")
-
+        link = runs_link("", "0")
     if destination.is_server:
-        yield link(str(destination)), None
+        yield f"{destination}{link}", None
         return
     with serve(destination, host, port) as (address, server):
         # With a timeout, Python polls. A blocking wait would sleep through SIGINT, since Polars, which
         # MLflow imports, has the system restart the calls that this signal interrupts.
-        yield link(address), lambda: server.wait(timeout=float("inf"))
+        yield address + link, lambda: server.wait(timeout=float("inf"))
 
 
 def _searches(store: Store, references: Sequence[str]) -> list[SearchSummary]:
@@ -79,9 +88,12 @@ def _searches(store: Store, references: Sequence[str]) -> list[SearchSummary]:
     return [search for search in searches if not ids or search.search_id in ids]
 
 
-def _status(logbook: Logbook, searches: Sequence[SearchSummary], new_runs: int) -> TrackStatus:
+def _status(logbook: Logbook, searches: Sequence[SearchSummary]) -> TrackStatus:
     rows = [
         SearchStatus(s.search_id, s.name, s.model, s.candidates, logbook.logged_candidates(s.search_id))
         for s in searches
     ]
-    return TrackStatus(str(logbook.destination), rows, new_runs, is_running(logbook.destination))
+    added, updated, deleted = (logbook.changes[word] for word in ("added", "updated", "deleted"))
+    return TrackStatus(
+        str(logbook.destination), rows, added, is_running(logbook.destination), updated, deleted
+    )

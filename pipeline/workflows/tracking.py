@@ -1,23 +1,29 @@
 """Keeps MLflow up with the store. The store is the record, so a failure here never costs a result."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from pipeline.report.terminal import notice
 from pipeline.spec.errors import InputError, StagewiseError
+from pipeline.store.kinds import INFERENCES, MEASURED_RUNS, PROFILES, SEARCHES, Selection
 from pipeline.store.store import Store
+from pipeline.tracking import background
+from pipeline.tracking.background import Task
+from pipeline.tracking.destination import Destination, find_destination
 
 if TYPE_CHECKING:
     from pipeline.tracking.logbook import Logbook
-    from pipeline.tracking.records import RunRecord
 
 AT_ONCE = 100
-"""By default, so many candidates are logged before a search returns."""
+"""So many of a search's candidates are logged first: in a script, before the search returns."""
+WORKER = __name__
+"""The module whose `work` is the background process."""
 
-Mode = Literal["default", "all", "none"] | int
+Mode = Literal["default", "all", "background", "none"] | int
 
 
 def check_track(mode: str | int | None) -> Mode:
@@ -25,102 +31,183 @@ def check_track(mode: str | int | None) -> Mode:
     text = ("" if mode is None else str(mode)).strip().lower()
     if re.fullmatch(r"[0-9]{1,9}", text):
         return int(text) or "none"
-    modes: dict[str, Mode] = {"": "default", "all": "all", "none": "none"}
+    modes: dict[str, Mode] = {"": "default", "all": "all", "background": "background", "none": "none"}
     if text not in modes:
-        raise InputError(f"--track {mode!r} is not all, none or a number of candidates.")
+        raise InputError(f"--track {mode!r} is not all, background, none or a number of candidates.")
     return modes[text]
 
 
-def track_search(
-    store: Store, search_id: str, mode: str | int | None = None, ui: str | None = None
-) -> str | None:
-    """Log a stored search and its profile. Returns a link to its runs: on the server, or else under `ui`."""
+def search_tasks(search_id: str, mode: Mode) -> list[Task]:
+    """The leaders come first, so that they can be browsed while the rest is logged."""
+    if isinstance(mode, int):
+        return [Task("search", search_id, mode)]
+    return [Task("search", search_id, AT_ONCE), Task("search", search_id, best=None)]
+
+
+def track_search(store: Store, search_id: str, mode: str | int | None = None) -> None:
+    """Log a stored search and its profile."""
     wanted = check_track(mode)
     if wanted == "none":
-        return None
-    from pipeline.report.tracking import progress_bar
-    from pipeline.tracking.background import enqueue
-    from pipeline.tracking.links import runs_link
-    from pipeline.tracking.sync import log_search
+        return
+    tasks = search_tasks(search_id, wanted)
+    with _or_warn(f"stagewise track {search_id}"):
+        if wanted == "background":
+            hand_over(store, tasks)
+            notice("Logging to MLflow in the background. Browse the candidates: stagewise mlflow-ui")
+            return
+        from pipeline.report.tracking import progress_bar
+        from pipeline.tracking.sync import sync
 
-    best = AT_ONCE if wanted == "default" else None if wanted == "all" else wanted
-    with _or_warn(store, f"stagewise track {search_id}") as opening, opening as logbook:
-        with progress_bar() as show:
-            progress = log_search(store, logbook, search_id, best, show)
-        destination = logbook.destination
-        address = str(destination) if destination.is_server else ui
-        link = runs_link(address, progress.experiment_id, search_id) if address else None
-        notice(
-            f"Logged {progress.logged:,} of {progress.candidates:,} candidates to MLflow. "
-            f"Browse them: {link or 'stagewise mlflow-ui'}"
-        )
+        with _logbook(store) as logbook:
+            with progress_bar() as show:
+                progress = sync(store, logbook, tasks[-1 if wanted == "all" else 0], show)
+            notice(
+                f"Logged {progress.logged:,} of {progress.candidates:,} candidates to MLflow. "
+                f"Browse them: {_where(logbook, tasks[0])}"
+            )
         if wanted == "default" and progress.logged < progress.candidates:
-            pid = enqueue(destination, search_id, __name__)
-            worker = f"A background process (pid {pid})" if pid else "The background process at work"
+            destination = logbook.destination
+            was_running = background.is_running(destination)
+            pid = hand_over(store, tasks[1:])
+            worker = "The background process at work" if was_running else f"A background process (pid {pid})"
             notice(f"{worker} logs the rest, then ends. Progress: stagewise track --status")
-        return link
-    return None
 
 
 def track_profile(store: Store, profile_id: str, mode: str | int | None = None) -> None:
-    if check_track(mode) != "none":
-        track_ingested(store, [profile_id], [], "all")
+    _track(store, [Task("profile", profile_id)], mode)
+
+
+def track_inference(store: Store, inference_id: str, mode: str | int | None = None) -> None:
+    _track(store, [Task("inference", inference_id)], mode)
 
 
 def track_ingested(
     store: Store, profile_ids: Sequence[str], search_ids: Sequence[str], mode: str | None
 ) -> None:
-    """Show new measured runs on their candidates. Without `all`, a profile waits for its first search."""
-    wanted = check_track(mode)
-    profile_ids = profile_ids if wanted == "all" else []
-    if wanted == "none" or not (profile_ids or search_ids):
-        return
-    from pipeline.tracking.sync import log_profile, log_search
-
-    with _or_warn(store, "stagewise track") as opening, opening as logbook:
-        for profile_id in profile_ids:
-            log_profile(store, logbook, profile_id)
-        for search_id in search_ids:
-            log_search(store, logbook, search_id, best=0)
-        notice(f"Logged to MLflow at {logbook.destination}.")
+    """Show measured runs on their candidates. Without `all`, a new profile waits for its first search."""
+    tasks = [Task("search", search_id) for search_id in search_ids]
+    if check_track(mode) == "all":
+        tasks += [Task("profile", profile_id) for profile_id in profile_ids]
+    _track(store, tasks, mode)
 
 
-def track_records(
-    store: Store, records: Sequence["RunRecord"], mode: str | int | None = None, ui: str | None = None
-) -> str | None:
-    """Log runs that have no children, each key once. Returns a link to the last, as `track_search` does."""
-    if check_track(mode) == "none" or not records:
-        return None
-    from pipeline.tracking.links import run_link
+def track_labelled(store: Store, kind: str, keys: Sequence[str], mode: str | None) -> None:
+    """Update what is logged of these searches, or of these profiles and the searches that rest on them."""
+    from pipeline.store.deletion import searches_resting_on
 
-    with _or_warn(store, "stagewise track") as opening, opening as logbook:
-        last = [logbook.log(record) for record in records][-1]
-        address = str(logbook.destination) if logbook.destination.is_server else ui
-        link = run_link(address, last.experiment_id, last.run_id) if address else None
-        notice(f"Logged to MLflow. See it: {link or 'stagewise mlflow-ui'}")
-        return link
-    return None
-
-
-def work(home: str) -> None:
-    """The background process: it logs the queued searches whole, and ends."""
-    from pipeline.tracking.background import take_queued
-    from pipeline.tracking.destination import find_destination
-    from pipeline.tracking.sync import log_search
-
-    store = Store(Path(home))
-    for search_id in take_queued(find_destination(store.home)):
-        with _or_warn(store, f"stagewise track {search_id}") as opening, opening as logbook:
-            log_search(store, logbook, search_id)
+    items = [(kind, key) for key in keys]
+    if kind == "profile" and keys:
+        items += [("search", key) for key in searches_resting_on(store, list(keys))]
+    _update(store, items, mode)
 
 
 @contextmanager
-def _or_warn(store: Store, remedy: str) -> Iterator["AbstractContextManager[Logbook]"]:
-    """A logbook still to be opened, so that a failure to open it is caught like any other."""
-    from pipeline.tracking.destination import find_destination
-    from pipeline.tracking.logbook import open_logbook
+def tracked_deletion(store: Store, selection: Selection, mode: str | None) -> Iterator[None]:
+    """The block deletes the selection from the store, and MLflow then follows."""
+    from pipeline.store.runs import list_runs
+    from pipeline.tracking.ownership import note_deleted
+
+    kinds = {"search": SEARCHES, "profile": PROFILES, "inference": INFERENCES}
+    items = [(word, key) for word, kind in kinds.items() for key in selection.get(kind, ())]
+    run_ids = set(selection.get(MEASURED_RUNS, ()))
+    measured = {run.search_id for run in list_runs(store) if run.run_id in run_ids} if run_ids else set()
+    yield
+    note_deleted(store.home, [key for _, key in items])
+    _update(store, items + [("search", key) for key in sorted(filter(None, measured))], mode)
+
+
+def hand_over(store: Store, tasks: Sequence[Task]) -> int:
+    """Leave the tasks to the background process. Returns the id of the process started for them."""
+    destination = find_destination(store.home)
+    if failure := background.take_failure(destination):
+        notice(failure)
+    background.enqueue(destination, tasks)
+    return background.start_worker(destination, WORKER)
+
+
+def work(home: str) -> None:
+    """The background process: it works the queue off, and ends."""
+    store = Store(Path(home))
+    destination = find_destination(store.home)
+    for task, entry in background.take_queued(destination):
+        if _work_on(store, destination, task):
+            entry.unlink(missing_ok=True)
+
+
+class _GivesWay(Exception):
+    pass
+
+
+def _work_on(store: Store, destination: Destination, task: Task) -> bool:
+    """False if the task has given way to an urgent one, and is to be taken up again."""
+    from pipeline.tracking.sync import sync
+
+    def give_way(_done: int, _total: int) -> None:
+        if task.is_bulk and background.has_urgent(destination):
+            raise _GivesWay
+
+    def warn(warning: str) -> None:
+        notice(warning)
+        background.note_failure(destination, warning)
 
     try:
-        yield open_logbook(find_destination(store.home), notice)
+        with (
+            _or_warn("stagewise track", warn, "Logging in the background failed: "),
+            _logbook(store) as logbook,
+        ):
+            sync(store, logbook, task, give_way)
+    except _GivesWay:
+        return False
+    except Exception as error:  # Left in the queue, the task would stop every later process too.
+        traceback.print_exc()
+        warn(
+            f"Warning: logging in the background failed ({error!r}). See {background.log_file(destination)}."
+        )
+    return True
+
+
+def _update(store: Store, items: Sequence[tuple[str, str]], mode: str | None) -> None:
+    """A home that has never logged here is spared the seconds that MLflow takes to load."""
+    destination = find_destination(store.home)
+    if destination.state.exists() or (destination.uri is None and destination.database.exists()):
+        _track(store, [Task(kind, key, only_if_logged=True) for kind, key in items], mode)
+
+
+def _track(store: Store, tasks: Sequence[Task], mode: str | int | None) -> None:
+    wanted = check_track(mode)
+    if wanted == "none" or not tasks:
+        return
+    with _or_warn("stagewise track"):
+        if wanted == "background":
+            hand_over(store, tasks)
+            notice("Updating MLflow in the background.")
+            return
+        from pipeline.tracking.sync import sync
+
+        with _logbook(store) as logbook:
+            for task in tasks:
+                sync(store, logbook, task)
+            if not tasks[-1].only_if_logged:
+                notice(f"Logged to MLflow. See it: {_where(logbook, tasks[-1])}")
+
+
+def _where(logbook: "Logbook", task: Task) -> str:
+    destination = logbook.destination
+    link = logbook.link(str(destination), task.kind, task.key) if destination.is_server else None
+    return link or "stagewise mlflow-ui"
+
+
+@contextmanager
+def _logbook(store: Store) -> Iterator["Logbook"]:
+    from pipeline.tracking.logbook import open_logbook
+
+    with open_logbook(find_destination(store.home), notice) as logbook:
+        yield logbook
+
+
+@contextmanager
+def _or_warn(remedy: str, warn: Callable[[str], None] = notice, opening: str = "") -> Iterator[None]:
+    try:
+        yield
     except StagewiseError as error:
-        notice(f"Warning: {error} The result is stored. Log it later with: {remedy}")
+        warn(f"Warning: {opening}{error} The store has the result. Bring MLflow up to date with: {remedy}")

@@ -1,6 +1,6 @@
 import csv
 import os
-import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -8,14 +8,15 @@ from datetime import datetime
 
 import pytest
 
+from pipeline.report.terminal import notice
 from pipeline.spec.errors import InputError
 from pipeline.spec.run import MeasuredRun, Measurement, RunSetup
 from pipeline.tracking.client import connect
 from pipeline.tracking.destination import Destination
+from pipeline.tracking.logbook import open_logbook
 from pipeline.tracking.records import RunRecord
-from pipeline.workflows import tracking
 from pipeline.workflows.runs import ingest_runs
-from pipeline.workflows.tracking import check_track, track_records, track_search
+from pipeline.workflows.tracking import check_track, track_search
 from tests.store.values import add_profile, add_search
 from tests.tracking.runs import ROOT, add_small_search, logged_ranks, logged_runs
 
@@ -34,8 +35,13 @@ def test_what_a_search_looks_like_in_mlflow(store):
     runs, best = logged_runs(store, kind="candidate"), search.result.candidates[0]
     assert [run.data.metrics["rank"] for run in runs] == list(range(1, 13)), "the default order is best first"
     first = runs[0]
-    assert first.info.run_name == "tp2 sp pp2 dp4 mb1 zero1 recompute-1"
-    assert {"tp": "2", "layers_per_stage": "32,32"}.items() <= first.data.params.items()
+    assert first.info.run_name == f"tp2 sp pp2 dp4 mb1 zero1 recompute-1 | h100 | {search.search_id[:8]}"
+    assert {
+        "tp": "2",
+        "layers_per_stage": "32,32",
+        "device": "h100",
+        "search_id": search.search_id,
+    }.items() <= first.data.params.items()
     assert first.data.metrics["step_time_s"] == best.step_time_s
     assert first.data.metrics["peak_memory_bytes"] == best.peak_memory_bytes
     assert {
@@ -46,6 +52,7 @@ def test_what_a_search_looks_like_in_mlflow(store):
     assert "'; drop" in first.data.tags.values()
     assert "--tensor-model-parallel-size 2" in first.data.tags["launch_flags"]
     assert ["launch_flags" in run.data.tags for run in runs] == [True] * 10 + [False] * 2
+    assert runs[-1].data.tags["launch_command"] == f"stagewise export {search.search_id}:12"
 
     [parent], [profile_run] = logged_runs(store, kind="search"), logged_runs(store, kind="profile")
     with connect(Destination(store.home)) as client:
@@ -74,18 +81,6 @@ def test_track_completes_what_was_left_and_adds_nothing_twice(store, cli):
     assert logged_ranks(store, search) == [1, 2, 3, 4, 5]
 
 
-def test_one_background_process_logs_the_rest_and_ends(store, monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr(tracking, "AT_ONCE", 2)
-    (tmp_path / "pipeline.py").write_text("raise SystemExit('a module of the user, with our name')")
-    monkeypatch.chdir(tmp_path)
-    search = add_small_search(store, 5)
-    track_search(store, search.search_id)
-    said = capsys.readouterr().err
-    assert "Logged 2 of 5" in said
-    assert os.waitpid(int(re.search(r"pid (\d+)", said)[1]), 0)[1] == 0
-    assert logged_ranks(store, search) == [1, 2, 3, 4, 5]
-
-
 def test_a_measured_run_shows_on_its_candidate(store, cli, tmp_path):
     search = add_small_search(store)
     track_search(store, search.search_id, "1")
@@ -105,9 +100,11 @@ def test_a_measured_run_shows_on_its_candidate(store, cli, tmp_path):
 def test_corrected_labels_update_the_same_run(store, cli):
     add_profile(store, cluster="east")
     cli("track")
-    cli("label", "profile", "tiny", "--cluster", "west", "--model", "renamed")
-    cli("track")
-    assert [run.data.tags["cluster"] for run in logged_runs(store)] == ["west"]
+    [before] = logged_runs(store)
+    cli("label", "profile", "tiny", "--cluster", "west")
+    assert cli("track", "--json").json["updated_runs"] == 1
+    [after] = logged_runs(store)
+    assert (after.info.run_id, after.data.tags["cluster"]) == (before.info.run_id, "west")
 
 
 def test_a_deleted_experiment_is_restored(store, cli):
@@ -131,7 +128,11 @@ def test_a_plain_record_is_logged_once_and_a_failed_artifact_is_tried_again(stor
         "inference", "k'1", "m", "name", datetime(2026, 3, 1), {"long": "x" * 9000}, {"nan": float("nan")},
         artifacts={"a.json": lambda: next(texts).strip()},
     )  # fmt: skip
-    links = {track_records(store, [record], "all", ui="/ui") for _ in range(3)}
+    links = set()
+    with open_logbook(Destination(store.home), notice) as logbook:
+        for _ in range(3):
+            logbook.log(record)
+            links.add(logbook.link("/ui", record.kind, record.key))
     [run] = logged_runs(store)
     assert links == {f"/ui/#/experiments/1/runs/{run.info.run_id}?workflowType=machine_learning"}
     assert (run.info.status, run.data.metrics) == ("FINISHED", {})
@@ -147,17 +148,18 @@ def test_a_dead_or_silent_server_costs_a_warning(store, cli, monkeypatch, capsys
         if listens:
             server.listen()
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:secret@127.0.0.1:{server.getsockname()[1]}")
-        assert track_search(store, search.search_id) is None
+        track_search(store, search.search_id)
         warning = " ".join(capsys.readouterr().err.split())
         assert message in warning and f"stagewise track {search.search_id}" in warning
         assert "secret" not in warning + cli("track", code=1).err
 
 
-def test_a_damaged_database_says_how_to_rebuild_it(store, cli):
+def test_a_damaged_database_says_how_to_rebuild_it(store, cli, capsys):
     search = add_small_search(store)
     (store.home / "mlflow.db").write_text("not a database" * 100)
     assert "Delete it" in cli("track", code=1).err
-    assert track_search(store, search.search_id) is None
+    track_search(store, search.search_id)
+    assert "Delete it" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("mode", ["some", "-1", "1.5"])
@@ -186,3 +188,15 @@ assert not [name for name in os.environ if name.startswith("MLFLOW_")]
     plain = {name: os.environ[name] for name in ("PATH", "STAGEWISE_HOME")}
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=plain, check=True)
     assert logged_ranks(store, search) == [1, 2, 3]
+
+
+def test_status_reads_a_read_only_home_without_writing(store, cli, monkeypatch):
+    """Root may write anywhere, so the home only claims to be read-only, and is then seen to be untouched."""
+    add_small_search(store)
+    cli("track", "--best", 2)
+    shutil.rmtree(store.home / "tracking")
+    before = {path: path.stat().st_mtime_ns for path in store.home.rglob("*")}
+    access = os.access
+    monkeypatch.setattr(os, "access", lambda path, mode: path != store.home and access(path, mode))
+    assert cli("track", "--status", "--json").json["searches"][0]["logged"] == 2
+    assert {path: path.stat().st_mtime_ns for path in store.home.rglob("*")} == before

@@ -14,6 +14,8 @@ from pipeline.tracking.logbook import Logbook
 from pipeline.workflows.track import track_stored
 from pipeline.workflows.tracking import track_search
 from tests.ingest.files import native_folder
+from tests.store.values import add_run
+from tests.tracking.random_edits import edit_at_random
 from tests.tracking.runs import STAGEWISE, add_small_search, logged_ranks, logged_runs
 
 
@@ -72,14 +74,15 @@ def test_the_link_opens_the_candidates_best_first(browser, ui, tmp_path):
     assert elsewhere == []
 
 
-def test_two_homes_log_a_bundled_search_to_one_server_once(store, server, cli, tmp_path, monkeypatch):
+def test_two_homes_log_a_bundled_search_to_one_server_once(store, server, cli, tmp_path, monkeypatch, capsys):
     search = add_small_search(store, 4)
     cli("bundle", "export", tmp_path / "team.bundle")
     cli("bundle", "import", tmp_path / "team.bundle", "--home", tmp_path / "other")
     cli("track", "--to", server, "--best", 2)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", server)
     assert cli("track", "--home", tmp_path / "other", "--json").json["new_runs"] == 2
-    link = track_search(store, search.search_id)
+    track_search(store, search.search_id)
+    link = capsys.readouterr().err.split()[-1]
     assert link.startswith(f"{server}/#/experiments/") and search.search_id in link
     assert logged_ranks(store, search, server) == [1, 2, 3, 4]
     assert len(logged_runs(store, server, kind="profile", profile_id=search.profile_id)) == 1
@@ -110,3 +113,24 @@ def test_two_homes_that_log_at_the_same_moment_leave_one_of_each(
 
 def test_a_port_in_use_is_named(store, cli, server):
     assert "--port" in cli("mlflow-ui", "--port", urlsplit(server).port, code=2).err
+
+
+def test_random_edits_leave_a_server_equal_to_the_store(store, server, cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", server)
+    edit_at_random(store, cli, tmp_path, monkeypatch, seed=2, steps=14, uri=server)
+
+
+def test_a_home_takes_nothing_from_a_server_that_is_not_its_own_to_take(store, server, cli, tmp_path):
+    search, other = add_small_search(store, 2), ("--home", tmp_path / "other")
+    cli("bundle", "export", tmp_path / "team.bundle")
+    cli("bundle", "import", tmp_path / "team.bundle", *other)
+    add_run(store, search, 1.25)
+    cli("track", "--to", server)
+
+    cli("track", "--to", server, *other)
+    cli("delete", "search", search.search_id, "--yes", *other)
+    assert cli("track", "--to", server, "--json", *other).json["deleted_runs"] == 0
+    store.path.unlink()  # A store that is lost has deleted nothing.
+    assert cli("track", "--to", server, "--json").json["deleted_runs"] == 0
+    best, _ = logged_runs(store, server, kind="candidate", search_id=search.search_id)
+    assert best.data.metrics["measured_step_time_s"] == 1.25

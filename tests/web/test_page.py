@@ -78,8 +78,9 @@ def test_inference_equals_the_command_line(cli, page, site):
     # The link starts MLflow's UI, which must know the run.
     link = page.get_by_role("link", name="Open this result in MLflow").get_attribute("href")
     opener = build_opener(ProxyHandler({}))
-    with opener.open(site[0] + link.lstrip("/").partition("#")[0]) as mlflow:
-        query = f"{mlflow.url}api/2.0/mlflow/runs/get?run_id=" + re.search(r"runs/(\w+)", link)[1]
+    with opener.open(site[0] + link.lstrip("/")) as mlflow:
+        address, run_id = re.match(r"(.*)#.*runs/(\w+)", mlflow.url).groups()
+    query = f"{address}api/2.0/mlflow/runs/get?run_id={run_id}"
     with opener.open(query) as answer:
         metrics = {metric["key"]: metric["value"] for metric in json.load(answer)["run"]["data"]["metrics"]}
     assert metrics["total_ms"] == pytest.approx(result["total_ms"])
@@ -87,6 +88,7 @@ def test_inference_equals_the_command_line(cli, page, site):
     page.get_by_role("button", name="Latency targets").click()
     fill(page, "infer", devices=4, max_tpot_ms=20)
     press(page, "Rank layouts", "infer-summary", "Rank 1")
+    expect(page.locator("#infer-summary h4").first).to_be_in_viewport()
     best = repeated(cli, page, "infer-summary", site[1])["ranking"][0]
     assert best["tpot_ms"] <= 20
     assert tile(page, "Throughput") == f"{best['tokens_per_s']:,.1f} tokens/s"
@@ -113,10 +115,14 @@ def test_bad_input_shows_a_message_beside_the_form_and_uploads_work(cli, page, s
 
     page.get_by_role("button", name="Upload your own").click()
     page.locator("#infer-model-file input[type=file]").set_input_files(config)
-    expect(page.locator("#infer-model-file")).to_contain_text(f"{config.stat().st_size}.0 B")
-    press(page, "Estimate", "infer-summary", "uploaded-model")
+    expect(page.locator("#infer-model input")).to_have_value("llama-15m (uploaded)")
+    press(page, "Estimate", "infer-summary", "llama-15m")
     expected = cli("infer", "--model", config, "--batch", 1, "--json").json["total_ms"]
     assert repeated(cli, page, "infer-summary", site[1])["total_ms"] == expected
+    choose(page, "infer-model", "llama3-8b")
+    fill(page, "infer", seq_len="8,192")
+    press(page, "Estimate", "infer-summary", "llama3-8b")
+    assert repeated(cli, page, "infer-summary", site[1])["seq_len"] == 8192
 
 
 def test_training_plans_equal_the_command_line(cli, page, site):
@@ -139,7 +145,7 @@ def test_training_plans_equal_the_command_line(cli, page, site):
     press(page, "Search", "plan-chosen", "rank 1")
     candidates = repeated(cli, page, "plan-ranking", site[1])["candidates"]
     assert tile(page, "Predicted step, rank 1") == duration(candidates[0]["step_time_s"])
-    expect(page.locator("#plan-link a")).to_have_attribute("href", re.compile("/mlflow/#/experiments/"))
+    expect(page.locator("#plan-link a")).to_have_attribute("href", f"/mlflow/search/{shown_search(page)}")
 
     staged = next(each for each in candidates if each["pp"] == 2)
     choose(page, "plan-candidate", f"{staged['rank']}. {staged['strategy']}")
@@ -147,31 +153,69 @@ def test_training_plans_equal_the_command_line(cli, page, site):
     assert tile(page, f"Predicted step, rank {staged['rank']}") == duration(staged["step_time_s"])
     expect(page.locator("#plan-stages table").first.locator("tbody tr")).to_have_count(2)
     with page.expect_download() as download:
-        page.get_by_text("Download the launch flags").click()
+        page.get_by_text("Download the launch recipe").click()
     reference = page.locator("#plan-chosen pre.command").text_content().split()[-1]
     assert download.value.path().read_text() == cli("export", reference, *home).out
 
     choose(page, "plan-profile", "mine")
-    expect(page.locator("#plan-model input")).to_be_disabled()
+    expect(page.locator("#plan-model input")).to_have_value("the profile's")
     press(page, "Search", "plan-ranking", "mine (estimated)")
     assert repeated(cli, page, "plan-ranking", site[1])["seq_len"] == 2048
+    page.get_by_role("button", name="Cluster, days and cost").click()
     fill(page, "plan", memory_limit="1GiB")
     press(page, "Search", "plan-ranking", "Nothing fits")
     fill(page, "plan", nodes=0)
-    press(page, "Search", "plan-message", "--nodes")
+    press(page, "Search", "plan-message", "“Nodes”")
+
+
+def shown_search(page):
+    return page.locator("#plan-chosen pre.command").text_content().split()[-1].partition(":")[0]
+
+
+def test_on_a_slow_link_the_last_search_and_the_last_pick_win(cli, page, site):
+    held = []
+
+    def hold_next_request():
+        page.route("**/queue/join*", lambda route: held.append(route), times=1)
+
+    page.get_by_role("tab", name="Training plans").click()
+    choose(page, "plan-model", "llama3-8b")
+    page.get_by_role("button", name="Narrow the search").click()
+    fill(page, "plan", seq_len="2,048", nodes=1, global_batch=8, tp=4, pp="1,2")
+    hold_next_request()
+    page.get_by_role("button", name="Search", exact=True).click()
+    fill(page, "plan", nodes="1, 2")
+    page.get_by_role("button", name="Search", exact=True).click()
+    held.pop().continue_()
+    expect(page.locator("#plan-ranking")).to_contain_text("The plan for each size")
+    expect(page.locator("#plan-link a")).to_have_attribute("href", f"/mlflow/search/{shown_search(page)}")
+
+    hold_next_request()
+    choose(page, "plan-candidate", "1 node, 2. ")
+    choose(page, "plan-candidate", "2 nodes, 3. ")
+    held.pop().continue_()
+    expect(page.locator("#plan-chosen a.download")).to_contain_text("rank 3")
+
+    # The link answers once all that is queued has been logged.
+    page.request.get(site[0] + f"mlflow/search/{shown_search(page)}", max_redirects=0, timeout=0)
+    searches = cli("track", "--status", "--json", "--home", site[1]).json["searches"]
+    assert [search["logged"] for search in searches[:3]] == [1, 1, 1]
 
 
 def test_flops_equal_the_command_line(cli, page, site):
     page.get_by_role("tab", name="FLOPs and MFU").click()
-    fill(page, "flops", images=10, image_size="800x600", step_time=2.5, devices=64)
+    fill(page, "flops", seq_len="8,192", images=10, image_size="800x600", step_time=2.5, devices=64)
     page.get_by_label("Train the vision tower").check()
     press(page, "Count FLOPs", "flops-summary", "HFU")
     result = repeated(cli, page, "flops-summary", site[1])
     assert (result["images_per_sequence"], result["vision_tower"]) == (10, "trained")
+    assert result["tokens"] == 16 * 8192
     assert (tile(page, "Total"), tile(page, "MFU")) == (
         f"{result['total_flops']:.4e}",
         f"{result['mfu']:.1%}",
     )
+    fill(page, "flops", devices="")
+    press(page, "Count FLOPs", "flops-message", "needs both “Measured step, s” and “Devices in that step”.")
     fill(page, "flops", image_size="large")
     press(page, "Count FLOPs", "flops-message", "is not a size in pixels")
 

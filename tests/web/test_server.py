@@ -41,7 +41,7 @@ def test_a_missing_extra_is_named(cli, monkeypatch):
     assert "pip install '.[ui]'" in cli("ui", code=1).err
 
 
-def test_a_login_is_honoured_on_this_machine_too(running, home):
+def test_a_login_is_honoured_on_this_machine_too_and_its_loss_is_explained(running, home, visit):
     login = dict(zip(LOGIN_VARIABLES, ("ana", "pässword"), strict=True))
     opener = build_opener(ProxyHandler({}), HTTPCookieProcessor(CookieJar()))
 
@@ -59,3 +59,14 @@ def test_a_login_is_honoured_on_this_machine_too(running, home):
         # Were it listening on every address, this other one of ours would be taken too.
         with socket.socket() as other:
             other.bind(("127.0.0.2", urlsplit(address).port))
+
+        page = visit(address)
+        page.get_by_label("username").fill("ana")
+        page.get_by_label("password").fill("pässword")
+        page.keyboard.press("Enter")
+        page.request.get(address + page.get_by_role("link", name="Sign out").get_attribute("href"))
+        page.get_by_role("button", name="Estimate").click()
+        page.locator("#lost", has_text="You are signed out").wait_for()
+        opener.open(address + "config").close()  # Others who share the login stay signed in.
+    page.get_by_role("button", name="Estimate").click()
+    page.locator("#lost", has_text="does not answer").wait_for()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import partial
 
-from pipeline.launch.flags import flags_line
+from pipeline.launch.recipe import launch_recipe
 from pipeline.report.rows import write_csv
 from pipeline.report.terminal import short_id
 from pipeline.spec.errors import InputError
@@ -14,11 +14,12 @@ from pipeline.spec.result import Candidate, Search
 from pipeline.spec.run import StoredRun
 from pipeline.spec.units import GIB
 from pipeline.tracking.measured import measured_figures
-from pipeline.tracking.records import Metric, RunRecord
+from pipeline.tracking.records import MAX_VALUE, Metric, RunRecord
 
 LEADERS = 10
-"""How many of the best candidates carry their launch flags."""
+"""How many of the best candidates carry their launch recipe."""
 
+_DESCRIPTION = "mlflow.note.content"
 _FIGURES = (
     "rank",
     "step_time_s",
@@ -157,15 +158,27 @@ def _figures(search: Search, candidate: Candidate) -> dict[str, float | None]:
 
 
 def _launch_tags(search: Search, candidate: Candidate, whole: bool) -> dict[str, object]:
+    """Every candidate has the command that gives its recipe. With `whole`, it has the recipe too."""
     command = f"stagewise export {search.search_id}:{candidate.rank}"
-    tags: dict[str, object] = {"launch_command": command, "launch_flags": None, "not_launchable": None}
-    note = f"For the launch recipe, run `{command}`."
-    if whole:
-        try:
-            tags["launch_flags"] = flags_line(search.problem, candidate.strategy)
-        except InputError as error:
-            tags["not_launchable"] = note = str(error)
-    return tags | {"mlflow.note.content": note}
+    tags: dict[str, object] = dict.fromkeys(("launch_recipe", "launch_flags", "not_launchable"))
+    tags |= {"launch_command": command, _DESCRIPTION: f"For the launch recipe, run `{command}`."}
+    if not whole:
+        return tags
+    try:
+        recipe = launch_recipe(search.problem, candidate.strategy, search.result.notes)
+    except InputError as error:
+        return tags | {"not_launchable": str(error), _DESCRIPTION: str(error)}
+    # MLflow does not wrap a code block, so each flag gets a line.
+    text = recipe.text if recipe.is_script else recipe.text.replace(" --", " \\\n--")
+    notes = "".join(f"\n- {note}" for note in recipe.notes)
+    description = (
+        f"Launch recipe for {search.problem.job.target}, from `{command}`:\n\n```\n{text}```\n{notes}"
+    )
+    if len(description) > MAX_VALUE:  # MLflow would cut it, and part of a recipe launches another plan.
+        return tags
+    # The flags alone are not the plan where each stage has its own recompute count.
+    flags = None if recipe.is_script else recipe.flags_line
+    return tags | {"launch_recipe": recipe.text, "launch_flags": flags, _DESCRIPTION: description}
 
 
 def _candidates_csv(search: Search) -> str:

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from urllib.parse import quote
 
-from pipeline.report.html.page import Html, join, tag, tiles
+from pipeline.launch.recipe import launch_recipe
+from pipeline.report.html.page import Html, code_html, join, tag, tiles
 from pipeline.report.inference import Section
 from pipeline.report.ingest import counted
 from pipeline.report.plan import compact, describe_job, fit_verdict
 from pipeline.report.terminal import duration, gib, short_id
 from pipeline.spec.result import Candidate, Search
 from pipeline.web.form import Form
-from pipeline.web.results import code_html, command_html, notes_html, section_html
-from pipeline.workflows.export import export_plan
+from pipeline.web.results import command_html, notes_html, section_html
 
 _SHOWN = 10
 
@@ -53,7 +53,7 @@ def ranking_html(search: Search, form: Form) -> Html:
 
 def candidate_html(search: Search, plan: Candidate, form: Form) -> Html:
     problem, reference = search.problem, f"{search.search_id}:{plan.rank}"
-    export = export_plan(search.search_id, problem, plan)
+    recipe = launch_recipe(problem, plan.strategy, search.result.notes)
     likely = f"likely {duration(plan.step_time_low_s)} to {duration(plan.step_time_high_s)}"
     figures = (
         (f"Predicted step, rank {plan.rank}", duration(plan.step_time_s), likely),
@@ -68,8 +68,8 @@ def candidate_html(search: Search, plan: Candidate, form: Form) -> Html:
     download = tag(
         "a",
         f"Download the launch recipe of rank {plan.rank}",
-        href=f"data:text/plain;charset=utf-8,{quote(export.text)}",
-        download=f"plan-{short_id(search.search_id)}-{plan.rank}.sh",
+        href=f"data:text/plain;charset=utf-8,{quote(recipe.text)}",
+        download=f"plan-{short_id(search.search_id)}-{plan.rank}.{'sh' if recipe.is_script else 'txt'}",
         class_="download",
     )
     return join(
@@ -77,9 +77,9 @@ def candidate_html(search: Search, plan: Candidate, form: Form) -> Html:
             tag("p", form.reword(fit_verdict(problem, plan)), class_="fits"),
             tiles(figures),
             tag("h4", f"Launch recipe for {problem.job.target}"),
-            code_html(export.text.rstrip(), "flags"),
+            code_html(recipe.text.rstrip(), "flags"),
             download,
-            notes_html(export.notes),
+            notes_html(recipe.notes),
             command_html(f"stagewise show {reference}\nstagewise export {reference}"),
         )
     )

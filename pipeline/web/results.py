@@ -1,12 +1,11 @@
 """The pieces that results are shown in. Users' text is always escaped."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import gradio as gr
 
-from pipeline.report.html.page import Html, join, table, tag
+from pipeline.report.html.page import Html, code_html, join, table, tag
 from pipeline.report.inference import Section
 from pipeline.report.plots.style import Figure, to_plotly
 from pipeline.spec.errors import StagewiseError
@@ -34,12 +33,6 @@ def notes_html(notes: Sequence[str]) -> Html | None:
 
 def section_html(section: Section) -> Html:
     return tag("section", tag("h4", section.title), table(section.headers, section.rows, section.left))
-
-
-def code_html(text: str, kind: str) -> Html:
-    """Each word is a box, since a browser would break a flag at its hyphens."""
-    pieces = (tag("span", piece) if piece.strip() else piece for piece in re.split(r"(\s+)", text))
-    return tag("pre", *pieces, class_=kind)
 
 
 def command_html(command: str) -> Html:

@@ -1,9 +1,12 @@
 import csv
+import html
 import os
+import re
 import shutil
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from datetime import datetime
 
 import pytest
@@ -11,13 +14,14 @@ import pytest
 from pipeline.report.terminal import notice
 from pipeline.spec.errors import InputError
 from pipeline.spec.run import MeasuredRun, Measurement, RunSetup
+from pipeline.store.searches import save_search
 from pipeline.tracking.client import connect
 from pipeline.tracking.destination import Destination
 from pipeline.tracking.logbook import open_logbook
 from pipeline.tracking.records import RunRecord
 from pipeline.workflows.runs import ingest_runs
 from pipeline.workflows.tracking import check_track, track_search
-from tests.store.values import add_profile, add_search
+from tests.store.values import add_profile, add_search, make_search
 from tests.tracking.runs import ROOT, add_small_search, logged_ranks, logged_runs
 
 
@@ -200,3 +204,19 @@ def test_status_reads_a_read_only_home_without_writing(store, cli, monkeypatch):
     monkeypatch.setattr(os, "access", lambda path, mode: path != store.home and access(path, mode))
     assert cli("track", "--status", "--json").json["searches"][0]["logged"] == 2
     assert {path: path.stat().st_mtime_ns for path in store.home.rglob("*")} == before
+
+
+def test_a_plan_with_recompute_per_stage_shows_its_launcher_and_never_the_bare_flags(store, cli):
+    search = make_search(*add_profile(store), candidates=1)
+    [plan] = search.result.candidates
+    plan = replace(plan, strategy=replace(plan.strategy, recompute_counts=(9, 2)))
+    save_search(store, replace(search, result=replace(search.result, candidates=(plan,))))
+    cli("track")
+    launcher = cli("export", "last:1").out
+    assert launcher.startswith("#!") and "CUDA_DEVICE_MAX_CONNECTIONS" in launcher
+    [parent], run = logged_runs(store, kind="search"), logged_runs(store, kind="candidate")[0]
+    assert run.data.tags["launch_recipe"] == launcher and "launch_flags" not in run.data.tags
+    assert launcher in run.data.tags["mlflow.note.content"]
+    report = (store.home / "artifacts" / parent.info.run_id / "artifacts" / "report.html").read_text("utf-8")
+    shown = re.search(r'<pre class="recipe">(.*?)</pre>', report, re.DOTALL)[1]
+    assert html.unescape(re.sub(r"</?span>", "", shown)) == launcher.rstrip()

@@ -155,7 +155,9 @@ def test_training_plans_equal_the_command_line(cli, page, site):
     with page.expect_download() as download:
         page.get_by_text("Download the launch recipe").click()
     reference = page.locator("#plan-chosen pre.command").text_content().split()[-1]
-    assert download.value.path().read_text() == cli("export", reference, *home).out
+    saved, exported = download.value.path().read_text(), cli("export", reference, *home)
+    assert saved.startswith("export CUDA_DEVICE_MAX_CONNECTIONS=") and saved.endswith(exported.out)
+    assert saved.rstrip() == page.locator("#plan-chosen pre.flags").text_content()
 
     choose(page, "plan-profile", "mine")
     expect(page.locator("#plan-model input")).to_have_value("the profile's")

@@ -1,6 +1,7 @@
 """The parts of a self-contained page. A plain `str` is always escaped; only `Html` passes as markup."""
 
 import json
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from html import escape
 from importlib.resources import files
@@ -56,6 +57,12 @@ def tiles(figures: Iterable[tuple[str, str, str]]) -> Html:
 
 def bullets(sentences: Iterable[str]) -> Html:
     return tag("ul", *(tag("li", sentence) for sentence in sentences))
+
+
+def code_html(text: str, kind: str) -> Html:
+    """Each word is a box, since a browser would break a flag at its hyphens."""
+    pieces = (tag("span", piece) if piece.strip() else piece for piece in re.split(r"(\s+)", text))
+    return tag("pre", *pieces, class_=kind)
 
 
 def table(

@@ -4,13 +4,25 @@ from collections import Counter
 from collections.abc import Sequence
 
 from pipeline.history.environment import search_facts
-from pipeline.launch.flags import flags_line
-from pipeline.report.html.page import Html, bullets, card, chart, join, page, side_by_side, table, tag, tiles
+from pipeline.launch.recipe import launch_recipe
+from pipeline.report.html.page import (
+    Html,
+    bullets,
+    card,
+    chart,
+    code_html,
+    join,
+    page,
+    side_by_side,
+    table,
+    tag,
+    tiles,
+)
 from pipeline.report.html.plan import block_curve_cards, link_curve_cards, memory_card, timeline_cards
 from pipeline.report.html.terms import terms_cards
 from pipeline.report.plan import compact
 from pipeline.report.plots.search import pareto_figure
-from pipeline.report.terminal import duration, gib, percent
+from pipeline.report.terminal import duration, gib, percent, short_id
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem
 from pipeline.spec.result import Candidate, RejectedLayout, Search
@@ -69,7 +81,7 @@ def _plans(search: Search, rank: int) -> Html:
             side_by_side(
                 pareto, per_plan([memory_card(problem, each, f"rank {each.rank}") for each in detailed])
             ),
-            per_plan([_details(problem, each, candidates) for each in detailed]),
+            per_plan([_details(search, each) for each in detailed]),
         )
     )
 
@@ -135,18 +147,23 @@ def _rival(plan: Candidate, candidates: Sequence[Candidate]) -> Candidate | None
     return next((each for each in candidates if each.rank != plan.rank), None)
 
 
-def _details(problem: Problem, plan: Candidate, candidates: Sequence[Candidate]) -> Html:
-    plans = filter(None, (plan, _rival(plan, candidates)))
+def _details(search: Search, plan: Candidate) -> Html:
+    problem, plans = search.problem, filter(None, (plan, _rival(plan, search.result.candidates)))
     timelines = timeline_cards({f"rank {each.rank}": (problem, each) for each in plans})
-    return join((timelines, _flags(problem, plan), block_curve_cards([problem], plan.strategy.layout)))
+    return join((timelines, _recipe(search, plan), block_curve_cards([problem], plan.strategy.layout)))
 
 
-def _flags(problem: Problem, plan: Candidate) -> Html:
-    title = f"Launch flags, rank {plan.rank}"
+def _recipe(search: Search, plan: Candidate) -> Html:
+    title = f"Launch recipe, rank {plan.rank}"
     try:
-        return card(title, f"For {problem.job.target}.", tag("code", flags_line(problem, plan.strategy)))
+        recipe = launch_recipe(search.problem, plan.strategy, search.result.notes)
     except InputError as error:
         return card(title, str(error))
+    caption = (
+        f"For {search.problem.job.target}. From stagewise export {short_id(search.search_id)}:{plan.rank}"
+    )
+    notes = bullets(recipe.notes) if recipe.notes else None
+    return card(title, caption, code_html(recipe.text.rstrip(), "recipe"), notes)
 
 
 def _rejections(rejections: Sequence[RejectedLayout]) -> Html | None:

@@ -105,7 +105,7 @@ def megatron_options(script_words: Sequence[str] | None) -> dict[str, Any]:
     config: dict[str, Any] = {
         name: f"--{name.replace('_', '-')}" in flags
         for name in (
-            "moe_grouped_gemm",
+            "moe_enable_deepep",
             "moe_permute_fusion",
             "cross_entropy_loss_fusion",
             "attention_softmax_in_fp32",
@@ -113,13 +113,16 @@ def megatron_options(script_words: Sequence[str] | None) -> dict[str, Any]:
     }
     for name in (
         "moe_token_dispatcher_type",
+        "moe_flex_dispatcher_backend",
         "moe_router_dtype",
         "cross_entropy_fusion_impl",
         "cp_comm_type",
     ):
         if values := flags.get(f"--{name.replace('_', '-')}"):
             config[name] = values[0]
+    config["moe_grouped_gemm"] = "--moe-grouped-gemm" in flags or None
     for flag, name in (
+        ("--no-moe-grouped-gemm", "moe_grouped_gemm"),
         ("--no-rope-fusion", "apply_rope_fusion"),
         ("--no-bias-swiglu-fusion", "bias_activation_fusion"),
         ("--no-bias-gelu-fusion", "bias_activation_fusion"),

@@ -11,7 +11,7 @@ from pipeline.analytic.images import image_notes
 from pipeline.analytic.shardings import default_shardings
 from pipeline.profiler.arguments import megatron_options, mindspeed_arguments
 from pipeline.profiler.shapes import block_shapes, left_out_note
-from pipeline.profiler.worker.mindspeed_versions import entry_points_of
+from pipeline.profiler.worker.mindspeed_versions import entry_points_of, full_version
 from pipeline.profiler.worker.plan import Plan, SweepError
 from pipeline.spec.checks import check_size
 from pipeline.spec.errors import InputError
@@ -165,7 +165,7 @@ def _mindspeed_options(request: ProfileRequest, subject: Subject, notes: list[st
     version = request.framework_version or os.environ.get("ML_VERSION")
     if not version:
         notes.append(f"MindSpeed version {_TINKERS_VERSION} was assumed: --framework-version was not given.")
-    version = version or _TINKERS_VERSION
+    version = full_version(version or _TINKERS_VERSION)
     full_tune = request.full_tune or os.environ.get("IS_TUNE", "0").strip().lower() not in ("0", "", "false")
     try:
         entry_points_of(version, full_tune)

@@ -8,8 +8,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
 import types
+import typing
+import warnings
 from typing import Any, Callable
+from unittest import mock
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
@@ -18,6 +25,37 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 
 def _no_context(*args: Any, **kwargs: Any) -> Any:
     return contextlib.nullcontext()
+
+
+class _TritonStandIn:
+    """An importer of modules that accept anything. From core 0.19, Megatron imports triton to define kernels
+    that a CPU never runs, and a CPU's torch comes without it."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        is_ours = name.partition(".")[0] == "triton" and not name.startswith("triton.backends")
+        return importlib.machinery.ModuleSpec(name, self, is_package=True) if is_ours else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: Any) -> Any:
+        return mock.MagicMock(__name__=spec.name, __path__=[], __spec__=spec, __version__="3.4.0")
+
+    def exec_module(self, module: Any) -> None:
+        pass
+
+
+def _shim_python() -> None:
+    """All that core 0.17 and later need of Python 3.12."""
+    if not hasattr(typing, "override"):
+        vars(typing)["override"] = lambda method: method
+        warn = warnings.warn
+        vars(warnings)["warn"] = lambda *args, skip_file_prefixes=(), **kwargs: warn(*args, **kwargs)
+
+
+def _import_megatron() -> None:
+    importlib.import_module("torch._dynamo")  # First, so that torch knows whether it has a real triton.
+    _shim_python()
+    if importlib.util.find_spec("triton") is None:
+        sys.meta_path.append(_TritonStandIn())
+    importlib.import_module("megatron.core")
 
 
 def _redirected_to_cpu(factory: Callable[..., Any]) -> Callable[..., Any]:
@@ -33,6 +71,7 @@ def _redirected_to_cpu(factory: Callable[..., Any]) -> Callable[..., Any]:
 def _shim_devices(torch: Any) -> None:
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.synchronize = _nothing
+    torch.cuda.is_current_stream_capturing = lambda: False
     for name in ("zeros", "ones", "empty", "tensor"):
         setattr(torch, name, _redirected_to_cpu(getattr(torch, name)))
     torch.Tensor.cuda = lambda self, *args, **kwargs: self
@@ -59,6 +98,7 @@ def _shim_all_to_all(dist: Any) -> None:
 
 
 def _shim_megatron(torch: Any) -> None:
+    from megatron.core.models.common.embeddings import rotary_pos_embedding
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import moe_utils
     from megatron.core.transformer.torch_norm import WrappedTorchNorm
@@ -66,6 +106,8 @@ def _shim_megatron(torch: Any) -> None:
     random.CudaRNGStatesTracker.fork = _no_context
     random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
     random._set_cuda_rng_state = _nothing
+    # From core 0.19, RoPE asks for torch.device("cuda", current_device()).
+    rotary_pos_embedding.torch = types.SimpleNamespace(**{**vars(torch), "device": lambda *_: torch.device("cpu")})
     # Core 0.16.1 reads this name in the router even when Transformer Engine is absent.
     if not hasattr(moe_utils, "te_general_gemm"):
         moe_utils.te_general_gemm = None
@@ -84,9 +126,9 @@ def _shim_megatron(torch: Any) -> None:
 @functools.lru_cache(maxsize=None)
 def install_cpu_shim() -> None:
     """Call before building a model, with `use_cpu_initialization=True`. A second call does nothing."""
-    import megatron.core  # noqa: F401  # Its imports must see the real torch.
     import torch
-    import torch._dynamo
+
+    _import_megatron()  # Its imports must see the real torch.
 
     _shim_devices(torch)
     _shim_all_to_all(torch.distributed)

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import importlib
 import inspect
+import re
 import sys
+from importlib import metadata
 from typing import Any
 
 import torch
@@ -14,11 +18,27 @@ from pipeline.profiler.worker.cpu_shim import install_cpu_shim
 from pipeline.profiler.worker.hardware import Hardware, is_installed
 from pipeline.profiler.worker.links import own_group
 from pipeline.profiler.worker.megatron_blocks import cut_block, megatron_adam, random_batch
-from pipeline.profiler.worker.plan import BlockShape, Plan, Point
+from pipeline.profiler.worker.plan import BlockShape, Plan, Point, SweepError
 from pipeline.profiler.worker.torch_blocks import TorchBlock
 from pipeline.profiler.worker.transformers_layers import load_transformers, transformers_version
 
 _VOCAB_MULTIPLE = 128
+_PRECISION_FIELDS = {
+    "fp8-current": {"fp8": "hybrid", "fp8_recipe": "tensorwise"},
+    "fp8-delayed": {"fp8": "hybrid", "fp8_recipe": "delayed"},
+    "fp8-block": {"fp8": "e4m3", "fp8_recipe": "blockwise"},
+    "mxfp8": {"fp8": "e4m3", "fp8_recipe": "mxfp8"},
+    "nvfp4": {"fp4": "e2m1", "fp4_recipe": "nvfp4"},
+}
+
+
+@functools.lru_cache(maxsize=None)
+def _core_is_before(*version: int) -> bool:
+    """Without importing it. False for a checkout, which states no version."""
+    try:
+        return tuple(map(int, re.findall(r"\d+", metadata.version("megatron-core"))[:2])) < version
+    except metadata.PackageNotFoundError:
+        return False
 
 
 def _uses_engine(plan: Plan, device_kind: str) -> bool:
@@ -94,8 +114,11 @@ def megatron_config(shape: BlockShape, point: Point, hardware: Hardware, engine:
         **changes,
     }
     kind = transformer_config.MLATransformerConfig if shape.mla else transformer_config.TransformerConfig
-    # An older core lacks the newer fusions, in training too.
+    # An older core lacks the newer fusions, in training too. A precision cannot be left out like that.
     known = {field.name for field in dataclasses.fields(kind)}
+    for name in ("fp8_recipe", "fp4_recipe"):
+        if name not in known and fields.get(name, "delayed") != "delayed":
+            raise SweepError(f"This megatron-core is too old for the recipe {fields[name]}.")
     return kind(**{name: value for name, value in fields.items() if name in known})
 
 
@@ -131,17 +154,64 @@ def drop_megatron_groups() -> None:
             dist.destroy_process_group(group)
 
 
+def _in_low_precision(config: Any, workload: Workload) -> Workload:
+    """Megatron enters this context around each layer, outside the layer's own forward pass."""
+    kind = "fp8" if config.fp8 else "fp4"
+    context = getattr(importlib.import_module(f"megatron.core.{kind}_utils"), f"get_{kind}_context")
+
+    def forward(hidden: Any) -> Any:
+        with context(config):
+            return workload.forward(hidden)
+
+    return workload._replace(forward=forward)
+
+
+def _mend_local_mtp() -> None:
+    """Core 0.21 tests each MTP layer against classes that exist only beside Transformer Engine."""
+    module = sys.modules.get("megatron.core.transformer.multi_token_prediction")
+    if module and hasattr(module, "is_inference_column_parallel_linear"):
+        vars(module)["is_inference_column_parallel_linear"] = lambda layer: False
+
+
+def _process_groups(model_class: Any) -> dict[str, Any]:
+    """Core 0.23 no longer falls back on its global groups."""
+    if "pg_collection" not in inspect.signature(model_class.__init__).parameters:
+        return {}
+    from megatron.core.process_groups_config import ProcessGroupCollection
+
+    return {"pg_collection": ProcessGroupCollection.use_mpu_process_groups()}
+
+
+def _launch_fault(plan: Plan, point: Point, device_kind: str) -> str | None:
+    """What Megatron would refuse in training, though one block might run."""
+    shape = plan.shapes[point.block]
+    if point.cp > 1 and shape.window and shape.kv_heads % (point.tp * point.cp):
+        return "with a sliding window, cp shares out the heads, so tp x cp must divide the KV heads"
+    if point.cp > 1 and shape.kind == "mtp" and _core_is_before(0, 14):
+        return "Megatron runs MTP with cp only from core 0.14"
+    # On a CPU the shim's norms take sp, and stand in for Transformer Engine's.
+    is_local = plan.options.get("transformer_impl") == "local" or (
+        device_kind != "cpu" and not _uses_engine(plan, device_kind)
+    )
+    if point.sp and is_local and shape.norm == "rmsnorm" and _core_is_before(0, 21):
+        return "before core 0.21, Megatron's local layers refuse sequence parallelism with RMSNorm"
+    return None
+
+
 class MegatronAdapter(Adapter):
+    precisions = tuple(_PRECISION_FIELDS)
+
     def __init__(self, plan: Plan, hardware: Hardware) -> None:
         super().__init__(plan, hardware)
-        import megatron.core  # noqa: F401
-
         self.engine = _uses_engine(plan, hardware.kind)
         self.has_vision = any(shape.images for shape in plan.shapes.values())
         if self.has_vision and transformers_version():
             load_transformers()
         if hardware.kind == "cpu":
             install_cpu_shim()
+        importlib.import_module("megatron.core.models.gpt")
+        if not is_installed("transformer_engine"):
+            _mend_local_mtp()
 
     @classmethod
     def refusal(cls, plan: Plan, point: Point, device_kind: str) -> str | None:
@@ -154,9 +224,10 @@ class MegatronAdapter(Adapter):
             return "Megatron's token dispatcher reads real values, so trace experts with --framework torch"
         wants = "context parallelism" if point.cp > 1 else "latent attention" if shape.mla else None
         wants = wants or ("flash attention" if plan.attention == "flash" else None)
+        wants = plan.precision or wants
         if wants and not _uses_engine(plan, device_kind):
             return f"Megatron's {wants} needs Transformer Engine on CUDA"
-        return None
+        return _launch_fault(plan, point, device_kind)
 
     def describe(self) -> dict[str, Any]:
         from megatron.core import __version__
@@ -170,6 +241,9 @@ class MegatronAdapter(Adapter):
             tags["routing"] = "forced even"
         if not self.engine:
             notes.append("Measured in Megatron's local layer spec, so train with --transformer-impl local.")
+            has_sp = any(point.sp for point in self.plan.points() if not _launch_fault(self.plan, point, "cpu"))
+            if self.hardware.kind == "cpu" and has_sp and _core_is_before(0, 21):
+                notes.append("With RMSNorm, that spec trains with sequence parallelism only from core 0.21.")
         if self.has_vision:
             notes.append("The vision tower and its projector were measured as plain torch layers.")
         flash = self.engine and self.plan.attention != "unfused" and self.hardware.dtype_name != "fp32"
@@ -194,8 +268,15 @@ class MegatronAdapter(Adapter):
         if self.hardware.api:
             tensor_parallel.model_parallel_cuda_manual_seed(0)
 
-    def _config_changes(self, shape: BlockShape) -> dict[str, Any]:
-        changes = dict(self.plan.options.get("config", {}))
+    def _config_changes(self, shape: BlockShape, point: Point) -> dict[str, Any]:
+        changes = {**self.plan.options.get("config", {}), **_PRECISION_FIELDS.get(self.plan.precision or "", {})}
+        if changes.get("moe_grouped_gemm", True) is None:  # The script leaves it to the version's default.
+            changes["moe_grouped_gemm"] = not _core_is_before(0, 21)
+        needs_ranks = changes.get("moe_token_dispatcher_type") == "flex"
+        if needs_ranks and (point.etp * point.ep == 1 or not self.engine):
+            changes.update(moe_token_dispatcher_type="alltoall", moe_enable_deepep=False)
+        if point.cp > 1 and shape.window:  # Transformer Engine's ring takes no window.
+            changes["cp_comm_type"] = "a2a"
         if self.engine and self.plan.attention == "unfused":
             from megatron.core.transformer.enums import AttnBackend
 
@@ -214,8 +295,8 @@ class MegatronAdapter(Adapter):
         hardware = self.hardware
         if shape.images:
             return TorchBlock(self.plan, hardware, shape, point).build()
-        config = megatron_config(shape, point, hardware, self.engine, **self._config_changes(shape))
-        spec, extra = layer_spec(config, self.engine), {}
+        config = megatron_config(shape, point, hardware, self.engine, **self._config_changes(shape, point))
+        spec, extra = layer_spec(config, self.engine), _process_groups(GPTModel)
         if shape.kind == "mtp":
             extra["mtp_block_spec"] = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, self.engine)
         model = GPTModel(
@@ -237,7 +318,8 @@ class MegatronAdapter(Adapter):
             parameter.data = parameter.data.to(hardware.device, hardware.dtype)
         batch = random_batch(shape.vocab, point, hardware.device, with_mask=not self.engine)
         gradient_dtype = torch.float16 if config.fp16 else torch.float32
-        return cut_block(model, shape, point, batch, gradient_dtype)
+        workload = cut_block(model, shape, point, batch, gradient_dtype)
+        return _in_low_precision(config, workload) if self.plan.precision and shape.kind == "layer" else workload
 
     def optimizer(self, parameters: list[Any]) -> Any:
         return megatron_adam(parameters) or super().optimizer(parameters)

@@ -14,7 +14,7 @@ from pipeline.profiler.worker.adapter import Adapter, Workload
 from pipeline.profiler.worker.cpu_shim import install_cpu_shim
 from pipeline.profiler.worker.hardware import Hardware
 from pipeline.profiler.worker.megatron_blocks import Batch, cut_block, megatron_adam, random_batch
-from pipeline.profiler.worker.mindspeed_versions import entry_points_of, load_entry_point
+from pipeline.profiler.worker.mindspeed_versions import ON_CORE_12, entry_points_of, load_entry_point
 from pipeline.profiler.worker.plan import BlockShape, Plan, Point
 
 
@@ -84,8 +84,10 @@ class MindSpeedAdapter(Adapter):
             return "the mindspeed adapter has no tracing and no vision tower; the torch adapter has both"
         if shape.experts and point.tp > 1 and not point.sp:
             return "MindSpeed trains experts under tp only with sequence parallelism"
-        if point.etp != point.tp and plan.options["version"] != "2.3.0":
-            return "etp can differ from tp only in MindSpeed-LLM 2.3.0"
+        if point.etp != point.tp and plan.options["version"] not in ON_CORE_12:
+            return "etp can differ from tp only from MindSpeed-LLM 2.2.0"
+        if point.etp != point.tp and "alltoall_seq" in plan.options["arguments"]:
+            return "the dispatcher alltoall_seq needs etp equal to tp"
         if point.cp > 1 and (device_kind == "cpu" or "--use-flash-attn" not in plan.options["arguments"]):
             return "MindSpeed's context parallelism needs an accelerator and --use-flash-attn"
         return None

@@ -31,6 +31,10 @@ _RENAMED = EntryPoints(
     ("mindspeed_llm.megatron_adaptor", "mindspeed_llm", "modellink"),
     ("mindspeed_llm.training.initialize", "modellink.training.initialize"),
 )
+_ON_CORE_12 = _RENAMED._replace(
+    initialize_megatron=("megatron.training.initialize",), Float16Module=("megatron.core.transformer.module",)
+)
+ON_CORE_12 = ("2.2.0", "2.3.0", "26.0.0", "26.1.0")
 PRETRAINING = {
     "1.0": EntryPoints(
         ("modellink",),
@@ -44,10 +48,8 @@ PRETRAINING = {
     "1.2": _MODELLINK,
     "1.0.0": _RENAMED,
     "2.0.0": _RENAMED,
-    "2.3.0": _RENAMED._replace(
-        initialize_megatron=("megatron.training.initialize",),
-        Float16Module=("megatron.core.transformer.module",),
-    ),
+    "2.1.0": _RENAMED,
+    **dict.fromkeys(ON_CORE_12, _ON_CORE_12),
 }
 
 
@@ -60,7 +62,12 @@ def _tuning(version: str) -> EntryPoints:
     )
 
 
-FULL_TUNING = {version: _tuning(version) for version in ("2.0.0", "2.3.0")}
+FULL_TUNING = {version: _tuning(version) for version in ("2.0.0", "2.1.0", *ON_CORE_12)}
+
+
+def full_version(version: str) -> str:
+    """26.1 stands for 26.1.0."""
+    return f"{version}.0" if version not in PRETRAINING and f"{version}.0" in PRETRAINING else version
 
 
 def entry_points_of(version: str, full_tune: bool) -> EntryPoints:

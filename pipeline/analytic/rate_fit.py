@@ -7,11 +7,9 @@ import numpy as np
 
 from pipeline.spec.rates import (
     COMPUTE_KERNELS,
-    ELEMENT_BYTES,
     MEMORY_KERNELS,
     KernelSample,
     Rate,
-    bus_share,
     joined_us,
     product_bytes,
 )
@@ -70,12 +68,8 @@ def _solve(
 
 
 def _fit_transfer(samples: Sequence[KernelSample]) -> Rate:
-    count, m, k, _, time_us = _columns(samples)
+    moved, time_us = np.array([(one.work, one.time_us) for one in samples]).T
     kernel, dtype, size = samples[0].kernel, samples[0].dtype, _size(samples[0])
-    if kernel in MEMORY_KERNELS:
-        moved = m * k * (ELEMENT_BYTES[dtype] + (2 if kernel == "cast" else ELEMENT_BYTES[dtype]))
-    else:
-        moved = m * (bus_share(kernel, count) if size else 1)
 
     def rate(per_s: float, start_us: float, ramp_us: float) -> Rate:
         return Rate(kernel, dtype, size, per_s, start_us, ramp_us=ramp_us)
@@ -88,11 +82,11 @@ def _fit_transfer(samples: Sequence[KernelSample]) -> Rate:
 def _fit_compute(samples: Sequence[KernelSample], memory_bytes_per_s: float, most_per_s: float) -> Rate:
     count, m, k, n, time_us = _columns(samples)
     kernel, dtype, size = samples[0].kernel, samples[0].dtype, _size(samples[0])
+    flops = np.array([one.work for one in samples], dtype=float)
     if size:
-        flops = count * m * m * (k + n) * (2 if kernel == "attention_backward" else 1)
         depth, outputs, memory_us, small = m, count * m, 0.0, (500, 5e3)
     else:
-        flops, depth, outputs, small = 2 * count * m * k * n, k, count * m * n, (100, 2e5)
+        depth, outputs, small = k, count * m * n, (100, 2e5)
         memory_us = product_bytes(dtype, count, m, k, n) / memory_bytes_per_s * 1e6
     # The cast's own speed is fitted too, and then dropped: what ships is the product alone.
     cast_us = np.array([one.includes_cast for one in samples]) * count * m * k * 3 / memory_bytes_per_s * 1e6

@@ -13,6 +13,9 @@ def profile(
     model: options.Model = None,
     script: options.Script = None,
     variables: options.SetVariables = None,
+    kernels: Annotated[
+        bool, typer.Option("--kernels", help="Time one device's kernels, for estimates of any model.")
+    ] = False,
     seq_len: Annotated[str | None, sizes_option("Tokens per sequence.")] = None,
     framework: Annotated[
         str | None,
@@ -49,6 +52,10 @@ def profile(
         str | None, sizes_option("Micro-batch sizes. Default: 1,2,4, or 1 for a trace.")
     ] = None,
     dtype: options.Dtype = None,
+    precision: Annotated[
+        str | None,
+        typer.Option(metavar="RECIPE", help="As for search. Default: the script's, else bf16."),
+    ] = None,
     attention: options.Attention = None,
     images: image_options.ImageCount = None,
     image_size: image_options.ImageSize = None,
@@ -56,7 +63,8 @@ def profile(
     image_max_pixels: image_options.ImageMaxPixels = None,
     train_vision: image_options.TrainVision = None,
     devices: Annotated[
-        int | None, typer.Option(help="How many to use. Default: all accelerators, else 2 CPU ranks.")
+        int | None,
+        typer.Option(help="How many to use. Default: all accelerators or 2 CPU ranks; 1 for --kernels."),
     ] = None,
     repeats: Annotated[int, typer.Option(help="Timed runs of each point.")] = 10,
     timeout: Annotated[
@@ -93,7 +101,7 @@ def profile(
     """Measure a model's blocks and the links with torch, and store the profile.
 
     One block of each kind is built with random weights, never the whole model. An interrupted sweep goes on
-    where it stopped when the command is run again.
+    where it stopped when the command is run again. --kernels needs no model, and takes about a minute.
 
     Example: stagewise profile --model llama3-8b --seq-len 4096 --framework megatron --tp 1,2,4
     """
@@ -106,6 +114,7 @@ def profile(
 
     check_track(track)
     request = workflow.ProfileRequest(
+        kernels=kernels,
         model=model,
         script=script,
         variables=options.parse_pairs(variables, "--set"),
@@ -121,6 +130,7 @@ def profile(
         etp=parse_sizes(etp, "--etp"),
         micro_batches=parse_sizes(micro_batch, "--micro-batch"),
         dtype=dtype,
+        precision=precision,
         attention=attention,
         images=images,
         image_size=image_size,

@@ -7,7 +7,7 @@ from math import log, sqrt
 from statistics import fmean, median
 from typing import Literal, NamedTuple
 
-Kind = Literal["block", "memory", "link"]
+Kind = Literal["block", "memory", "link", "kernel"]
 Verdict = Literal["higher", "lower", "within_spread", "same"]
 
 ROUNDING = 1e-9
@@ -54,7 +54,8 @@ class Series:
     name: str
     """A block, or a link such as 'all_reduce inter-node'."""
     quantity: str
-    """forward, backward, optimizer, activations, weights or workspace; for a link, transfer."""
+    """forward, backward, optimizer, activations, weights or workspace; for a link, transfer; for a kernel,
+    its dtype."""
     kind: Kind
     points: tuple[Point, ...]
     overall: Shift

@@ -1,4 +1,5 @@
-"""The native profile folder: profile.json, blocks.csv and links.csv. Read and written here."""
+"""The native profile folder: profile.json, blocks.csv and links.csv, or kernels.csv. Read and written
+here."""
 
 import csv
 import io
@@ -23,13 +24,15 @@ from pipeline.spec.profile import (
     Profile,
     Sharding,
 )
+from pipeline.spec.rates import ELEMENT_BYTES, Kernel, KernelSample
 
-INFO, BLOCKS, LINKS = "profile.json", "blocks.csv", "links.csv"
+INFO, BLOCKS, LINKS, KERNELS = "profile.json", "blocks.csv", "links.csv", "kernels.csv"
 
 _OPTIONAL_COSTS = tuple(BlockCost._field_defaults)
 _COSTS = tuple(name for name in BlockCost._fields if name not in _OPTIONAL_COSTS)
 _BLOCK_COLUMNS = ("block", "tp", "micro_batch", "seq_len", *_COSTS)
 _LINK_COLUMNS = ("op", "ranks", "nodes", "bytes", "time_us")
+_KERNEL_COLUMNS = ("kernel", "dtype", "count", "m", "k", "n", "time_us")
 _PARTS_OF = {
     "expert_weight_bytes": "weight_bytes",
     "selective_bytes": "activation_bytes",
@@ -39,9 +42,15 @@ _PARTS_OF = {
 
 def read_folder(folder: Path) -> Profile:
     files = files_in(folder)
-    for name in (INFO, BLOCKS):
+    content = KERNELS if KERNELS in files else BLOCKS
+    for name in (INFO, content):
         if name not in files:
-            raise InputError(f"{folder} has no {name}. A profile folder needs {INFO} and {BLOCKS}.")
+            raise InputError(f"{folder} has no {name}. A profile folder needs {INFO} and {content}.")
+    if KERNELS in files:
+        if others := [name for name in (BLOCKS, LINKS) if name in files]:
+            raise InputError(f"{folder} holds both {KERNELS} and {others[0]}. Give each a folder of its own.")
+        kernels = tuple(map(_kernel, read_table(files[KERNELS], _KERNEL_COLUMNS)))
+        return Profile(read_info(files[INFO], of_kernels=True), (), kernels=kernels)
     info = read_info(files[INFO])
     links = read_links(files[LINKS]) if LINKS in files else ()
     return Profile(info, _read_samples(files[BLOCKS], info.blocks), links)
@@ -54,7 +63,7 @@ def read_links(path: Path) -> tuple[LinkSample, ...]:
 def check_replaceable(folder: Path) -> None:
     """An estimate may replace an estimate, but measurements cannot be made again from nothing."""
     files = files_in(folder) if os.path.isdir(folder) else {}  # noqa: PTH112
-    if INFO in files and read_info(files[INFO]).source != "estimated":
+    if INFO in files and read_info(files[INFO], KERNELS in files).source != "estimated":
         raise InputError(f"{folder} holds a profile that is no estimate. Name another folder with -o.")
 
 
@@ -151,18 +160,36 @@ def _link(row: Row) -> LinkSample:
     return sample
 
 
+def _kernel(row: Row) -> KernelSample:
+    count, m, k, n = (row.integer(name) for name in ("count", "m", "k", "n"))
+    kernel, dtype = row.choice("kernel", get_args(Kernel)), row.choice("dtype", tuple(ELEMENT_BYTES))
+    if not row.number("time_us"):
+        raise row.error("time_us", "a kernel cannot take no time. Correct it, or remove the row.")
+    if kernel in get_args(LinkOp) and count < 2:
+        raise row.error("count", "a collective needs at least 2 ranks.")
+    return KernelSample(
+        kernel, dtype, count, m, k, n, row.number("time_us"), row.optional_flag("includes_cast") or False
+    )
+
+
 def _recognises(file: Path) -> bool:
     name = file.name.lower()
     # Tracing tools write a profile.json too.
-    return name in (BLOCKS, LINKS) or (name == INFO and '"blocks"' in read_head(file))
+    return name in (BLOCKS, LINKS, KERNELS) or (name == INFO and '"blocks"' in read_head(file))
 
 
 def _read(folder: Path, hints: Hints) -> list[Profile | ClusterLinks]:
     files = files_in(folder)
-    if LINKS in files and BLOCKS not in files and not (INFO in files and _recognises(files[INFO])):
+    describes_blocks = BLOCKS in files or (INFO in files and _recognises(files[INFO]))
+    if LINKS in files and KERNELS not in files and not describes_blocks:
         return [ClusterLinks(tuple(map(_link, read_table(files[LINKS], _LINK_COLUMNS))))]
     profile = read_folder(folder)
-    for doubt in read_table(files[BLOCKS], _BLOCK_COLUMNS).doubts(BlockCost._fields):
+    table = (
+        read_table(files[KERNELS], _KERNEL_COLUMNS)
+        if profile.kernels
+        else read_table(files[BLOCKS], _BLOCK_COLUMNS)
+    )
+    for doubt in table.doubts(KernelSample._fields if profile.kernels else BlockCost._fields):
         hints.notify(doubt)
     return [profile]
 

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 from pipeline.ingest.document import Count, Text, validated
 from pipeline.ingest.table import keyword
@@ -13,7 +13,7 @@ from pipeline.ingest.text import read_json
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_BLOCKS, check_limit
 from pipeline.spec.model import Model, model_from_dict, model_to_dict
-from pipeline.spec.profile import LAYER_ROLES, LEADING_ROLES, Block, ProfileInfo, Role, Source
+from pipeline.spec.profile import KERNELS_MODEL, LAYER_ROLES, LEADING_ROLES, Block, ProfileInfo, Role, Source
 from pipeline.spec.units import DTYPE_ALIASES, DTYPE_BYTES
 
 FORMAT = 1
@@ -35,7 +35,7 @@ class _Document(BaseModel):
 
     name: Text
     model: Text
-    blocks: list[_Block] = Field(min_length=1)
+    blocks: list[_Block]
     dtype: Annotated[str, _ANY_CASE]
     device: str | None
     source: Annotated[Source, _ANY_CASE] = "imported"
@@ -54,15 +54,19 @@ class _Document(BaseModel):
     shape: dict[str, Any] | None = None
 
 
-def read_info(path: Path) -> ProfileInfo:
+def read_info(path: Path, of_kernels: bool = False) -> ProfileInfo:
+    """A profile of kernels has no blocks, and needs no model or dtype."""
     values = read_json(path)
+    if of_kernels:
+        values = {"model": KERNELS_MODEL, "dtype": "bf16", **values, "blocks": []}
     _check_format(path, values.get("format"))
     if isinstance(values.get("blocks"), list):
         check_limit(str(path), len(values["blocks"]), MAX_BLOCKS, "blocks")
     stated = {key: value for key, value in values.items() if value is not None or key == "device"}
     document = validated(_Document, stated, path)
     blocks = tuple(Block(**block.model_dump()) for block in document.blocks)
-    _check_blocks(path, blocks)
+    if not of_kernels:
+        _check_blocks(path, blocks)
     converted: dict[str, Any] = {
         "blocks": blocks,
         "dtype": _dtype(path, document.dtype),

@@ -97,6 +97,12 @@ def mindspeed_arguments(
     return kept + [f"--{dtype}"] * (dtype in ("bf16", "fp16")) + ["--use-flash-attn"] * (attention == "flash")
 
 
+def without_low_precision(words: Sequence[str]) -> list[str]:
+    return [
+        word for flag, values in _flags(words) if not flag.startswith("--fp8") for word in (flag, *values)
+    ]
+
+
 def megatron_options(script_words: Sequence[str] | None) -> dict[str, Any]:
     """The script's choices of kernel, which change a block's cost but not its shape."""
     if script_words is None:

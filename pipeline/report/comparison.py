@@ -103,7 +103,8 @@ def _comparison_json(comparison: Comparison) -> dict[str, Any]:
         "contributions": [change._asdict() for change in step.changes] if step else [],
         "best_plan": _rematch_json(comparison.rematch) if comparison.rematch else None,
         "environment": [difference._asdict() for difference in comparison.environment],
-        "blocks": [_series_json(each) for each in comparison.series if each.kind != "link"],
+        "blocks": [_series_json(each) for each in comparison.series if each.kind in ("block", "memory")],
+        "kernels": [_series_json(each) for each in comparison.series if each.kind == "kernel"],
         "links": [_series_json(each) for each in comparison.series if each.kind == "link"],
         **measured_json(comparison),
         "notes": list(comparison.notes),
@@ -128,6 +129,8 @@ def _series_json(series: Series) -> dict[str, Any]:
     names = (
         {"link": series.name}
         if series.kind == "link"
+        else {"kernel": series.name, "dtype": series.quantity}
+        if series.kind == "kernel"
         else {"block": series.name, "quantity": series.quantity}
     )
     return names | {

@@ -294,7 +294,8 @@ def series_table(series: Sequence[Series]) -> Table:
             _verdict_word(each) + local,
         )
 
-    headers = ("block or link", "of", "points", "before", "after", "ratio", "spread", "verdict")
+    subject = "kernel" if all(each.kind == "kernel" for each in series) else "block or link"
+    headers = (subject, "of", "points", "before", "after", "ratio", "spread", "verdict")
     return Table(headers, [row(each) for each in series], (0, 1, 7))
 
 

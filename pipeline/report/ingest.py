@@ -46,6 +46,10 @@ def ingest_json(items: Sequence[Ingested], notices: Sequence[str]) -> dict[str, 
 
 
 def describe_profile(profile: Profile) -> str:
+    if profile.kernels:
+        return (
+            counted(len(profile.kernels), "kernel timing") + f" on {profile.info.device or 'no named device'}"
+        )
     info, failed = profile.info, sum(sample.cost is None for sample in profile.samples)
     model = f"{info.model}, {counted(info.layers, 'layer')}, {info.dtype}" + f" on {info.device}" * bool(
         info.device

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from pipeline.profiler.worker.progress import Progress
 from pipeline.report.terminal import WIDTH, notice, print_notes, print_table, say
+from pipeline.spec.rates import COMPUTE_KERNELS, KernelSample
 from pipeline.spec.units import KIB, MIB
 
 _SECONDS_BETWEEN_LINES = 5
@@ -31,6 +32,8 @@ class _Outcome(Protocol):
     def link_points(self) -> int: ...
     @property
     def resumed_points(self) -> int: ...
+    @property
+    def kernels(self) -> Sequence[KernelSample]: ...
 
 
 def progress_printer() -> Callable[[Progress], None]:
@@ -58,7 +61,11 @@ def outcome_json(outcome: _Outcome) -> dict[str, Any]:
         {**one.point._asdict(), "status": one.status, **one.figures, "detail": one.detail}
         for one in outcome.points
     ]
-    return {**{key: getattr(outcome, key) for key in keys}, "points": points}
+    return {
+        **{key: getattr(outcome, key) for key in keys},
+        "points": points,
+        "kernels": [one._asdict() for one in outcome.kernels],
+    }
 
 
 def _row(result: Any, traced: bool, unit_bytes: int) -> list[str | None]:
@@ -73,7 +80,28 @@ def _row(result: Any, traced: bool, unit_bytes: int) -> list[str | None]:
     return [result.point.describe(), *times, *sizes, *([f"{figures['flops']:.3e}"] if traced else [])]
 
 
+def _print_kernels(outcome: _Outcome) -> None:
+    say(f"Stored the kernel rates {outcome.name} ({outcome.profile_id}), from {len(outcome.kernels)} sizes.")
+    say()
+    kinds: dict[tuple[str, str], list[float]] = {}
+    for sample in outcome.kernels:
+        kinds.setdefault((sample.kernel, sample.dtype), []).append(sample.work / sample.time_us)
+    rows = []
+    for (kernel, dtype), per_us in kinds.items():
+        large = max(per_us) >= 1e6
+        unit, scale = ("TFLOP/s", 1e6) if large else ("GFLOP/s", 1e3)
+        unit, scale = (unit, scale) if kernel in COMPUTE_KERNELS else ("GB/s", 1e3)
+        rates = (f"{pick(per_us) / scale:,.1f}" for pick in (min, max))
+        rows.append((kernel.replace("_", " "), dtype, len(per_us), *rates, unit))
+    print_table(("kernel", "dtype", "sizes", "slowest", "fastest", ""), rows, left=(0, 1, 5))
+    say(f"\nNext: stagewise search --profile {outcome.name} --model MODEL ...")
+    print_notes(outcome.notes)
+
+
 def print_outcome(outcome: _Outcome) -> None:
+    if outcome.kernels:
+        _print_kernels(outcome)
+        return
     traced, points = outcome.source == "estimated", outcome.points
     shown = list(points)
     if len(shown) > _MOST_ROWS:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:
     from pipeline.spec.model import Model
+    from pipeline.spec.rates import KernelSample
 
 Role = Literal["vision_layer", "projector", "embedding", "layer", "moe_layer", "mtp", "final_norm", "head"]
 Source = Literal["measured", "imported", "estimated"]
@@ -19,6 +20,9 @@ LEADING_ROLES: tuple[Role, ...] = (*IMAGE_ROLES, "embedding")
 LAYER_ROLES: tuple[Role, ...] = ("layer", "moe_layer")
 LABELS: tuple[Label, ...] = ("measured", "interpolated", "extrapolated", "estimated")
 """From the strongest evidence to the weakest."""
+
+KERNELS_MODEL = "kernels"
+"""What a profile of kernels gives as its model."""
 
 
 def weakest(*labels: Label) -> Label:
@@ -185,3 +189,5 @@ class Profile:
     info: ProfileInfo
     samples: tuple[BlockSample, ...]
     links: tuple[LinkSample, ...] = ()
+    kernels: tuple[KernelSample, ...] = ()
+    """A profile that has these has no blocks: it describes a device, and serves for any model."""

@@ -1,8 +1,9 @@
 """How fast one device runs each kind of kernel: raw timings, the rates fitted to them, and lookups."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import median
 from typing import Literal, NamedTuple
 
 Kernel = Literal[
@@ -44,6 +45,26 @@ class KernelSample(NamedTuple):
     time_us: float
     includes_cast: bool = False
     """A low-precision product that was timed together with the cast of its input."""
+
+    @property
+    def work(self) -> float:
+        """What `Rate.per_s` counts of it: FLOPs, bytes read and written, or bytes that a rank sends."""
+        kernel, dtype, count, m, k, n = self[:6]
+        if kernel.startswith("attention"):
+            return count * m * m * (k + n) * (2 if kernel == "attention_backward" else 1)
+        if kernel in COMPUTE_KERNELS:
+            return 2 * count * m * k * n
+        if kernel in MEMORY_KERNELS:
+            return m * k * (ELEMENT_BYTES[dtype] + (2 if kernel == "cast" else ELEMENT_BYTES[dtype]))
+        return m * (1 if kernel in ("deepep", "hybridep") else bus_share(kernel, count))
+
+
+def median_samples(samples: Iterable[KernelSample]) -> tuple[KernelSample, ...]:
+    """One sample for all the repeats of a size."""
+    repeats: dict[KernelSample, list[float]] = {}
+    for sample in samples:
+        repeats.setdefault(sample._replace(time_us=0), []).append(sample.time_us)
+    return tuple(point._replace(time_us=median(times)) for point, times in repeats.items())
 
 
 class Rate(NamedTuple):

@@ -26,7 +26,10 @@ def among(column: str, parameter: str) -> str:
 
 
 PROFILES = Kind(
-    "profiles", "profiles", "profile_id", {"block_samples": "block_samples", "profile_links": "link_samples"}
+    "profiles",
+    "profiles",
+    "profile_id",
+    {"block_samples": "block_samples", "profile_links": "link_samples", "kernel_samples": "kernel_samples"},
 )
 SEARCHES = Kind(
     "searches",

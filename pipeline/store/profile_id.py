@@ -10,6 +10,7 @@ from typing import Any
 
 from pipeline.spec.curves import BlockPoint, LinkPoint
 from pipeline.spec.profile import Block, BlockCost, LinkSample, Profile, ProfileInfo, Sharding
+from pipeline.spec.rates import KernelSample
 from pipeline.store.records import POINT_COLUMNS, SAMPLE_COLUMNS, flatten_sample
 from pipeline.store.rows import content_id, to_json
 
@@ -39,6 +40,7 @@ _SAMPLE = (
     "overlap_us",
 )
 _POINT = (*_SAMPLE, "repeats", "forward_spread_us", "backward_spread_us", "label")
+_KERNEL = ("kernel", "dtype", "count", "m", "k", "n", "time_us")
 _LINK = ("op", "ranks", "nodes", "bytes", "time_us")
 _LINK_SAMPLE = (*_LINK, "assumed")
 _LINK_POINT = (*_LINK, "repeats", "spread_us", "label")
@@ -51,6 +53,7 @@ def profile_id_of(profile: Profile) -> str:
     info = profile.info
     samples = _rows(SAMPLE_COLUMNS, list(map(flatten_sample, profile.samples)), _SAMPLE, _BLOCK_DEFAULTS)
     links = _link_rows(profile.links)
+    kernels = _rows(KernelSample._fields, profile.kernels, _KERNEL, KernelSample._field_defaults)
     return content_id(
         {
             "recipe": ID_RECIPE,
@@ -63,6 +66,7 @@ def profile_id_of(profile: Profile) -> str:
             ],
             "samples": sorted(map(to_json, samples)),
             "links": sorted(map(to_json, links)),
+            **({"kernels": sorted(map(to_json, kernels))} if kernels else {}),
         }
     )
 

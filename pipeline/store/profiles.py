@@ -9,6 +9,7 @@ from duckdb import DuckDBPyConnection
 
 from pipeline.spec.curves import Curves
 from pipeline.spec.profile import BlockSample, LinkSample, Profile, ProfileInfo
+from pipeline.spec.rates import KernelSample
 from pipeline.store.curves import insert_curves, select_curves
 from pipeline.store.filters import Filters
 from pipeline.store.labels import Labels, Outcome, relabel
@@ -64,6 +65,7 @@ def save_profile(store: Store, profile: Profile, curves: Curves, labels: Labels 
             "labelled_at": None if info == profile.info else utc_now(),
             "block_samples": len(profile.samples),
             "link_samples": len(profile.links),
+            "kernel_samples": len(profile.kernels),
         }
         insert_records(
             connection, "raw.profiles", [record | insert_curves(connection, curves) | info_to_record(info)]
@@ -71,6 +73,9 @@ def save_profile(store: Store, profile: Profile, curves: Curves, labels: Labels 
         samples = map(flatten_sample, profile.samples)
         insert_list(connection, "raw.block_samples", SAMPLE_COLUMNS, samples, profile_id=profile_id)
         insert_list(connection, "raw.profile_links", LinkSample._fields, profile.links, profile_id=profile_id)
+        insert_list(
+            connection, "raw.kernel_samples", KernelSample._fields, profile.kernels, profile_id=profile_id
+        )
     return Saved(profile_id, Outcome("stored"))
 
 
@@ -99,10 +104,12 @@ def load_profile(store: Store, profile_id: str) -> Profile:
         info = _stored(_record(connection, profile_id)).info
         samples = select_list(connection, "raw.block_samples", SAMPLE_COLUMNS, profile_id=profile_id)
         links = select_list(connection, "raw.profile_links", LinkSample._fields, profile_id=profile_id)
+        kernels = select_list(connection, "raw.kernel_samples", KernelSample._fields, profile_id=profile_id)
     return Profile(
         info,
         tuple(BlockSample._make(nest_sample(row)) for row in samples),
         tuple(map(LinkSample._make, links)),
+        tuple(map(KernelSample._make, kernels)),
     )
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from pipeline.history.comparison import Comparison, Rematch, Side, rematch
 from pipeline.history.environment import differences, profile_facts
+from pipeline.history.kernels import kernel_series
 from pipeline.history.profiles import compare_samples
 from pipeline.history.step import Plan, priced_change
 from pipeline.planning.links import with_cluster
@@ -20,7 +21,7 @@ from pipeline.spec.option import option_name
 from pipeline.spec.problem import NO_LIMIT_BYTES, Problem, Space
 from pipeline.spec.result import Candidate, Search
 from pipeline.spec.strategy import Strategy
-from pipeline.store.profiles import StoredProfile, find_profile, load_curves
+from pipeline.store.profiles import StoredProfile, find_profile, load_curves, load_profile
 from pipeline.store.searches import load_candidate
 from pipeline.store.store import Store
 from pipeline.workflows.network import cluster_links
@@ -48,6 +49,8 @@ def compare_profiles(
 ) -> list[Comparison]:
     with store.read():
         profiles = [find_profile(store, reference) for reference in references]
+        if not all(profile.info.blocks for profile in profiles):
+            return _compare_kernels(store, profiles, request, candidate)
         curves, link_notes = zip(*(_curves(store, profile) for profile in profiles), strict=True)
     comparisons = [
         _sample_by_sample(
@@ -71,6 +74,34 @@ def compare_profiles(
         sides = _like_search(store, profiles, request, found)
         held = _Held(stored.strategy, found.space)
     return [_priced(each, sides[0], side, held) for each, side in zip(comparisons, sides[1:], strict=True)]
+
+
+def _compare_kernels(
+    store: Store, profiles: Sequence[StoredProfile], request: PlanRequest, candidate: str | None
+) -> list[Comparison]:
+    """With a job, its plan is also estimated from each profile's rates."""
+    if with_blocks := [profile.info.name for profile in profiles if profile.info.blocks]:
+        raise InputError(
+            f"{with_blocks[0]} measures a model's blocks, and cannot be compared with a profile of kernels. "
+            "Compare two of one kind, or a search on each."
+        )
+    if candidate is not None:
+        raise InputError("Profiles of kernels take the job as options: give --model, not --candidate.")
+    first, *others = (load_profile(store, profile.profile_id) for profile in profiles)
+    comparisons = []
+    for stored, other in zip(profiles[1:], others, strict=True):
+        notes: list[str] = []
+        series = tuple(kernel_series(first.kernels, other.kernels, notes))
+        sides = Side(first.info.name, profiles[0].profile_id), Side(other.info.name, stored.profile_id)
+        environment = differences(profile_facts(first.info), profile_facts(other.info))
+        comparisons.append(Comparison("profiles", *sides, environment, series, notes=tuple(notes)))
+    if not request.given():
+        return comparisons
+    resolved = _resolve_all(store, profiles, request)
+    held = _choose_plan(store, replace(request, profile=profiles[0].profile_id), resolved)
+    return [
+        _priced(each, resolved[0], side, held) for each, side in zip(comparisons, resolved[1:], strict=True)
+    ]
 
 
 def _curves(store: Store, profile: StoredProfile) -> tuple[Curves, tuple[str, ...]]:
@@ -151,7 +182,9 @@ def _choose_plan(store: Store, request: PlanRequest, sides: Sequence[Resolved]) 
     """The plan that a split or a script spells out; otherwise the best under the first profile."""
     first = sides[0]
     if request.layers_per_stage is not None or request.script is not None:
-        spelled = run_simulate(store, replace(request, profile=first.profile_id)).candidate.strategy
+        spelled = run_simulate(
+            store, replace(request, profile=request.profile or first.profile_id)
+        ).candidate.strategy
         recompute = "per-stage" if spelled.shared_recompute_count is None else "auto"
         return _Held(spelled, Space(recompute=recompute, overlap=spelled.layout.overlap))
     space, name = request.space(), first.problem.profile.name

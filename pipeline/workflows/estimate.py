@@ -18,6 +18,7 @@ from pipeline.store.labels import Labels
 from pipeline.store.profiles import Saved, find_profile, save_profile
 from pipeline.store.store import Store
 from pipeline.workflows.catalog import find_device, find_model, images_from_options
+from pipeline.workflows.kernels import with_stored_kernels
 
 
 def estimate_from_options(store: Store, options: Mapping[str, Any]) -> tuple[Saved, Profile]:
@@ -25,6 +26,8 @@ def estimate_from_options(store: Store, options: Mapping[str, Any]) -> tuple[Sav
     request = PlanRequest(**{name: options[name] for name in options.keys() - {"seq_len", "output"}})
     lengths = sorted(set(parse_sizes(options["seq_len"], "--seq-len")))
     model, device = find_model(options["model"]), find_device(options["device"], store.home)
+    notes: list[str] = []
+    device = with_stored_kernels(store, device, request.cluster, notes)
     recipe = Recipe(**training_of(request), model=model, images=images_from_options(model, options))
     recipe, _ = with_defaults(recipe, Megatron, device)
     points = Points(also=None, **{axis: request.values(axis) for axis in Sharding._fields})
@@ -37,7 +40,7 @@ def estimate_from_options(store: Store, options: Mapping[str, Any]) -> tuple[Sav
     info = replace(
         parts[0].info,
         name=parts[0].info.name + "".join(f"-{length}" for length in lengths[1:]),
-        notes=tuple(dict.fromkeys(note for part in parts for note in part.info.notes)),
+        notes=(*dict.fromkeys(note for part in parts for note in part.info.notes), *notes),
     )
     profile = Profile(info, tuple(sample for part in parts for sample in part.samples), parts[0].links)
     labels = Labels(name=request.name, cluster=request.cluster, tags=request.tags or {})

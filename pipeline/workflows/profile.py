@@ -16,10 +16,12 @@ from pipeline.profiler.worker.plan import Plan, Point, SweepError, Transfer
 from pipeline.profiler.worker.progress import Progress
 from pipeline.spec.device import Device
 from pipeline.spec.errors import InputError, StagewiseError, missing_extra
+from pipeline.spec.rates import KernelSample, median_samples
+from pipeline.store.profiles import load_profile
 from pipeline.store.store import Store
 from pipeline.workflows.catalog import find_device
 from pipeline.workflows.files import refuse_own_files, write_files, write_whole
-from pipeline.workflows.profile_plan import ProfileRequest, Subject, find_subject, make_plan
+from pipeline.workflows.profile_plan import ProfileRequest, Subject, find_subject, kernels_plan, make_plan
 
 if TYPE_CHECKING:
     from pipeline.profiler.worker.sweep import Sweep
@@ -49,6 +51,8 @@ class ProfileOutcome(NamedTuple):
     points: list[PointResult]
     link_points: int
     resumed_points: int
+    kernels: tuple[KernelSample, ...] = ()
+    """Each with the median of its repeats."""
 
 
 def write_worker(request: ProfileRequest, path: Path, home: Path) -> None:
@@ -56,7 +60,9 @@ def write_worker(request: ProfileRequest, path: Path, home: Path) -> None:
         raise InputError(
             "--write-worker excludes --trace-only, --devices and --output. The file takes the last two."
         )
-    source = worker_source(make_plan(request, find_subject(request)))
+    source = worker_source(
+        kernels_plan(request) if request.kernels else make_plan(request, find_subject(request))
+    )
     refuse_own_files(path, home)
     try:
         if path.is_file() and b"Stagewise's profiler as one file" not in path.read_bytes()[:200]:
@@ -71,6 +77,8 @@ def run_profile(
 ) -> ProfileOutcome:
     if request.output:
         refuse_own_files(request.output, store.home)
+    if request.kernels:
+        return _run_kernels(store, request, on_progress or (lambda _: None))
     subject = find_subject(request)
     notes, device = list(subject.notes), None
     if request.trace_only:
@@ -91,6 +99,22 @@ def run_profile(
         raise InputError(str(error)) from None
     _run(sweep)
     return _store(store, request, subject, sweep, device, notes)
+
+
+def _run_kernels(
+    store: Store, request: ProfileRequest, on_progress: Callable[[Progress], None]
+) -> ProfileOutcome:
+    plan, notes = kernels_plan(request), list[str]()
+    _check_machine(plan)
+    try:
+        sweep = _prepare(store, request, plan, _team(request, plan), on_progress, notes)
+    except SweepError as error:
+        raise InputError(str(error)) from None
+    _run(sweep)
+    if not any(one["status"] == "ok" for one in sweep.journal.results.values()):
+        raise StagewiseError(f"No kernel could be timed, so nothing was stored. See {sweep.folder / 'logs'}.")
+    outcome = _store(store, request, None, sweep, None, notes)
+    return outcome._replace(kernels=median_samples(load_profile(store, outcome.profile_id).kernels))
 
 
 def _check_machine(plan: Plan) -> None:
@@ -114,7 +138,10 @@ def _team(request: ProfileRequest, plan: Plan) -> "Team":
 
     if plan.trace:
         return local_team("cpu", 1)
-    return machine_team(request.devices, cpu_ranks=max((1, *request.tp, *request.ep, *request.etp)))
+    return machine_team(
+        request.devices or (1 if plan.kernels else None),
+        cpu_ranks=max((1, *request.tp, *request.ep, *request.etp)),
+    )
 
 
 def _prepare(
@@ -184,7 +211,7 @@ def _figures(result: dict[str, Any]) -> dict[str, float]:
 def _store(
     store: Store,
     request: ProfileRequest,
-    subject: Subject,
+    subject: Subject | None,
     sweep: "Sweep",
     device: Device | None,
     notes: list[str],
@@ -197,7 +224,7 @@ def _store(
         point: PointResult(point, one["status"], _figures(one), one.get("detail"))
         for point, one in results.items()
     }
-    if device:
+    if device and subject:
         from pipeline.ingest.native import folder_texts
         from pipeline.planning.constants import default_efficiency
         from pipeline.profiler.traced import traced_profile

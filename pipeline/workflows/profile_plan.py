@@ -9,28 +9,40 @@ from typing import Any, NamedTuple
 
 from pipeline.analytic.images import image_notes
 from pipeline.analytic.shardings import default_shardings
-from pipeline.profiler.arguments import megatron_options, mindspeed_arguments
+from pipeline.planning.defaults import choose_precision
+from pipeline.profiler.arguments import megatron_options, mindspeed_arguments, without_low_precision
 from pipeline.profiler.shapes import block_shapes, left_out_note
 from pipeline.profiler.worker.mindspeed_versions import entry_points_of, full_version
 from pipeline.profiler.worker.plan import Plan, SweepError
 from pipeline.spec.checks import check_size
 from pipeline.spec.errors import InputError
 from pipeline.spec.model import Model, model_to_dict
+from pipeline.spec.precision import PRECISIONS
 from pipeline.spec.profile import Sharding
 from pipeline.spec.units import DTYPE_BYTES, parse_size_bytes
 from pipeline.spec.vision import Images
-from pipeline.workflows.catalog import find_model, images_from_options
+from pipeline.workflows.catalog import find_model, images_from_options, preset_device
 
 _MICRO_BATCHES = (1, 2, 4)
 _LARGEST_NODE = 16
 """The default tp goes up to the devices of a node, which the worker counts for itself."""
 _TINKERS_VERSION = "1.1"
+_WITH_KERNELS = (
+    "kernels", "dtype", "devices", "repeats", "timeout", "memory_limit", "links", "name", "device", "cluster",
+    "tags", "output",
+)  # fmt: skip
+
+
+def _option(field_name: str) -> str:
+    spelled = {"variables": "set", "seq_lens": "seq-len", "micro_batches": "micro-batch", "tags": "tag"}
+    return spelled.get(field_name, field_name.replace("_", "-"))
 
 
 @dataclass(frozen=True)
 class ProfileRequest:
     """The options of `stagewise profile`, by name. An empty axis means all that is legal."""
 
+    kernels: bool = False
     model: str | None = None
     script: Path | None = None
     variables: Mapping[str, str] = field(default_factory=dict)
@@ -46,6 +58,7 @@ class ProfileRequest:
     etp: tuple[int, ...] = ()
     micro_batches: tuple[int, ...] = ()
     dtype: str | None = None
+    precision: str | None = None
     attention: str | None = None
     images: int | None = None
     image_size: str | None = None
@@ -66,10 +79,9 @@ class ProfileRequest:
 
     def command(self) -> str:
         """As one would type it, without the options that are at their defaults."""
-        spelled = {"variables": "set", "seq_lens": "seq-len", "micro_batches": "micro-batch", "tags": "tag"}
         words, defaults = ["stagewise", "profile"], vars(ProfileRequest())
         for name, value in vars(self).items():
-            option = spelled.get(name, name.replace("_", "-"))
+            option = _option(name)
             value = (value[0] if len(value) == 1 else ()) if name == "sp" else value
             if value == defaults[name] or (name == "train_vision" and not value):
                 continue
@@ -96,6 +108,7 @@ class Subject(NamedTuple):
     attention: str | None
     script_words: tuple[str, ...] | None
     notes: tuple[str, ...]
+    precision: str | None = None
 
 
 def _choice(option: str, text: str | None, known: Sequence[str]) -> str | None:
@@ -117,12 +130,13 @@ def _check_numbers(request: ProfileRequest) -> None:
 def find_subject(request: ProfileRequest) -> Subject:
     _check_numbers(request)
     if (request.model is None) == (request.script is None):
-        raise InputError("Say what to profile with one of --model and --script.")
+        raise InputError("Say what to profile with one of --model, --script and --kernels.")
     framework = request.framework and request.framework.strip().lower()
     if not framework and (request.framework_path or request.full_tune or os.environ.get("ML_VERSION")):
         framework = None if request.trace_only else "mindspeed"
     dtype = _choice("--dtype", request.dtype, list(DTYPE_BYTES))
     attention = _choice("--attention", request.attention, ["flash", "unfused"])
+    precision = _choice("--precision", request.precision, PRECISIONS)
     seq_lens, words, notes = tuple(dict.fromkeys(request.seq_lens)), None, tuple[str, ...]()
     if request.script is None:
         model = find_model(request.model or "")
@@ -136,6 +150,7 @@ def find_subject(request: ProfileRequest) -> Subject:
             raise InputError(job.missing["seq_len"])
         model, words, notes = job.recipe.model, job.arguments, tuple(job.notes)
         seq_lens, dtype = seq_lens or (job.recipe.seq_len or 0,), dtype or job.recipe.dtype
+        precision = precision or job.recipe.precision
         if not framework and not request.trace_only:
             framework = job.recipe.target.framework if job.recipe.target else "megatron"
         if framework in ("torch", None) or (framework == "megatron" and job.recipe.attention == "unfused"):
@@ -146,7 +161,57 @@ def find_subject(request: ProfileRequest) -> Subject:
         )
     images = images_from_options(model, vars(request))
     images = images if images and images.count else None
-    return Subject(model, images, seq_lens, framework or "torch", dtype, attention, words, notes)
+    precision = _low_precision(request, precision, dtype)
+    return Subject(model, images, seq_lens, framework or "torch", dtype, attention, words, notes, precision)
+
+
+def _low_precision(request: ProfileRequest, precision: str | None, dtype: str | None) -> str | None:
+    """The recipe by its own name; None for bf16."""
+    if precision in (None, "bf16"):
+        return None
+    if request.trace_only:
+        raise InputError(
+            f"A trace cannot run in {precision}. Give --precision bf16, or use stagewise estimate."
+        )
+    if device := preset_device(request.device or ""):
+        return choose_precision(device, dtype or "bf16", precision)
+    if precision == "fp8":
+        raise InputError(
+            "--precision fp8 is the device's usual recipe. Name the recipe, or a preset with --device."
+        )
+    return precision
+
+
+def kernels_plan(request: ProfileRequest) -> Plan:
+    _check_numbers(request)
+    usual = vars(ProfileRequest())
+    if extra := [
+        name for name, value in vars(request).items() if value != usual[name] and name not in _WITH_KERNELS
+    ]:
+        raise InputError(
+            "--kernels times the device, in every precision that it has, and serves for any model. "
+            f"Leave out {', '.join(f'--{_option(name)}' for name in extra)}."
+        )
+    labels = {"name": request.name, "device": request.device, "cluster": request.cluster}
+    info = {
+        "command": request.command(),
+        "tags": dict(request.tags),
+        **{k: v for k, v in labels.items() if v},
+    }
+    dtype = _choice("--dtype", request.dtype, list(DTYPE_BYTES))
+    return Plan(
+        "torch", {}, {}, [], [], info, {}, dtype, links=request.links, kernels=True, **_limits(request)
+    )
+
+
+def _limits(request: ProfileRequest) -> dict[str, Any]:
+    limit = request.memory_limit
+    return {
+        "repeats": request.repeats,
+        "warmup": min(3, request.repeats),
+        "timeout_s": request.timeout,
+        "memory_limit_bytes": parse_size_bytes(limit, "--memory-limit") if limit else None,
+    }
 
 
 def _shardings(request: ProfileRequest, subject: Subject, devices_per_node: int) -> list[Sharding]:
@@ -174,13 +239,14 @@ def _mindspeed_options(request: ProfileRequest, subject: Subject, notes: list[st
     words, path = subject.script_words, request.framework_path
     if full_tune and words is None:
         raise InputError("Full fine-tuning takes its data from a launch script. Give it with --script.")
+    arguments = mindspeed_arguments(
+        subject.model, words, max(subject.seq_lens), subject.dtype, subject.attention
+    )
     return {
         "version": version,
         "full_tune": full_tune,
         "path": path and str(path.absolute()),
-        "arguments": mindspeed_arguments(
-            subject.model, words, max(subject.seq_lens), subject.dtype, subject.attention
-        ),
+        "arguments": arguments if subject.precision else without_low_precision(arguments),
         "reads_data": words is not None,
     }
 
@@ -203,6 +269,7 @@ def make_plan(request: ProfileRequest, subject: Subject, devices_per_node: int =
         "device": request.device,
         "cluster": request.cluster,
         "framework_version": request.framework_version,
+        "precision": subject.precision,
     }
     info = {
         "name": request.name or f"{model.name}-{'traced' if request.trace_only else framework}",
@@ -234,10 +301,6 @@ def make_plan(request: ProfileRequest, subject: Subject, devices_per_node: int =
         attention=subject.attention,
         links=request.links and not request.trace_only,
         trace=request.trace_only,
-        repeats=request.repeats,
-        warmup=min(3, request.repeats),
-        timeout_s=request.timeout,
-        memory_limit_bytes=parse_size_bytes(request.memory_limit, "--memory-limit")
-        if request.memory_limit
-        else None,
+        precision=subject.precision,
+        **_limits(request),
     )

@@ -24,7 +24,7 @@ from pipeline.spec.recipe import Recipe, training_of
 from pipeline.spec.units import parse_size_bytes
 from pipeline.spec.vision import Images
 from pipeline.store.profile_id import profile_id_of
-from pipeline.store.profiles import find_profile, load_curves
+from pipeline.store.profiles import StoredProfile, find_profile, load_curves, load_profile
 from pipeline.store.store import Store
 from pipeline.workflows.calibrator import calibrator_for
 from pipeline.workflows.catalog import (
@@ -34,6 +34,7 @@ from pipeline.workflows.catalog import (
     known_device,
     preset_model,
 )
+from pipeline.workflows.kernels import device_of_kernels, with_stored_kernels
 from pipeline.workflows.network import cluster_links
 
 if TYPE_CHECKING:
@@ -84,7 +85,11 @@ def resolve(
         imbalance=request.imbalance,
         target=parse_target(request.target) if request.target else None,
     )
-    found = (_estimated if request.profile is None else _stored)(store, request, asked, script)
+    stored = None if request.profile is None else find_profile(store, request.profile)
+    if stored and stored.info.blocks:
+        found = _stored(store, request, asked, script, stored)
+    else:
+        found = _estimated(store, request, asked, script, stored)
     cluster = _cluster(store, request, script, found)
     _required("global_batch", found.recipe.global_batch, script, "512")
     _required("seq_len", found.recipe.seq_len, script, "8192")
@@ -146,17 +151,42 @@ def _cluster(store: Store, request: PlanRequest, script: "ScriptJob | None", fou
     )
 
 
-def _estimated(store: Store, request: PlanRequest, asked: Recipe, script: "ScriptJob | None") -> _Found:
+def _estimated_device(
+    store: Store, request: PlanRequest, kernels: StoredProfile | None, notes: list[str]
+) -> Device:
+    if kernels is None:
+        device = find_device(
+            _required("device", request.device, None, "h100-sxm-80gb (or a --profile)"), store.home
+        )
+        return with_stored_kernels(store, device, request.cluster, notes)
+    notes += kernels.notices
+    known = (
+        find_device(request.device, store.home)
+        if request.device
+        else known_device(kernels.info.device, store.home)
+    )
+    device = device_of_kernels(load_profile(store, kernels.profile_id), known, notes)
+    return replace(device, cluster=kernels.info.cluster or device.cluster)
+
+
+def _estimated(
+    store: Store,
+    request: PlanRequest,
+    asked: Recipe,
+    script: "ScriptJob | None",
+    kernels: StoredProfile | None,
+) -> _Found:
     if request.model is None and script is None:
+        if kernels:
+            raise InputError(f"{kernels.info.name} holds a device's kernel rates. Add --model or --script.")
         raise InputError(
             "Say what to plan: --profile NAME, or --model M --device D --seq-len N, or "
             "--script FILE --device D."
         )
     recipe = asked.over(script.recipe) if script else asked
     model = _required("model", recipe.model, script, "llama3-70b")
-    device = find_device(
-        _required("device", request.device, None, "h100-sxm-80gb (or a --profile)"), store.home
-    )
+    notes: list[str] = []
+    device = _estimated_device(store, request, kernels, notes)
     points = Points(
         # Sequence parallelism does nothing at tp 1, so asking for it does not rule tp 1 out.
         sp=() if request.sp is None else (False, True) if request.sp else (False,),
@@ -164,14 +194,13 @@ def _estimated(store: Store, request: PlanRequest, asked: Recipe, script: "Scrip
         **{axis: request.sizes(axis) for axis in ("tp", "cp", "ep", "etp", "micro_batch")},
     )
     recipe = replace(recipe, images=images_from_options(model, vars(request)))
-    return _Found(recipe, device, points, device.cluster, device.devices_per_node, [])
+    return _Found(recipe, device, points, device.cluster, device.devices_per_node, notes)
 
 
-def _stored(store: Store, request: PlanRequest, asked: Recipe, script: "ScriptJob | None") -> _Found:
-    assert request.profile is not None
-    with store.read():
-        stored = find_profile(store, request.profile)
-        curves = load_curves(store, stored.profile_id)
+def _stored(
+    store: Store, request: PlanRequest, asked: Recipe, script: "ScriptJob | None", stored: StoredProfile
+) -> _Found:
+    curves = load_curves(store, stored.profile_id)
     info, notes, scripted = stored.info, list(stored.notices), script.recipe if script else Recipe()
     if script and script.layers not in (None, info.layers):
         raise InputError(

@@ -9,9 +9,10 @@ from pipeline.planning.problem import Profiled
 from pipeline.spec.errors import InputError
 from pipeline.spec.run import StoredRun
 from pipeline.spec.units import parse_size_bytes
-from pipeline.store.profiles import find_profile, load_curves
+from pipeline.store.profiles import find_profile, load_curves, load_profile
 from pipeline.store.store import Store
 from pipeline.workflows.catalog import find_device, known_device, preset_model
+from pipeline.workflows.kernels import device_of_kernels, with_stored_kernels
 from pipeline.workflows.network import cluster_links
 
 
@@ -44,13 +45,17 @@ class RunPricer:
         self, profile_id: str | None, device_name: str | None, cluster: str | None, model: str | None
     ) -> Basis:
         store, profile = self._store, None
-        if profile_id is None:
+        info = None if profile_id is None else find_profile(store, profile_id).info
+        if profile_id is None or info is None:
             device = find_device(device_name, store.home) if device_name else None
             cluster = cluster or (device.cluster if device else None)
+            device = device and with_stored_kernels(store, device, cluster, self.notices)
+        elif not info.blocks:
+            known = known_device(device_name or info.device, store.home)
+            device = device_of_kernels(load_profile(store, profile_id), known, self.notices)
+            cluster = cluster or info.cluster
         else:
-            with store.read():
-                info = find_profile(store, profile_id).info
-                profile = Profiled(profile_id, info, load_curves(store, profile_id))
+            profile = Profiled(profile_id, info, load_curves(store, profile_id))
             if device_name and info.device and device_name.lower() != info.device.lower():
                 self.notices.append(
                     f"Warning: runs on {device_name} are priced from a profile of {info.device}."

@@ -38,6 +38,7 @@ SELECT
     blocks,  -- The model's runs of identical blocks, in order.
     block_samples,  -- Its rows in block_samples.
     link_samples,  -- Its rows in link_samples.
+    kernel_samples,  -- Its rows in kernel_samples.
     try_cast(p.measured_at AS TIMESTAMP) AS measured_at,  -- When it was measured, if known.
     stored_at,  -- When it first entered a store.
     coalesce(try_cast(p.measured_at AS TIMESTAMP), stored_at) AS dated_at,  -- measured_at, else stored_at: what --since and --until compare.

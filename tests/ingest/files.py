@@ -88,3 +88,19 @@ def replace_in(path, old, new):
     text = path.read_text()
     assert old in text
     path.write_text(text.replace(old, new, 1))
+
+
+def kernels_folder(folder, device="my-card", tflops=400.0, **info):
+    """The timings of a made-up device: its products all run at `tflops`, and its copies at 2 TB/s."""
+    rows = [f"copy,bf16,1,{m},8192,1,{4 * m * 8192 / 2e6}" for m in (4096, 65536)]
+    for repeat in (0.99, 1.0, 1.01):
+        rows += [
+            f"matmul,bf16,1,{m},{k},4096,{repeat * 2 * m * k * 4096 / tflops / 1e6}"
+            for m in (4096, 16384)
+            for k in (4096, 14336)
+        ]
+    folder.mkdir()
+    (folder / "kernels.csv").write_text("\n".join(["kernel,dtype,count,m,k,n,time_us", *rows, ""]))
+    document = {"format": 1, "name": folder.name, "device": device, "device_memory_bytes": 2**37, **info}
+    (folder / "profile.json").write_text(json.dumps(document))
+    return folder

@@ -19,7 +19,7 @@ import duckdb
 
 from tests.accuracy import logs
 from tests.ingest import traces
-from tests.ingest.files import native_folder, nccl_log
+from tests.ingest.files import kernels_folder, native_folder, nccl_log
 from tests.release.running import HERE, INPUTS, ROOT, run
 
 FORMAT_1 = HERE / "format1"
@@ -32,6 +32,7 @@ STEPS = (
     "estimate --model llama3-8b --device a100-sxm-80gb --seq-len 4096 --tp 2,4 --cp 1 --micro-batch 1,2"
     " --name slower --cluster west",
     "ingest tiny --cluster west --framework-version 0.16.1 --tag made=up",
+    "ingest card --cluster north",
     "ingest all_reduce.log --cluster east",
     "ingest runs.csv --profile dense --cluster east",
     "ingest inference.csv serving.csv",
@@ -79,6 +80,7 @@ def freeze(work, frozen):
     """`work` is the working folder, and ENVIRONMENT is set."""
     shutil.copytree(INPUTS, work, dirs_exist_ok=True)
     native_folder(work / "tiny")
+    kernels_folder(work / "card", device="mi300x-192gb")
     times_us = {2**20: 60.0, 2**24: 190.0, 2**28: 2100.0}
     (work / "all_reduce.log").write_text(nccl_log(times_us, name="all_reduce", factor=1.5))
     timers = logs.timers(forward_backward=2000, forward_compute=(600, 650), backward_compute=(1300, 1340))

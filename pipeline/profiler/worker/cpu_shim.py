@@ -107,7 +107,9 @@ def _shim_megatron(torch: Any) -> None:
     random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
     random._set_cuda_rng_state = _nothing
     # From core 0.19, RoPE asks for torch.device("cuda", current_device()).
-    rotary_pos_embedding.torch = types.SimpleNamespace(**{**vars(torch), "device": lambda *_: torch.device("cpu")})
+    rotary_pos_embedding.torch = types.SimpleNamespace(
+        **{**vars(torch), "device": lambda *_: torch.device("cpu")}
+    )
     # Core 0.16.1 reads this name in the router even when Transformer Engine is absent.
     if not hasattr(moe_utils, "te_general_gemm"):
         moe_utils.te_general_gemm = None

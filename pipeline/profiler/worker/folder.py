@@ -100,6 +100,7 @@ def profile_document(plan: Plan, journal: Journal) -> dict[str, Any]:
     document["tags"] = {**found["tags"], **plan.info.get("tags", {})}
     document["notes"] = [*plan.info.get("notes", []), *found["notes"], *_kernels_left_out(journal)]
     if plan.kernels:
+        document.pop("devices_per_node", None)  # The devices that were used need not be a whole node.
         device = "-".join(str(document["device"]).lower().split())
         document.setdefault("name", f"{device}-kernels")
     return document
@@ -109,6 +110,12 @@ def write_profile_folder(plan: Plan, journal: Journal) -> None:
     folder = journal.path.parent
     blocks, links = list(_block_rows(journal)), list(_timed_rows(journal, Transfer))
     kernels = list(_timed_rows(journal, KernelPoint))
+    if plan.kernels:
+        sizes = {"dtype": "bf16", "k": 1, "n": 1}
+        kernels += [
+            {**row, **sizes, "kernel": row["op"], "count": row["ranks"], "m": row["bytes"]} for row in links
+        ]
+        links = []
     if blocks:
         columns = (*Point._fields, "status", *TIME_COLUMNS, *SIZE_COLUMNS, "detail")
         _replace_file(folder / "blocks.csv", _csv_text(columns, blocks))

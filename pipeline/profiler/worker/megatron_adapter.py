@@ -224,7 +224,8 @@ class MegatronAdapter(Adapter):
             return "Megatron's token dispatcher reads real values, so trace experts with --framework torch"
         wants = "context parallelism" if point.cp > 1 else "latent attention" if shape.mla else None
         wants = wants or ("flash attention" if plan.attention == "flash" else None)
-        wants = plan.precision or wants
+        if plan.precision and not _uses_engine(plan, device_kind):
+            return f"{plan.precision} needs Transformer Engine on CUDA; --precision bf16 does without"
         if wants and not _uses_engine(plan, device_kind):
             return f"Megatron's {wants} needs Transformer Engine on CUDA"
         return _launch_fault(plan, point, device_kind)
@@ -241,7 +242,9 @@ class MegatronAdapter(Adapter):
             tags["routing"] = "forced even"
         if not self.engine:
             notes.append("Measured in Megatron's local layer spec, so train with --transformer-impl local.")
-            has_sp = any(point.sp for point in self.plan.points() if not _launch_fault(self.plan, point, "cpu"))
+            has_sp = any(
+                point.sp for point in self.plan.points() if not _launch_fault(self.plan, point, "cpu")
+            )
             if self.hardware.kind == "cpu" and has_sp and _core_is_before(0, 21):
                 notes.append("With RMSNorm, that spec trains with sequence parallelism only from core 0.21.")
         if self.has_vision:
@@ -269,7 +272,10 @@ class MegatronAdapter(Adapter):
             tensor_parallel.model_parallel_cuda_manual_seed(0)
 
     def _config_changes(self, shape: BlockShape, point: Point) -> dict[str, Any]:
-        changes = {**self.plan.options.get("config", {}), **_PRECISION_FIELDS.get(self.plan.precision or "", {})}
+        changes = {
+            **self.plan.options.get("config", {}),
+            **_PRECISION_FIELDS.get(self.plan.precision or "", {}),
+        }
         if changes.get("moe_grouped_gemm", True) is None:  # The script leaves it to the version's default.
             changes["moe_grouped_gemm"] = not _core_is_before(0, 21)
         needs_ranks = changes.get("moe_token_dispatcher_type") == "flex"
@@ -319,7 +325,9 @@ class MegatronAdapter(Adapter):
         batch = random_batch(shape.vocab, point, hardware.device, with_mask=not self.engine)
         gradient_dtype = torch.float16 if config.fp16 else torch.float32
         workload = cut_block(model, shape, point, batch, gradient_dtype)
-        return _in_low_precision(config, workload) if self.plan.precision and shape.kind == "layer" else workload
+        return (
+            _in_low_precision(config, workload) if self.plan.precision and shape.kind == "layer" else workload
+        )
 
     def optimizer(self, parameters: list[Any]) -> Any:
         return megatron_adam(parameters) or super().optimizer(parameters)

@@ -67,6 +67,8 @@ def _one_layer(args: Any, shape: BlockShape) -> dict[str, Any]:
 
 
 class MindSpeedAdapter(Adapter):
+    precisions = ("fp8-current", "fp8-delayed", "fp8-block", "mxfp8")
+
     def __init__(self, plan: Plan, hardware: Hardware) -> None:
         super().__init__(plan, hardware)
         self.row = entry_points_of(plan.options["version"], plan.options["full_tune"])
@@ -88,6 +90,8 @@ class MindSpeedAdapter(Adapter):
             return "etp can differ from tp only from MindSpeed-LLM 2.2.0"
         if point.etp != point.tp and "alltoall_seq" in plan.options["arguments"]:
             return "the dispatcher alltoall_seq needs etp equal to tp"
+        if plan.precision and "--fp8-format" not in plan.options["arguments"]:
+            return f"MindSpeed runs in {plan.precision} only by the flags of a --script"
         if point.cp > 1 and (device_kind == "cpu" or "--use-flash-attn" not in plan.options["arguments"]):
             return "MindSpeed's context parallelism needs an accelerator and --use-flash-attn"
         return None

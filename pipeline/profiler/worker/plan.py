@@ -164,7 +164,7 @@ class Plan(NamedTuple):
     def digest(self) -> str:
         """Equal for plans whose measurements may share a profile."""
         same = [self.framework, self.shapes, self.options, self.dtype, self.attention, self.trace]
-        text = json.dumps([*same, self.memory_limit_bytes, self.precision], sort_keys=True)
+        text = json.dumps([*same, self.memory_limit_bytes, self.precision, self.kernels], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

@@ -101,7 +101,11 @@ class Sweep:
         if plan.kernels:
             self.tasks += plan_kernels(team.kind, plan.dtype)
         if plan.links:
-            self.tasks += plan_transfers(team.ranks, team.per_node, team.kind, plan.memory_limit_bytes)
+            transfers = plan_transfers(team.ranks, team.per_node, team.kind, plan.memory_limit_bytes)
+            # A device's own rates are those of the collectives inside its node.
+            self.tasks += [
+                one for one in transfers if not plan.kernels or (one.nodes == 1 and one.op != "send_recv")
+            ]
         if not self.tasks:
             raise SweepError("There is nothing to measure: links need at least two devices.")
         self.resumed = 0

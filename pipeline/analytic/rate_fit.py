@@ -82,7 +82,7 @@ def _fit_transfer(samples: Sequence[KernelSample]) -> Rate:
 def _fit_compute(samples: Sequence[KernelSample], memory_bytes_per_s: float, most_per_s: float) -> Rate:
     count, m, k, n, time_us = _columns(samples)
     kernel, dtype, size = samples[0].kernel, samples[0].dtype, _size(samples[0])
-    flops = np.array([one.work for one in samples], dtype=float)
+    flops: Any = np.array([one.work for one in samples], dtype=float)
     if size:
         depth, outputs, memory_us, small = m, count * m, 0.0, (500, 5e3)
     else:

@@ -130,7 +130,7 @@ def _check_numbers(request: ProfileRequest) -> None:
 def find_subject(request: ProfileRequest) -> Subject:
     _check_numbers(request)
     if (request.model is None) == (request.script is None):
-        raise InputError("Say what to profile with one of --model, --script and --kernels.")
+        raise InputError("Say what to profile with one of --model and --script, or give --kernels.")
     framework = request.framework and request.framework.strip().lower()
     if not framework and (request.framework_path or request.full_tune or os.environ.get("ML_VERSION")):
         framework = None if request.trace_only else "mindspeed"

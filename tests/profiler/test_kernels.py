@@ -9,6 +9,7 @@ import pytest
 from pipeline.ingest.native import read_folder
 from pipeline.spec.errors import InputError
 from tests.ingest.files import kernels_folder, native_folder
+from tests.release.running import INPUTS
 
 JOB = ("--model", "llama3-8b", "--seq-len", 4096, "--nodes", 1, "--global-batch", 8)
 PLAN = (*JOB, "--tp", 1, "--zero", 1, "--micro-batch", 1)
@@ -53,12 +54,12 @@ def test_estimates_follow_the_stored_rates(cli, tmp_path):
         cli("ingest", folder)
     fast_s, slow_s = step_s(cli, "--profile", "fast"), step_s(cli, "--profile", "slow")
     flops = cli("flops", *JOB[:4], "--json").json["total_flops"]
-    # At such low rates the products are nearly all of a step.
-    assert fast_s == pytest.approx(flops / 40e12, rel=0.3) and slow_s == pytest.approx(2 * fast_s, rel=0.05)
+    # At such low rates the products are nearly all of a step. Training sustains less than a kernel alone.
+    assert 1 < fast_s / (flops / 40e12) < 1.5 and slow_s == pytest.approx(2 * fast_s, rel=0.05)
     assert step_s(cli, *sheet) == slow_s
     assert step_s(cli, *sheet, "--cluster", "fast") == fast_s
-    cli("delete", "--profile", "slow", "--yes")
-    cli("delete", "--profile", "fast", "--yes")
+    cli("delete", "profile", "slow", "--yes")
+    cli("delete", "profile", "fast", "--yes")
     assert step_s(cli, *sheet) == borrowed_s
 
 
@@ -67,7 +68,7 @@ def test_they_are_compared_and_travel_in_bundles(cli, tmp_path):
     ratios = {one["kernel"]: one["ratio"] for one in cli("compare", "old", "new", "--json").json["kernels"]}
     assert ratios == pytest.approx({"matmul": 1.25, "copy": 1})
     assert "matmul bf16 rose by 25.0%" in cli("compare", "old", "new", "--fail-above", "5%", code=1).err
-    assert "Predicted step time" in cli("compare", "old", "new", *JOB, "--tp", 1, "--pp", 1, "--cp", 1).out
+    assert "Predicted step time" in cli("compare", "old", "new", "--script", INPUTS / "train.sh").out
     cli("bundle", "export", tmp_path / "all.zip")
     elsewhere = ("--home", tmp_path / "elsewhere")
     cli("bundle", "import", tmp_path / "all.zip", *elsewhere)

@@ -3,7 +3,6 @@
 import os
 
 import pytest
-from tests.megatron_wheels import NEWEST, wheel_folder
 
 from pipeline.ingest.native import read_folder
 from pipeline.profiler.worker import megatron_adapter
@@ -11,6 +10,7 @@ from pipeline.profiler.worker.hardware import Hardware
 from pipeline.profiler.worker.plan import Point
 from pipeline.spec.precision import LOW_PRECISIONS
 from pipeline.workflows.profile_plan import ProfileRequest, find_subject, make_plan
+from tests.megatron_wheels import NEWEST, wheel_folder
 from tests.profiler.tiny import DENSE, REPEATS, SEQ_LEN, check_contract, model_folder
 
 WITH_EVERY_BLOCK = DENSE | {

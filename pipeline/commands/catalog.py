@@ -20,17 +20,20 @@ def models(
     Example: stagewise models deepseek-v3
     """
     from pipeline.report.catalog import model_json, print_model, print_models
-    from pipeline.report.terminal import print_json
+    from pipeline.report.terminal import print_json, print_warnings
     from pipeline.workflows.catalog import find_model, list_models
 
     if model is None and as_json:
         print_json([model_json(preset) for preset in list_models()])
     elif model is None:
         print_models(list_models())
-    elif as_json:
-        print_json(model_json(find_model(model)))
     else:
-        print_model(find_model(model))
+        found = find_model(model)
+        print_warnings(found.warnings)
+        if as_json:
+            print_json(model_json(found))
+        else:
+            print_model(found)
 
 
 def devices(

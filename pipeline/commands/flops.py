@@ -68,15 +68,16 @@ def flops(
     """
     given = {**locals(), "image_size": _image_size(image_size, width, height)}
     from pipeline.report.flops import flops_json, print_flops
-    from pipeline.report.terminal import print_json, print_notes
+    from pipeline.report.terminal import print_json, print_notes, print_warnings
     from pipeline.workflows.flops import flops_from_options
 
     report = flops_from_options(given)
+    notes = print_warnings(report.notes)
     if as_json:
         print_json(flops_json(report))
     else:
         print_flops(report)
-    print_notes(report.notes)
+    print_notes(notes)
 
 
 def _image_size(image_size: str | None, width: int | None, height: int | None) -> str | None:

@@ -133,8 +133,6 @@ def _description(model: Model) -> list[tuple[str, str]]:
 
 
 def print_model(model: Model) -> None:
-    for warning in model.warnings:
-        say(warning)
     parameters = count_parameters(model)
     say(f"{model.name}: {parameters.total:,} parameters, {parameters.active:,} active for each token")
     if parameters.mtp:

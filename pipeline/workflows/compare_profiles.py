@@ -86,7 +86,9 @@ def _compare_kernels(
             "Compare two of one kind, or a search on each."
         )
     if candidate is not None:
-        raise InputError("Profiles of kernels describe no model. Give the job with --script, not --candidate.")
+        raise InputError(
+            "Profiles of kernels describe no model. Give the job with --script, not --candidate."
+        )
     first, *others = (load_profile(store, profile.profile_id) for profile in profiles)
     comparisons = []
     for stored, other in zip(profiles[1:], others, strict=True):

@@ -20,6 +20,7 @@ from pipeline.workflows.inference.notes import format_notes, shared_notes
 from pipeline.workflows.inference.request import InferRequest, check_request, resolve_deployment
 from pipeline.workflows.inference.serving import price_serving
 from pipeline.workflows.inference.static import price_static
+from pipeline.workflows.kernels import with_stored_kernels
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,12 @@ class Inference:
 
 
 def run_infer(store: Store, request: InferRequest) -> Inference:
-    """It stores nothing, and reads the store only for a calibration."""
+    """It stores nothing, and reads the store only for a calibration and kernel rates."""
     check_request(request)
     model, device = find_model(request.model), find_device(request.device, store.home)
+    rate_notes: list[str] = []
+    if request.is_continuous:  # A static batch is priced from the spec sheet.
+        device = with_stored_kernels(store, device, None, rate_notes)
     figures: Callable[[], dict[str, Figure]] = dict
     if request.mode == "training":
         from pipeline.workflows.inference.training import price_step
@@ -56,7 +60,7 @@ def run_infer(store: Store, request: InferRequest) -> Inference:
             *format_notes(deployment, checkpoint),
             *result["notes"],
         ]
-    notes = [*result["notes"], *shared_notes(request, deployment)]
+    notes = [*result["notes"], *rate_notes, *shared_notes(request, deployment)]
     return Inference({**result, "command": request.command, "notes": notes}, figures)
 
 

@@ -67,11 +67,12 @@ def test_a_relabelled_config_is_warned_about_before_any_result(cli, data, file, 
         ("flops", "--model", path, "--seq-len", "1024"),
         ("simulate", "--model", path, *JOB),
         ("search", "--model", path, *JOB),
+        ("infer", "--model", path, "--device", "h100-sxm-80gb"),
     ]
     for command in commands:
         shown = cli(*command)
         text = " ".join((shown.err + shown.out).split())
-        assert words in text, command
+        assert words in text and text.lstrip("- ").startswith(OTHER_MODEL), command
     assert words in cli("models", path, "--json").json["warnings"][0]
 
 

@@ -74,8 +74,8 @@ class Relaxed:
         below = np.cumsum(caps, axis=2) - caps
         level = np.ceil((self.layers - below) / np.arange(self.costs.pp, 0, -1)).max(axis=2)
         fits = (caps.sum(axis=2) >= self.layers) & (self.bare_bytes.max(axis=1) <= limit_bytes)[:, None]
-        step_s = np.where(fits, self._step_s(level, least_recomputed) * _SLACK, np.inf)
         most = caps[..., -1] + (self.costs.chain.layers - self.layers)
+        step_s = np.where(fits, self._step_s(level, most, least_recomputed) * _SLACK, np.inf)
         return Bounds(step_s, level.astype(np.int64), most.astype(np.int64))
 
     def _caps(self, limit_bytes: Floats, count: Ints, recomputes: NDArray[np.bool_]) -> Floats:
@@ -95,7 +95,7 @@ class Relaxed:
             np.clip(np.floor(np.minimum(all_recomputed, some_recomputed) + 1e-6), 0, self.layers)
         )
 
-    def _step_s(self, level: Floats, count: Ints) -> Floats:
+    def _step_s(self, level: Floats, most: Floats, count: Ints) -> Floats:
         """`Schedule.least_s` plus the weight update, with a lower bound for each maximum in it.
 
         A maximum over ranks is at least the rank that holds `level` layers, and at least the mean.
@@ -109,7 +109,10 @@ class Relaxed:
         recomputed = count + max(vpp - 2, 0) * (count > 0)
         recomputed = np.maximum(recomputed, vpp * count - 1) if self._level_chunks else recomputed
         recompute_s = np.minimum(level, recomputed) * forward_s
-        total_s = total_s + np.maximum(recompute_s, (count > 0) * max(costs.chunks - 2, 0) * forward_s)
+        # A chunk of n layers recomputes min(n, count) of them, which is at least n * count / most.
+        everywhere = costs.chain.layers * np.minimum(count / np.maximum(most, 1), 1)
+        everywhere = np.maximum(everywhere, (count > 0) * max(costs.chunks - 2, 0))
+        total_s = total_s + np.maximum(recompute_s, everywhere * forward_s)
         slowest = np.maximum(level * layer[Total.TIME_S] + recompute_s + low[Total.TIME_S], total_s / pp)
         slowest = np.maximum(slowest, high[Total.TIME_S])
         heaviest = np.maximum(level * layer[Total.UPDATE_S] + low[Total.UPDATE_S], update_s / pp)

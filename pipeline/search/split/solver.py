@@ -1,6 +1,6 @@
 """Chooses the method for a group of layouts, and the recompute counts and table sizes worth trying."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -24,6 +24,7 @@ ANY_COUNT = -2
 MOST_MIXED_LAYERS = 160
 """The exact search over mixed layers, or per-stage counts, grows with the cube of the layers."""
 _COUNTS_AT_ONCE = 6
+_PARTS = 3
 _CELLS_AT_ONCE = 400_000
 """Keeps each table to a few megabytes, whatever the model."""
 
@@ -115,7 +116,10 @@ class Solver:
             widths = np.minimum(widths, narrow[rows] + narrow[rows] // 4)
         new = (wanted != counts[rows, column[rows]]) | (widths > tried[rows])
         try_all = self._try if self.exact else self._try_coarse_to_fine
-        try_all(best, rows[new], wanted[new], widths[new], limit_bytes, cutoff_s)
+        rows, wanted, widths = rows[new], wanted[new], widths[new]
+        if self._uniform and self.rule.form == "any" and costs.pp > 1:
+            rows, wanted, widths = self._narrowed(best, rows, wanted, widths, limit_bytes, cutoff_s)
+        try_all(best, rows, wanted, widths, limit_bytes, cutoff_s)
         if costs.schedule.replayed and len(rows := np.flatnonzero(best.step_s < cutoff_s)):
             best.step_s[rows] = replayed_step_s(costs.take(rows), best.splits[rows], best.counts[rows])
         best.step_s[best.step_s >= cutoff_s] = np.inf
@@ -131,28 +135,66 @@ class Solver:
         above = np.arange(copies.sum()) - np.repeat(np.cumsum(copies) - copies, copies)
         return np.repeat(rows, copies), np.repeat(wanted, copies) + above, np.repeat(width, copies)
 
+    def _batches(self, widths: Ints) -> Iterator[tuple[Ints, int]]:
+        """Which of these rows to solve together, being of like width, and the width of their table."""
+        widths = np.maximum(widths, max(-(-self.costs.chain.layers // self.costs.pp), int(self._least.max())))
+        order = np.argsort(-widths, kind="stable")
+        while len(order):
+            width = int(widths[order[0]])
+            cells, size = self._method(width)[1], len(order)
+            if cells * size >= _CELLS_AT_ONCE // 10:
+                size = min(np.count_nonzero(2 * widths[order] >= width), _CELLS_AT_ONCE // cells + 1)
+            yield np.sort(order[:size]), width
+            order = order[size:]
+
+    def _task(
+        self, best: Plans, rows: Ints, counts: Ints, width: int, limits: Floats, cutoff_s: float
+    ) -> Task:
+        target_s = np.minimum(best.step_s[rows], cutoff_s)
+        return Task(self.costs.take(rows), counts, limits[rows], target_s, self._least, width)
+
     def _try(
         self, best: Plans, rows: Ints, counts: Ints, widths: Ints, limit_bytes: Floats, cutoff_s: float
     ) -> Ints:
-        """Solve these rows into `best`, in batches of like width. Returns the widths really used."""
-        costs = self.costs
-        widths = np.maximum(widths, max(-(-costs.chain.layers // costs.pp), int(self._least.max())))
-        order, used = np.argsort(-widths, kind="stable"), widths.copy()
-        while len(order):
-            width = int(widths[order[0]])
-            method, cells = self._method(width)
-            alike = np.count_nonzero(2 * widths[order] >= width)
-            size = (
-                len(order)
-                if cells * len(order) < _CELLS_AT_ONCE // 10
-                else min(alike, _CELLS_AT_ONCE // cells + 1)
+        """Solve these rows into `best`. Returns the widths really used."""
+        used = widths.copy()
+        for batch, width in self._batches(widths):
+            task, used[batch] = (
+                self._task(best, rows[batch], counts[batch], width, limit_bytes, cutoff_s),
+                width,
             )
-            batch, order = np.sort(order[:size]), order[size:]
-            chosen, used[batch] = rows[batch], width
-            target_s = np.minimum(best.step_s[chosen], cutoff_s)
-            task = Task(costs.take(chosen), counts[batch], limit_bytes[chosen], target_s, self._least, width)
-            best.improve(chosen, evaluate(task, method(task)))
+            best.improve(rows[batch], evaluate(task, self._method(width)[0](task)))
         return used
+
+    def _narrowed(
+        self, best: Plans, rows: Ints, counts: Ints, widths: Ints, limit_bytes: Floats, cutoff_s: float
+    ) -> tuple[Ints, Ints, Ints]:
+        """Rules out whole ranges of counts, since a deep model has too many to try each. They come sorted.
+
+        A higher count takes more time and less memory. So no count in a range beats the best split that has
+        the time of the range's lowest count and the memory of its highest. Ranges that survive are cut again.
+        """
+        ranges = rows
+        while True:
+            first, end = np.searchsorted(ranges, ranges), np.searchsorted(ranges, ranges, side="right")
+            wide = end - first > _COUNTS_AT_ONCE
+            if not wide.any():
+                return rows, counts, widths
+            part = wide * (np.arange(len(rows)) - first) * _PARTS // (end - first)
+            _, lows, ranges = np.unique(first * _PARTS + part, return_index=True, return_inverse=True)
+            highs, survives = np.append(lows[1:], len(rows)) - 1, ~wide[lows]
+            tried = np.flatnonzero(wide[lows])
+            for batch, width in self._batches(np.maximum.reduceat(widths, lows)[tried]):
+                low, high = lows[tried[batch]], highs[tried[batch]]
+                task = self._task(best, rows[low], counts[low], width, limit_bytes, cutoff_s)
+                splits = split_uniform(task, memory_count=counts[high])
+                real = evaluate(task._replace(recompute=counts[high]), splits)
+                best.improve(rows[low], real)
+                least_s = evaluate(task._replace(limit_bytes=np.full(len(low), np.inf)), splits).step_s
+                target_s = np.minimum(best.step_s[rows[low]], cutoff_s)
+                survives[tried[batch]] = np.isfinite(real.step_s) & (least_s < target_s)
+            kept = survives[ranges]
+            rows, counts, widths, ranges = rows[kept], counts[kept], widths[kept], ranges[kept]
 
     def _try_coarse_to_fine(
         self, best: Plans, rows: Ints, counts: Ints, widths: Ints, limit_bytes: Floats, cutoff_s: float

@@ -12,7 +12,7 @@ time. The most that could be saved bounds how far each limit may rise, and every
 import numpy as np
 
 from pipeline.search.chain import Floats, Ints
-from pipeline.search.layout_costs import CostTerm
+from pipeline.search.layout_costs import CostTerm, Total
 from pipeline.search.load import rank_load
 from pipeline.search.split.task import ROUNDING, Task, cheapest_slots, first_least
 
@@ -22,11 +22,13 @@ _FINITE = np.finfo(np.float64).max
 class _Table:
     """[row, stage, layers], with infinite time where the layers do not fit."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, memory_count: Ints | None) -> None:
         self.task, self.layers = task, task.costs.chain.layers
         sizes = np.arange(task.width + 1)[None, None]
         load = rank_load(task.costs, sizes, sizes, task.recompute[:, None, None])
         self.memory = load.memory_bytes
+        if memory_count is not None:
+            self.memory = rank_load(task.costs, sizes, sizes, memory_count[:, None, None]).memory_bytes
         self.time = np.where(self.memory <= task.limit_bytes[:, None, None], load.times.rank_s, np.inf)
         self.update = load.update_s
         self.forced = sizes <= task.least[:, None]
@@ -92,24 +94,33 @@ class _Table:
         return np.asarray(caps - taken)
 
 
-def split_uniform(task: Task) -> Ints:
-    table, costs = _Table(task), task.costs
+def split_uniform(task: Task, memory_count: Ints | None = None) -> Ints:
+    """With `memory_count`, memory is as under that recompute count, while time stays as under the task's."""
+    table, costs = _Table(task, memory_count), task.costs
     everyone, repeats = np.arange(len(costs)), costs.micro_batches - 1
     slowest = table.level(table.time)
     possible = np.isfinite(slowest)
     # With one micro-batch the slowest stage does not matter, so its bound is simply left open.
     slowest = np.where(possible, np.where(repeats > 0, slowest, _FINITE), 0)
-    heaviest = table.least_update(everyone, slowest)
-    caps = np.minimum(_caps(table.time, slowest), _caps(table.update, heaviest))
+    heaviest, time_caps = table.least_update(everyone, slowest), _caps(table.time, slowest)
+    caps = np.minimum(time_caps, _caps(table.update, heaviest))
 
     # The time of the lowest pair, less the least that any pair spends, is all that a higher limit can win.
     best_s = table.recompute_s(everyone, caps) + repeats * slowest + heaviest
     best_s = np.minimum(best_s, task.cutoff_s - costs.total_s) - costs.total_s * ROUNDING
-    least_s = table.forward_s * table.layers * np.minimum(task.recompute / task.width, 1)
-    least_s += np.where(possible, table.least_update(everyone, np.full(len(costs), _FINITE)), np.inf)
-    room_s = np.where(possible, best_s, 0) - least_s - repeats * slowest
+    spare_s = np.where(possible, best_s, 0) - repeats * slowest
+    spare_s -= np.where(possible, table.least_update(everyone, np.full(len(costs), _FINITE)), np.inf)
+    room_s = spare_s - table.forward_s * table.layers * np.minimum(task.recompute / task.width, 1)
     if (rows := np.flatnonzero(room_s > 0)).size:
-        raised = slowest[rows] + np.where(repeats[rows] > 0, room_s[rows] / np.maximum(repeats[rows], 1), 0)
+        rise_s = np.where(repeats[rows] > 0, room_s[rows] / np.maximum(repeats[rows], 1), 0)
+        # Also, a limit that is higher by a layer's time moves at most pp layers, and each saves at most its
+        # forward pass. With enough micro-batches that costs more than it saves, which ends the range early.
+        saving_s = costs.pp * table.forward_s[rows]
+        net = repeats[rows] - saving_s / np.maximum(costs.totals[rows, 0, Total.TIME_S], 1e-30)
+        gain_s = spare_s[rows] - table.recompute_s(rows, time_caps[rows]) + saving_s
+        raised = slowest[rows] + np.minimum(
+            rise_s, np.where(net > 0, gain_s.clip(0) / np.maximum(net, 1e-9), np.inf)
+        )
         which, slow = _steps(table.time[rows], slowest[rows], raised)
         better, better_caps = _best_pairs(table, rows[which], slow, best_s[rows[which]])
         caps[better] = better_caps

@@ -1,8 +1,8 @@
 """The one function that prices a strategy. The search prices its candidates with the same code."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import repeat
 
 import numpy as np
 
@@ -62,7 +62,6 @@ def _stages(
 ) -> list[tuple[Stage, ...]]:
     held = blocks_held(costs, splits, splits) + costs.chain.pinned(costs.chunks)
     sums = per_rank(costs, held @ costs.terms).transpose(2, 0, 1)
-    # Python's own integers: an absurd plan can pass 2**63 bytes.
     whole = {
         "layers": per_rank(costs, splits.astype(np.float64)),
         "recompute_layers": per_rank(costs, np.minimum(counts, splits).astype(np.float64)),
@@ -81,11 +80,19 @@ def _stages(
         "gradient_sync_s": sums[CostTerm.SYNC_S],
         "optimizer_s": sums[CostTerm.OPTIMIZER_S] + overhead_s,
     }
-    fields: dict[str, Sequence[Iterable[Any]]] = {"stage": [range(costs.pp)] * len(costs)}
-    fields |= {name: [map(int, row) for row in values.tolist()] for name, values in whole.items()}
-    fields |= {name: values.tolist() for name, values in times.items()}
-    columns = [fields[name] for name in Stage._fields]
-    return [tuple(map(Stage, *row)) for row in zip(*columns, strict=True)]
+    fields = {name: values.ravel().tolist() for name, values in times.items()}
+    fields |= {name: _integers(values) for name, values in whole.items()}
+    fields["stage"] = list(range(costs.pp)) * len(costs)
+    # A search makes thousands, and Stage's own constructor takes three times as long.
+    stages = map(tuple.__new__, repeat(Stage), zip(*(fields[name] for name in Stage._fields), strict=True))
+    return list(zip(*[stages] * costs.pp, strict=True))
+
+
+def _integers(values: Floats) -> list[int]:
+    """An absurd plan can pass 2**63 bytes, which only Python's own integers hold."""
+    if values.max() < 2.0**63:
+        return list(values.astype(np.int64).ravel().tolist())
+    return list(map(int, values.ravel().tolist()))
 
 
 def _candidate(

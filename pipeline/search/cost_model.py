@@ -22,6 +22,8 @@ from pipeline.spec.strategy import Layout
 
 VERSION = 2
 """Stored with each search. Raise it with any change that moves a prediction."""
+_ROWS_AT_ONCE = 2048
+"""Keeps the arrays of cost terms in the processor's cache."""
 
 
 class Point(NamedTuple):
@@ -38,6 +40,15 @@ class Point(NamedTuple):
 
 _Grid = tuple[int, ...]
 _grid_of: Callable[[Layout], _Grid] = attrgetter(*Sharding._fields, "pp", "dp", "micro_batch")
+
+
+class _Terms(NamedTuple):
+    """One row per layout."""
+
+    blocks: Floats
+    micro_batches: Floats
+    sent_bytes: Floats
+    overlap: Floats
 
 
 class Evidence(NamedTuple):
@@ -58,6 +69,7 @@ class CostModel:
         self.has_experts = any(kind.name in self.curves.expert_blocks for kind in self.chain.kinds)
         self.traffic = Traffic(problem)
         self.point = cache(self._point)
+        self._tied_s_per_byte = cache(self.traffic.tied_s_per_byte)
         self.evidence = cache(self._evidence)
         self._shared: dict[_Grid, tuple[Point, Floats]] = {}
 
@@ -172,24 +184,42 @@ class CostModel:
 
     def costs(self, layouts: Sequence[Layout], values: Floats | None = None) -> LayoutCosts:
         """The layouts share pp, vpp and schedule. `values`, [layout, kind, BlockCost], replaces curves."""
-        pp, vpp, schedule = layouts[0].pp, layouts[0].vpp, schedule_of(layouts[0])
+        return self._with_sends(layouts[0], self._terms(layouts, values))
+
+    def costs_by_group(self, groups: Sequence[Sequence[Layout]]) -> list[LayoutCosts]:
+        """As `costs` for each group. NumPy's cost per call is paid once for many small groups."""
+        layouts = [layout for group in groups for layout in group]
+        starts = range(0, len(layouts), _ROWS_AT_ONCE)
+        parts = [self._terms(layouts[start : start + _ROWS_AT_ONCE]) for start in starts]
+        ends = np.cumsum([len(group) for group in groups])[:-1]
+        columns = (np.split(np.concatenate(column), ends) for column in zip(*parts, strict=True))
+        return [
+            self._with_sends(group[0], _Terms(*own)) for group, *own in zip(groups, *columns, strict=True)
+        ]
+
+    def _terms(self, layouts: Sequence[Layout], values: Floats | None = None) -> _Terms:
         distinct: dict[_Grid, int] = {}
         which = np.array([distinct.setdefault(grid, len(distinct)) for grid in map(_grid_of, layouts)])
         firsts = np.unique(which, return_index=True)[1].tolist()
         points, shared_rates = zip(*(self._point_and_rates(layouts[row]) for row in firsts), strict=True)
         rates = np.array(shared_rates)[which]
         dense, expert = (terms.Replicas(*rates[:, grid].T[:, :, None]) for grid in (0, 1))
-        grids = terms.Grids(dense, expert, np.array(self.traffic.tied_s_per_byte(pp)))
+        tied = np.array([self._tied_s_per_byte(layouts[row].pp) for row in firsts])
+        grids = terms.Grids(dense, expert, tied[which, None])
         values = np.array([point.values for point in points])[which] if values is None else values
         blocks = terms.Blocks(*(values[..., BlockCost._fields.index(name)] for name in terms.Blocks._fields))
         columns = terms.layout_columns(layouts, self.chain.layers)
         micro_batches = self.problem.job.global_batch // (columns.dp * columns.micro_batch)
         block_terms = terms.block_terms(self.problem, self.chain, blocks, columns, grids, micro_batches)
-        if schedule.replayed and not launchable(self.problem.job.target).defers_weight_gradients:
-            block_terms[..., CostTerm.WEIGHT_GRADIENT_S] = 0
         sent = terms.sent_bytes(self.problem.runtime, self.chain, blocks, columns)
-        hop_s = schedule.hops(self.traffic.hop_s(pp, vpp, sent, columns.overlap))
-        send_s = np.zeros((len(layouts), pp * vpp))
+        return _Terms(block_terms, micro_batches[:, 0], sent, columns.overlap)
+
+    def _with_sends(self, first: Layout, rows: _Terms) -> LayoutCosts:
+        schedule = schedule_of(first)
+        if schedule.replayed and not launchable(self.problem.job.target).defers_weight_gradients:
+            rows.blocks[..., CostTerm.WEIGHT_GRADIENT_S] = 0
+        hop_s = schedule.hops(self.traffic.hop_s(first.pp, first.vpp, rows.sent_bytes, rows.overlap))
+        send_s = np.zeros((len(hop_s), first.chunks))
         send_s[:, :-1] += hop_s
         send_s[:, 1:] += hop_s
-        return LayoutCosts(self.chain, schedule, micro_batches[:, 0].astype(np.int64), block_terms, send_s)
+        return LayoutCosts(self.chain, schedule, rows.micro_batches.astype(np.int64), rows.blocks, send_s)

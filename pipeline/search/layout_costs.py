@@ -1,6 +1,6 @@
 """What each kind of block costs under each of many layouts. A cost term adds up over a stage's blocks."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
@@ -93,9 +93,15 @@ class LayoutCosts:
         return self.vpp == 1 and not self.schedule.replayed
 
     def take(self, rows: Ints | slice) -> "LayoutCosts":
-        return replace(
-            self, micro_batches=self.micro_batches[rows], terms=self.terms[rows], send_s=self.send_s[rows]
+        """What has been worked out for these rows goes with them."""
+        taken = LayoutCosts(
+            self.chain, self.schedule, self.micro_batches[rows], self.terms[rows], self.send_s[rows]
         )
+        for name, known in vars(self).items():
+            if name not in vars(taken):
+                is_peaks = isinstance(known, Peaks)
+                vars(taken)[name] = Peaks(*(each[rows] for each in known)) if is_peaks else known[rows]
+        return taken
 
     @cached_property
     def totals(self) -> Floats:

@@ -57,10 +57,11 @@ def _level_chunks(task: Task, most: int) -> Ints:
     # fewer micro-batches, so it wins a tie.
     height = pinned_s / np.maximum(layer_s, 1e-30) + task.least - 1e-6 * np.arange(costs.chunks)
     height = costs.schedule.by_rank(height)
+    # The k-th layer of a chunk lies at its height plus k, so a rank takes its lowest such places in order.
+    places = (height.transpose(0, 2, 1)[..., None] + np.arange(most)).reshape(len(costs), costs.pp, -1)
+    chosen = np.argsort(places, axis=2, kind="stable")[..., :most].transpose(2, 0, 1) // max(most, 1)
     added = np.zeros((most + 1, *height.shape), np.int64)
-    for extra in range(most):
-        lowest = (height + added[extra]).argmin(axis=1)
-        added[extra + 1] = added[extra] + (lowest[:, None] == np.arange(vpp)[:, None])
+    np.cumsum(chosen[:, :, None] == np.arange(vpp)[:, None], axis=0, out=added[1:])
     added = added.reshape(most + 1, len(costs), -1)[..., np.argsort(costs.schedule.chunks.ravel())]
     return np.asarray(added.transpose(1, 2, 0) + task.least[:, None])
 

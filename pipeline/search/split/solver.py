@@ -27,6 +27,8 @@ _COUNTS_AT_ONCE = 6
 _PARTS = 3
 _CELLS_AT_ONCE = 400_000
 """Keeps each table to a few megabytes, whatever the model."""
+_FEW_CELLS = 50_000
+"""A table this small stays in the cache, and costs little more than NumPy's calls do."""
 
 
 @dataclass(frozen=True)
@@ -139,11 +141,12 @@ class Solver:
         """Which of these rows to solve together, being of like width, and the width of their table."""
         widths = np.maximum(widths, max(-(-self.costs.chain.layers // self.costs.pp), int(self._least.max())))
         order = np.argsort(-widths, kind="stable")
+        most_cells = _FEW_CELLS if self._uniform else _CELLS_AT_ONCE
         while len(order):
             width = int(widths[order[0]])
             cells, size = self._method(width)[1], len(order)
-            if cells * size >= _CELLS_AT_ONCE // 10:
-                size = min(np.count_nonzero(2 * widths[order] >= width), _CELLS_AT_ONCE // cells + 1)
+            if cells * size >= _FEW_CELLS:
+                size = min(int(np.count_nonzero(2 * widths[order] >= width)), most_cells // cells + 1)
             yield np.sort(order[:size]), width
             order = order[size:]
 

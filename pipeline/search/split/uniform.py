@@ -12,11 +12,44 @@ time. The most that could be saved bounds how far each limit may rise, and every
 import numpy as np
 
 from pipeline.search.chain import Floats, Ints
-from pipeline.search.layout_costs import CostTerm, Total
+from pipeline.search.layout_costs import CostTerm, LayoutCosts, Total
 from pipeline.search.load import rank_load
 from pipeline.search.split.task import ROUNDING, Task, cheapest_slots, first_least
 
 _FINITE = np.finfo(np.float64).max
+
+
+class _Lines:
+    """A stage's time, update and memory as functions of its layers, for tables of [row, stage, layers].
+
+    Each is linear in the layers and in the recomputed layers, but for steps in memory at the first of either.
+    So five points of `rank_load` give them all, at a fraction of its cost for a wide table.
+    """
+
+    _LAYERS, _RECOMPUTED = np.array([[[0, 1, 2, 2, 2]]]), np.array([[[0, 0, 0, 1, 2]]])
+
+    def __init__(self, costs: LayoutCosts) -> None:
+        load = rank_load(costs, self._LAYERS, self._LAYERS, self._RECOMPUTED)
+        self._empty, self._one, two, self._mixed, both = load.memory_bytes.transpose(2, 0, 1)[..., None]
+        self._layer_bytes, self._dropped_bytes = two - self._one, self._mixed - both
+        self._pinned = costs.pinned_totals.transpose(2, 0, 1)[..., None]
+        self._layer = costs.totals[:, 0].T[..., None, None]
+        self._forward_s = costs.terms[:, 0, CostTerm.FORWARD_S, None, None]
+
+    def time_s(self, sizes: Ints, count: Ints) -> Floats:
+        layers_s = sizes * self._layer[Total.TIME_S] + np.minimum(sizes, count) * self._forward_s
+        return np.asarray(layers_s + self._pinned[Total.TIME_S])
+
+    def update_s(self, sizes: Ints) -> Floats:
+        return np.asarray(sizes * self._layer[Total.UPDATE_S] + self._pinned[Total.UPDATE_S])
+
+    def memory_bytes(self, sizes: Ints, count: Ints) -> Floats:
+        first = np.where(count > 0, self._mixed - self._layer_bytes + self._dropped_bytes, self._one)
+        memory = (sizes - 1.0) * self._layer_bytes
+        memory -= np.minimum(sizes, count).astype(np.float64) * self._dropped_bytes
+        memory += first
+        memory[..., :1] = self._empty
+        return np.asarray(memory)
 
 
 class _Table:
@@ -25,12 +58,13 @@ class _Table:
     def __init__(self, task: Task, memory_count: Ints | None) -> None:
         self.task, self.layers = task, task.costs.chain.layers
         sizes = np.arange(task.width + 1)[None, None]
-        load = rank_load(task.costs, sizes, sizes, task.recompute[:, None, None])
-        self.memory = load.memory_bytes
-        if memory_count is not None:
-            self.memory = rank_load(task.costs, sizes, sizes, memory_count[:, None, None]).memory_bytes
-        self.time = np.where(self.memory <= task.limit_bytes[:, None, None], load.times.rank_s, np.inf)
-        self.update = load.update_s
+        lines, count = _Lines(task.costs), task.recompute[:, None, None]
+        self.memory = lines.memory_bytes(
+            sizes, count if memory_count is None else memory_count[:, None, None]
+        )
+        self.time = lines.time_s(sizes, count)
+        self.time[self.memory > task.limit_bytes[:, None, None]] = np.inf
+        self.update = lines.update_s(sizes)
         self.forced = sizes <= task.least[:, None]
         self.slots = self.layers + task.costs.pp
         self.forward_s = task.costs.terms[:, 0, CostTerm.FORWARD_S]

@@ -10,6 +10,7 @@ from pipeline.search.cost import price
 from pipeline.search.legality import check_strategy
 from pipeline.search.search import search
 from pipeline.search.split import listed, polish
+from pipeline.search.split.solver import Solver
 from pipeline.spec.problem import Space
 from tests.search.cases import brute_force_s, random_problem
 
@@ -102,3 +103,17 @@ def test_pruning_keeps_the_best_layouts(seed):
     assert len(few.candidates) + len(few.rejections) == len(everything.candidates) + len(
         everything.rejections
     )
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_deep_model_of_one_kind_gets_the_split_of_the_general_method(seed, monkeypatch):
+    """Too deep for brute force, and deep enough for whole ranges of recompute counts to be ruled out."""
+    space = replace(EVERYTHING, zero=(0,))
+    problem = tight(random_problem(seed, 1, 60 + 5 * seed, 6), space, seed)
+
+    def times():
+        return {c.strategy.layout: c.step_time_s for c in search(problem, space).candidates}
+
+    by_ranges = times()
+    monkeypatch.setattr(Solver, "_uniform", False)
+    assert by_ranges == pytest.approx(times(), rel=1e-9)

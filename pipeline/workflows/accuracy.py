@@ -29,6 +29,8 @@ from pipeline.workflows.catalog import find_device, find_model
 from pipeline.workflows.run_pricing import RunPricer
 from pipeline.workflows.runs import with_labels, with_preset_device
 
+_MOST_EXPLAINED = 5
+
 
 @dataclass(frozen=True)
 class RunsRequest:
@@ -79,7 +81,11 @@ def validate_runs(store: Store, request: RunsRequest, calibration: str | None = 
     pricer = RunPricer(store, calibrator_for(store, calibration), request.memory_limit)
     runs, notices = _select(store, request)
     scored = [pricer.score(run) for run in runs]
-    return Validation(scored, list(dict.fromkeys(notices + pricer.notices)), calibration)
+    priced = ((run, one.prediction) for run, one in zip(runs, scored, strict=True) if one.prediction)
+    others = list(filter(None, (pricer.beside_its_plan(run, own, calibration) for run, own in priced)))
+    if (more := len(others) - _MOST_EXPLAINED) > 0:
+        others[_MOST_EXPLAINED:] = [f"{more:,} more runs are predicted otherwise than their candidates were."]
+    return Validation(scored, list(dict.fromkeys(notices + pricer.notices + others)), calibration)
 
 
 def calibrate_runs(store: Store, request: RunsRequest, name: str) -> CalibrationResult:
@@ -155,7 +161,10 @@ def _select(store: Store, request: RunsRequest) -> tuple[list[StoredRun], list[s
     if request.profile is None:
         return runs, notices
     found = find_profile(store, request.profile)
-    return [replace(stored, profile_id=found.profile_id) for stored in runs], [*notices, *found.notices]
+    return [replace(stored, profile_id=found.profile_id, search_id=None) for stored in runs], [
+        *notices,
+        *found.notices,
+    ]
 
 
 def _read(path: Path) -> tuple[list[MeasuredRun], list[str]]:

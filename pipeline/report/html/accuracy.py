@@ -89,6 +89,7 @@ def validation_html(validation: Validation) -> str:
         card("Errors in step time", None, table(*time_table(scores))),
         card("Errors in memory", None, table(*memory_table(scores), left=(0, 1))),
         card("Assumed for empty cells", None, bullets(assumed)) if assumed else None,
+        card("Notes", None, bullets(validation.notices)) if validation.notices else None,
     )
 
 

@@ -3,6 +3,7 @@
 It does less than ours: no or full recompute, the slowest stage as its only aim, and no leaner splits.
 """
 
+from itertools import groupby
 from math import inf
 
 from pipeline.search.cost import price
@@ -16,7 +17,8 @@ from pipeline.spec.strategy import Strategy
 def cubic_search(problem, **pins):
     """The best step time that it finds for a model with one kind of layer."""
     model, best_s = CostModel(problem), inf
-    for layouts in Layouts(model, Space(vpp=(1,), **pins)).legal.values():
+    legal = sorted(Layouts(model, Space(vpp=(1,), **pins)).legal, key=lambda layout: layout.pp)
+    for layouts in (list(group) for _, group in groupby(legal, key=lambda layout: layout.pp)):
         costs = model.costs(layouts)
         for row, layout in enumerate(layouts):
             for full in (False, True):

@@ -28,9 +28,9 @@ def plan(**options: Unpack[keywords.PlanOptions]) -> Document:
     store, track, job = _store(given), _track(given), given.pop("job", None)
     request = request_from(given, job)
     if request.is_sweep:
-        document = sweep_json(workflow.plan_sizes(store, request), request)
+        document = sweep_json(workflow.plan_sizes(store, request))
     else:
-        document = planned_json(workflow.plan(store, request), request)
+        document = planned_json(workflow.plan(store, request))
     for search in document.get("searches", [document]):
         track_search(store, search["search_id"], track)
     return _as_printed(document)

@@ -81,7 +81,9 @@ class PlanOptions(_ProfiledJob, total=False):
     alternatives: int | str
     keep: int | str
     tokens: float | str
-    price: float
+    price: float | str | Sequence[float]
+    goodput: float | str
+    deadline: float | str
     name: str
     tags: Pairs
     track: int | str

@@ -3,8 +3,8 @@
 from pipeline.commands import options
 
 _NEXT = """\
-  stagewise show demo:1             each stage's time and memory
-  stagewise export demo:1           the launch flags
+  stagewise show demo:recommended   each stage's time and memory
+  stagewise export demo:recommended the launch flags
   stagewise report demo             one HTML page with the charts
   stagewise sql "FROM candidates LIMIT 3" --json
   stagewise mlflow-ui               browse the candidates
@@ -21,9 +21,9 @@ def demo(track: options.Track = None, as_json: options.Json = False, home: optio
     Example: stagewise demo
     """
     from pipeline.report.comparison import comparisons_json, print_comparisons
-    from pipeline.report.plan import print_flags, print_ranking
     from pipeline.report.plan_json import search_json
-    from pipeline.report.terminal import notice, print_json, print_notes, say
+    from pipeline.report.plan_screen import print_answer, print_other_notes
+    from pipeline.report.terminal import notice, print_json, say
     from pipeline.store.store import Store
     from pipeline.workflows import demo as example
     from pipeline.workflows import demo_logs
@@ -38,13 +38,12 @@ def demo(track: options.Track = None, as_json: options.Json = False, home: optio
     step(f"2. Search the ways to split it over {example.NODES} nodes.\n")
     search = run_search(store, example.search_request())
     if not as_json:
-        print_ranking(search, top=5)
-        print_flags(search.problem, search.result.candidates[0])
-    print_notes(search.result.notes)
+        print_answer(search)
+    print_other_notes(search.result.notes, verbose=False)
     step(f"\n3. The search is in the store in {store.home}, which MLflow mirrors.")
     track_search(store, search.search_id, track)
     step("\n4. A new version is slower. Where?\n")
-    comparisons = compare(store, [example.OLD, example.NEW], candidate=f"{search.search_id}:1")
+    comparisons = compare(store, [example.OLD, example.NEW], candidate=f"{search.search_id}:recommended")
     if not as_json:
         print_comparisons(comparisons)
     step(f"\n5. A run got slower, and there are only its logs, in {demo_logs.store_logs(store)}. Why?")

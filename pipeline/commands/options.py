@@ -70,7 +70,7 @@ TrackChanges = Annotated[
 Tags = Annotated[list[str] | None, declared("tags")]
 Profile = Annotated[str | None, declared("profile")]
 Model = Annotated[str | None, declared("model")]
-Device = Annotated[str | None, declared("device")]
+Device = Annotated[str | None, declared("device", single=True)]
 Dtype = Annotated[str | None, declared("dtype")]
 Attention = Annotated[str | None, declared("attention")]
 Cluster = Annotated[str | None, declared("cluster")]

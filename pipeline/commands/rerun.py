@@ -17,9 +17,9 @@ def rerun(
 
     Example: stagewise rerun last
     """
-    from pipeline.report.plan import print_ranking
     from pipeline.report.plan_json import search_json
-    from pipeline.report.terminal import notice, print_json, print_notes, say
+    from pipeline.report.plan_screen import print_answer, print_other_notes
+    from pipeline.report.terminal import notice, print_json, print_warnings, say
     from pipeline.store.store import Store
     from pipeline.workflows.plan import rerun_search, same_result
     from pipeline.workflows.tracking import check_track, track_search
@@ -28,11 +28,12 @@ def rerun(
     store = Store(home)
     old, new = rerun_search(store, search)
     same = same_result(old, new)
+    notes = print_warnings(new.result.notes)
     if as_json:
         print_json({**search_json(new), "rerun_of": old.search_id, "same_result": same})
     else:
-        print_ranking(new, 10)
-    print_notes(new.result.notes)
+        print_answer(new)
+    print_other_notes(notes, verbose=False)
     versions = f"cost model {old.cost_model_version} then, {new.cost_model_version} now"
     verdict = "is the same as" if same else f"differs ({versions}) from"
     (notice if as_json else say)(f"Stored as search {new.search_id}. The result {verdict} {old.search_id}.")

@@ -7,10 +7,10 @@ has the name of its field in `Layout` and `Space`.
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from math import isfinite
 from pathlib import Path
 from typing import Annotated, Any
 
+from pipeline.spec.budget import Budget, parse_days, parse_goodput, parse_prices, parse_tokens
 from pipeline.spec.checks import check_size, parse_sizes
 from pipeline.spec.errors import InputError, did_you_mean
 from pipeline.spec.limits import MAX_BLOCKS, MAX_DEVICES, check_limit
@@ -33,7 +33,6 @@ Sizes = int | str | Sequence[int] | None
 Pairs = Mapping[str, str] | None
 
 IMAGE_OPTIONS = ("images", "image_size", "image_min_pixels", "image_max_pixels", "train_vision")
-_SCALES = {"": 1.0, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 
 
 def _axis(tried: str, one: str) -> Option:
@@ -50,9 +49,15 @@ class PlanRequest(Training):
     model: Annotated[
         str | None, Option("A preset, a config.json or its folder, or a Hub id.", "MODEL", commands=PLANNING)
     ] = None
-    device: Annotated[str | None, Option("A device preset, or a TOML file.", "DEVICE", commands=PLANNING)] = (
-        None
-    )
+    device: Annotated[
+        str | None,
+        Option(
+            "A device preset, or a TOML file. A search takes several, as a,b.",
+            "DEVICE",
+            commands=PLANNING,
+            one="A device preset, or a TOML file.",
+        ),
+    ] = None
     seq_len: Annotated[int | None, Option("Tokens per sequence.")] = None
     script: Annotated[Path | str | None, Option("A launch script. It is read, never run.", "FILE")] = None
     variables: Annotated[
@@ -125,7 +130,12 @@ class PlanRequest(Training):
         ),
     ] = None
     overlap: Annotated[
-        bool | None, Option("Run traffic beside compute. Default: as the script, else off.")
+        bool | None,
+        Option(
+            "Run traffic beside compute. Default: searched. --no-overlap also leaves out expert overlap, "
+            "dispatchers, recompute by module and offload.",
+            one="Run traffic beside compute. Default: as the script, else off.",
+        ),
     ] = None
     ep_overlap: Annotated[
         bool | None, Option("Run one micro-batch's expert traffic beside another's compute.")
@@ -201,7 +211,24 @@ class PlanRequest(Training):
         float | str | None, Option("The whole run's tokens, as 2T: gives days.", "N", commands=(SEARCH,))
     ] = None
     price: Annotated[
-        float | None, Option("Per device and hour: with --tokens, gives the cost.", commands=(SEARCH,))
+        float | str | Sequence[float] | None,
+        Option(
+            "Per device and hour: with --tokens, gives the cost. One for each device.",
+            "X[,X...]",
+            commands=(SEARCH,),
+        ),
+    ] = None
+    goodput: Annotated[
+        float | str | None,
+        Option(
+            "The share of the time that is left after restarts, as 0.9. Default: 1.",
+            "SHARE",
+            commands=(SEARCH,),
+        ),
+    ] = None
+    deadline: Annotated[
+        float | str | None,
+        Option("As 30d. A sweep names the cheapest cluster that meets it.", "TIME", commands=(SEARCH,)),
     ] = None
     name: Annotated[str | None, Option("A name to find the search by.", "NAME", commands=(SEARCH,))] = None
     tags: Annotated[Pairs, Option("A tag; may be repeated.", "KEY=VALUE", "--tag", commands=(SEARCH,))] = None
@@ -215,18 +242,36 @@ class PlanRequest(Training):
                 f"--imbalance {self.imbalance} is not between 1 and 1024. It is the busiest rank's tokens "
                 "over the mean: 1.3 for 30% more."
             )
-        if self.price is not None and not (isfinite(self.price) and self.price >= 0):
-            raise InputError(f"--price {self.price} is not the price of one device for an hour.")
-        if self.price is not None and self.tokens is None:
-            raise InputError("--price needs --tokens, the tokens of the whole training run, as 2T.")
-        _ = self.token_budget  # A bad one is refused before any search is stored.
+        for name in ("price", "goodput", "deadline"):
+            if getattr(self, name) is not None and self.tokens is None:
+                raise InputError(f"--{name} needs --tokens, the tokens of the whole training run, as 2T.")
+        _ = self.budget  # A bad one is refused before any search is stored.
         for name, (_, option) in options_of(Training).items():
             if option.choices and getattr(self, name) is not None:
                 object.__setattr__(self, name, self.one(name))
 
     @property
     def is_sweep(self) -> bool:
-        return len(set(self.sizes("nodes"))) > 1
+        return len(set(self.sizes("nodes"))) > 1 or len(self.priced_devices) > 1
+
+    @property
+    def priced_devices(self) -> list[tuple[str | None, float | None]]:
+        """Each device with its price. A comma in the name of a file separates nothing."""
+        names: list[str | None] = [self.device]
+        if (
+            self.device
+            and "," in self.device
+            and not (self.device.endswith(".toml") and Path(self.device).exists())
+        ):
+            names = [name.strip() for name in self.device.split(",") if name.strip()]
+        prices = (None,) if self.price is None else parse_prices(_text(self.price))
+        if len(prices) not in (1, len(names)):
+            raise InputError(
+                f"--price has {len(prices)} values and --device {len(names)}. Give one for each, as 2.5,4."
+            )
+        if len(set(names)) < len(names):
+            raise InputError(f"--device {self.device} names one device twice.")
+        return list(zip(names, prices * (len(names) // len(prices)), strict=True))
 
     def sizes(self, name: str) -> tuple[int, ...]:
         """An option that takes whole numbers; empty if it was not given."""
@@ -282,18 +327,16 @@ class PlanRequest(Training):
         return "selective"
 
     @property
-    def token_budget(self) -> float | None:
+    def budget(self) -> Budget | None:
+        """With the first device's price."""
         if self.tokens is None:
             return None
-        match = re.fullmatch(
-            r"(\d[\d_]*\.?\d*(?:e\+?\d{1,2})?)\s*([kmbgt]?)", str(self.tokens).strip().lower()
+        return Budget(
+            parse_tokens(self.tokens),
+            self.priced_devices[0][1],
+            1.0 if self.goodput is None else parse_goodput(self.goodput),
+            None if self.deadline is None else parse_days(self.deadline),
         )
-        budget = float(match[1].replace("_", "")) * _SCALES[match[2]] if match else 0
-        if not 0 < budget < 1e30:
-            raise InputError(
-                f"--tokens {self.tokens!r} is not a number of tokens. Write it as 300B, 15T or 1e12."
-            )
-        return budget
 
     def axes(self) -> dict[str, Any]:
         """The fields of Layout that are stated, for one strategy."""
@@ -314,7 +357,8 @@ class PlanRequest(Training):
             raise InputError(f"--schedule {INTERLEAVED} needs --vpp above 1.")
         return Space(
             recompute=str(recompute[0]) if isinstance(recompute, tuple) else recompute,
-            overlap=bool(self.overlap),
+            overlap=self.overlap,
+            advised=max(pins["zero"], default=0) < 2,
             alternatives=self._number_or_all("alternatives", Space.alternatives, least=0),
             keep="auto" if self.keep in (None, "auto") else self._number_or_all("keep", None, least=1),
             **pins,

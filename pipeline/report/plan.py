@@ -130,14 +130,6 @@ def print_ranking(search: Search, top: int, every_split: bool = False) -> None:
     )
 
 
-def print_flags(problem: Problem, candidate: Candidate) -> None:
-    """On one line, however long, so that it can be pasted."""
-    from pipeline.launch.flags import flags_line
-
-    if candidate.strategy.shared_recompute_count is not None:
-        print(flags_line(problem, candidate.strategy), flush=True)
-
-
 def _step(candidate: Candidate) -> str:
     scale, unit = (1, "s") if candidate.step_time_s >= 1 else (1e3, "ms")
     bounds = (scale * candidate.step_time_low_s, scale * candidate.step_time_high_s)

@@ -5,6 +5,8 @@ from typing import Any
 from pipeline.spec.problem import Job
 from pipeline.spec.result import Candidate, Search, Stage
 
+_ENDS = ("", "_low", "_high")
+
 
 def stage_json(stage: Stage) -> dict[str, Any]:
     return {**stage._asdict(), "time_s": stage.time_s, "memory_bytes": stage.memory_bytes}
@@ -30,6 +32,29 @@ def job_json(job: Job) -> dict[str, Any]:
     return {**job.as_options(), "devices": job.devices}
 
 
+def run_figures(search: Search | None, candidate: Candidate | None) -> dict[str, Any]:
+    """What the whole run takes with a plan. All are None without --tokens, and the costs without --price."""
+    names = [name + end for name in ("days", "device_hours", "cost") for end in _ENDS]
+    figures: dict[str, Any] = dict.fromkeys([*names, "meets_deadline"])
+    if not (search and candidate and (budget := search.budget)):
+        return figures
+    times_s = (candidate.step_time_s, candidate.step_time_low_s, candidate.step_time_high_s)
+    for end, time_s in zip(_ENDS, times_s, strict=True):
+        hours = budget.device_hours(candidate.tokens_per_device_s) * time_s / candidate.step_time_s
+        figures |= {f"device_hours{end}": hours, f"days{end}": hours / 24 / search.problem.job.devices}
+        if budget.price_per_device_hour is not None:
+            figures[f"cost{end}"] = hours * budget.price_per_device_hour
+    if budget.deadline_days is not None:
+        figures["meets_deadline"] = figures["days"] <= budget.deadline_days
+    return figures
+
+
+def ranked_json(search: Search, candidate: Candidate) -> dict[str, Any]:
+    """With the same keys as the view `candidates` has columns."""
+    run = run_figures(search, candidate)
+    return candidate_json(candidate) | {name: run[name] for name in ("device_hours", "days", "cost")}
+
+
 def rejection_counts(search: Search) -> dict[str, int]:
     counts: dict[str, int] = {}
     for rejection in search.result.rejections:
@@ -48,5 +73,7 @@ def search_json(search: Search) -> dict[str, Any]:
         **job_json(search.problem.job),
         "notes": list(result.notes),
         "rejections": rejection_counts(search),
-        "candidates": list(map(candidate_json, result.candidates)),
+        "recommended_rank": result.recommended and result.recommended.rank,
+        **run_figures(search, next(iter(result.candidates), None)),
+        "candidates": [ranked_json(search, each) for each in result.candidates],
     }

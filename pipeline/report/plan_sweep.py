@@ -1,93 +1,187 @@
-"""The best plan at several cluster sizes, and what a whole training run would take."""
+"""The best plan on each of several devices and cluster sizes, and which of them to choose."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+from pipeline.report.plan_json import run_figures
+from pipeline.report.plan_words import about, deadline_words, layout_words, spread_words
 from pipeline.report.terminal import print_table, say, short_id
 from pipeline.spec.result import Search
 
-_DAY_S = 86400
+
+class Size(NamedTuple):
+    """One cluster of a sweep. The device is None where a profile gives it."""
+
+    device: str | None
+    nodes: int
 
 
-def budget(
-    search: Search, tokens: float | None, price_per_device_hour: float | None
-) -> dict[str, float | None]:
-    """Of the best candidate, with no allowance for restarts, checkpoints or evaluation."""
-    if tokens is None or not search.result.candidates:
-        return {"days": None, "cost": None}
-    device_s = tokens / search.result.candidates[0].tokens_per_device_s
-    cost = None if price_per_device_hour is None else device_s / 3600 * price_per_device_hour
-    return {"days": device_s / search.problem.job.devices / _DAY_S, "cost": cost}
+Outcomes = Mapping[Size, Search | str]
+"""A text in place of a search says why that cluster has none."""
+Row = dict[str, Any]
 
 
-def print_budget(figures: Mapping[str, float | None]) -> None:
-    if figures["days"] is not None:
-        cost = "" if figures["cost"] is None else f" and costs {figures['cost']:,.0f}"
-        say(f"The whole run takes {figures['days']:,.1f} days{cost}, without restarts or checkpoints.")
-
-
-def sweep_rows(
-    outcomes: Mapping[int, Search | str], tokens: float | None, price: float | None
-) -> list[dict[str, Any]]:
-    """A text in place of a search says why that size has none."""
-    rows, base = [], None
-    for nodes, outcome in outcomes.items():
+def sweep_rows(outcomes: Outcomes) -> list[Row]:
+    """Each row has its search's fastest plan. Scaling is against that device's smallest cluster that fits."""
+    rows: list[Row] = []
+    smallest: dict[str | None, float] = {}
+    for size, outcome in outcomes.items():
         search = None if isinstance(outcome, str) else outcome
         best = next(iter(search.result.candidates), None) if search else None
-        base = base or best
+        rate = best.tokens_per_device_s if best else None
+        chosen = search.result.recommended if search else None
         rows.append(
             {
-                "nodes": nodes,
+                "device": search.problem.profile.device if search else size.device,
+                "nodes": size.nodes,
+                "devices": search and search.problem.job.devices,
                 "search_id": search and search.search_id,
                 "strategy": best and best.strategy.describe(),
+                "recommended_rank": chosen and chosen.rank,
                 "step_time_s": best and best.step_time_s,
-                "tokens_per_device_s": best and best.tokens_per_device_s,
+                "tokens_per_device_s": rate,
                 "mfu": best and best.mfu,
-                "scaling_efficiency": best.tokens_per_device_s / base.tokens_per_device_s
-                if best and base
-                else None,
-                **(budget(search, tokens, price) if search else {"days": None, "cost": None}),
+                "scaling_efficiency": rate and rate / smallest.setdefault(size.device, rate),
+                **run_figures(search, best),
                 "reason": None if best else "nothing fits" if search else outcome,
             }
         )
-    return rows
+    cheapest = cheapest_row(rows)
+    return [row | {"cheapest": row is cheapest} for row in rows]
 
 
-def sweep_notes(outcomes: Mapping[int, Search | str]) -> list[str]:
-    """Each note once, with the sizes that it is about unless that is all that were searched."""
-    sizes: dict[str, list[int]] = {}
-    for nodes, outcome in outcomes.items():
+def cheapest_row(rows: list[Row]) -> Row | None:
+    """Of those that meet the deadline, if there is one. Without prices, by device-hours."""
+    possible = [row for row in rows if row["days"] is not None and row["meets_deadline"] is not False]
+    return min(possible, key=lambda row: (row["cost"] or row["device_hours"], row["days"]), default=None)
+
+
+def sweep_notes(outcomes: Outcomes) -> list[str]:
+    """Each note once. Of notes that differ only in their figures, that of the last cluster stands."""
+    places: dict[str, list[Size]] = {}
+    texts: dict[str, str] = {}
+    for size, outcome in outcomes.items():
         for note in (outcome,) if isinstance(outcome, str) else outcome.result.notes:
-            sizes.setdefault(note, []).append(nodes)
-    searched = [nodes for nodes, outcome in outcomes.items() if not isinstance(outcome, str)]
-    common = [note for note, where in sizes.items() if where == searched]
-    return common + [
-        f"--nodes {','.join(map(str, where))}: {note}" for note, where in sizes.items() if where != searched
+            kind = note if note.startswith("Warning") else "".join(filter(str.isalpha, note))
+            if texts.get(kind) != note:
+                places[kind] = []
+            texts[kind] = note
+            places[kind].append(size)
+    searched = [size for size, outcome in outcomes.items() if not isinstance(outcome, str)]
+    several = len({size.device for size in outcomes}) > 1
+    return [
+        note if places[kind] == searched else f"{note.removesuffix('.')} ({_place(places[kind], several)})."
+        for kind, note in texts.items()
     ]
 
 
-def sweep_table(rows: list[dict[str, Any]]) -> tuple[list[str], list[list[Any]]]:
-    formats = {
-        "step_time_s": ("step s", ",.3f"),
-        "tokens_per_device_s": ("tok/s/dev", ",.0f"),
-        "mfu": ("MFU", ".1%"),
-        "scaling_efficiency": ("scaling", ".1%"),
-        "days": ("days", ",.1f"),
-        "cost": ("cost", ",.0f"),
+def _place(sizes: list[Size], with_device: bool) -> str:
+    nodes = ",".join(map(str, sorted({size.nodes for size in sizes})))
+    devices = ", ".join(dict.fromkeys(str(size.device) for size in sizes))
+    return f"{devices}, " * with_device + f"--nodes {nodes}"
+
+
+def sweep_table(outcomes: Outcomes) -> tuple[list[str], list[list[str]]]:
+    rows, deadline = sweep_rows(outcomes), _deadline_days(outcomes)
+    timed = any(row["days"] is not None for row in rows)
+    several = len({size.device for size in outcomes}) > 1
+    cells = [_cells(row, outcome, deadline) for row, outcome in zip(rows, outcomes.values(), strict=True)]
+    hidden = {"device": not several, "fastest plan": timed and several, "MFU": timed, "scaling": timed}
+    headers = [name for name in max(cells, key=len) if not hidden.get(name)]
+    return headers, [[row.get(name, "") for name in headers] for row in cells]
+
+
+def _deadline_days(outcomes: Outcomes) -> float | None:
+    budget = next(each.budget for each in outcomes.values() if not isinstance(each, str))
+    return budget.deadline_days if budget else None
+
+
+def print_sweep(outcomes: Outcomes) -> None:
+    headers, rows = sweep_table(outcomes)
+    say(sweep_verdict(outcomes))
+    say()
+    flush = [n for n, name in enumerate(headers) if name in ("device", "fastest plan", "deadline")]
+    print_table([f"{name} " for name in headers], [[f"{cell} " for cell in row] for row in rows], (), flush)
+    say()
+    searches, timed = [each for each in outcomes.values() if not isinstance(each, str)], "days" in headers
+    estimated = searches[0].problem.profile.source == "estimated"
+    basis = "Estimated, not measured." if estimated else f"Predicted from {searches[0].problem.profile.name}."
+    goodput = searches[0].budget and searches[0].budget.goodput
+    lost = "No time is lost to restarts (--goodput)" if goodput == 1 else f"Goodput is {goodput or 1:.0%}"
+    say(
+        f"{basis} "
+        + (f"{lost}. Ranges are in brackets." if timed else "Scaling is against the smallest cluster.")
+    )
+
+
+def next_after_sweep(outcomes: Outcomes) -> str:
+    rows = [row for row in sweep_rows(outcomes) if row["strategy"]]
+    if not rows:
+        return "Next: stagewise sql --named rejection_reasons"
+    pick = next((row for row in rows if row["cheapest"]), rows[0])
+    return f"Next: stagewise show {short_id(pick['search_id'])}:{pick['recommended_rank']}"
+
+
+def _cluster_words(row: Row) -> str:
+    return f"{row['nodes']} node{'s' * (row['nodes'] > 1)}" + (
+        f" of {row['device']}" if row["device"] else ""
+    )
+
+
+def sweep_verdict(outcomes: Outcomes) -> str:
+    fitting, deadline_days = (
+        [row for row in sweep_rows(outcomes) if row["strategy"]],
+        _deadline_days(outcomes),
+    )
+    pick = next((row for row in fitting if row["cheapest"]), None)
+    if not fitting:
+        return "Nothing fits on any of these clusters."
+    if pick is None and deadline_days:
+        quickest = min(fitting, key=lambda row: row["days"])
+        takes = spread_words(quickest, "days", " days")
+        return (
+            f"None meets the deadline of {deadline_days:.3g} days. {_cluster_words(quickest)} take {takes}."
+        )
+    if pick is None:
+        quickest, leanest = (
+            min(fitting, key=lambda row: row["step_time_s"]),
+            max(fitting, key=lambda row: row["tokens_per_device_s"]),
+        )
+        return f"Fastest: {_cluster_words(quickest)}. Most tokens a device: {_cluster_words(leanest)}."
+    within = f" within {deadline_days:.3g} days" if deadline_days else ""
+    spent = (
+        f"a cost of {spread_words(pick, 'cost')}"
+        if pick["cost"]
+        else f"{about(pick['device_hours'], 2)} device-hours"
+    )
+    least = "Cheapest" if pick["cost"] else "Fewest device-hours"
+    return f"{least}{within}: {_cluster_words(pick)}\nabout {spread_words(pick, 'days', ' days')} and {spent}"
+
+
+def _cells(row: Row, outcome: Search | str, deadline_days: float | None) -> dict[str, str]:
+    cells = {"device": row["device"] or "-", "nodes": str(row["nodes"])}
+    if isinstance(outcome, str) or not outcome.result.candidates:
+        return cells | {
+            "tokens/s": "no layout" if isinstance(outcome, str) else "no fit",
+            "search": short_id(row["search_id"] or "-"),
+        }
+    cells |= {
+        "fastest plan": layout_words(outcome.result.candidates[0].strategy.layout),
+        "tokens/s": about(row["tokens_per_device_s"]),
+        "MFU": "-" if row["mfu"] is None else f"{row['mfu']:.0%}",
+        "scaling": f"{row['scaling_efficiency']:.0%}",
     }
-    keys = [key for key in formats if any(row[key] is not None for row in rows)]
-    table = [
-        [
-            row["nodes"],
-            row["strategy"] or ("nothing fits" if row["search_id"] else "no legal layout"),
-            *(None if row[key] is None else format(row[key], formats[key][1]) for key in keys),
-            short_id(row["search_id"] or "-"),
-        ]
-        for row in rows
-    ]
-    return ["nodes", "best plan", *(formats[key][0] for key in keys), "search"], table
+    if row["days"] is not None:
+        cells |= {"days": spread_words(row, "days"), "device-hours": _short(row["device_hours"])}
+    if row["cost"] is not None:
+        cells["cost"] = f"{_short(row['cost'])} ({_short(row['cost_low'])} to {_short(row['cost_high'])})"
+    if deadline_days:
+        cells["deadline"] = deadline_words(row, deadline_days)
+    return cells | {"search": short_id(row["search_id"])}
 
 
-def print_sweep(rows: list[dict[str, Any]]) -> None:
-    print_table(*sweep_table(rows), left=(1,))
-    say("Scaling is the throughput of a device, against that in the smallest cluster that fits.")
+def _short(value: float) -> str:
+    scale, suffix = next(
+        ((scale, suffix) for scale, suffix in ((1e6, "M"), (1e3, "k")) if value >= scale), (1, "")
+    )
+    return about(value / scale, 2) + suffix

@@ -57,17 +57,20 @@ def gap_json(job: Job, today: Candidate, best: Candidate | None) -> dict[str, An
     }
 
 
-def print_gap(job: Job, today: Candidate, best: Candidate | None) -> None:
+def print_gap(job: Job, today: Candidate, chosen: Candidate | None, by_term: bool) -> None:
     fit = "" if today.fits else f", over the limit of {gib(job.memory_limit_bytes)} GiB"
-    say(
-        f"Your script's current plan, {today.strategy.describe()}, takes "
-        f"{duration(today.step_time_s)} a step "
+    text = (
+        f"Your script's plan, {today.strategy.describe()}, takes {duration(today.step_time_s)} a step "
         f"and {gib(today.peak_memory_bytes)} GiB{fit}."
     )
-    if best is None:
-        return
-    before = {**step_terms(job, today), "step": today.step_time_s}
-    after = {**step_terms(job, best), "step": best.step_time_s}
+    if chosen is None:
+        return say(text)
+    before, after = step_terms(job, today), step_terms(job, chosen)
+    change = chosen.step_time_s / today.step_time_s - 1
+    most = max(before, key=lambda term: (after[term] - before[term]) * change)
+    why = f", mostly in {most.replace('_', ' ')}" * (abs(change) >= 0.005)
+    say(f"{text} The recommended step is {abs(change):.0%} {'longer' if change > 0 else 'shorter'}{why}.")
+    before["step"], after["step"] = today.step_time_s, chosen.step_time_s
     rows = [
         (
             term.replace("_", " "),
@@ -77,6 +80,4 @@ def print_gap(job: Job, today: Candidate, best: Candidate | None) -> None:
         )
         for term in before
     ]
-    print_table(["seconds", " current", " best", " change"], rows)
-    change = best.step_time_s / today.step_time_s - 1
-    say(f"The best plan's step is {abs(change):.1%} {'longer' if change > 0 else 'shorter'}.")
+    return print_table(["seconds", " current", " recommended", " change"], rows) if by_term else None

@@ -54,9 +54,12 @@ def print_json(document: object) -> None:
 
 
 def print_table(
-    headers: Sequence[str], rows: Iterable[Sequence[object]], left: Collection[int] = (0,)
+    headers: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    left: Collection[int] = (0,),
+    flush: Collection[int] = (),
 ) -> None:
-    """Columns align right, but for those whose index is in `left`; only those may fold."""
+    """Columns align right, but for those whose index is in `left`, which may fold, or in `flush`."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -66,7 +69,10 @@ def print_table(
     for index, header in enumerate(headers):
         is_text = index in left
         table.add_column(
-            Text(header), justify="left" if is_text else "right", overflow="fold", no_wrap=not is_text
+            Text(header),
+            justify="left" if is_text or index in flush else "right",
+            overflow="fold",
+            no_wrap=not is_text,
         )
     for row in rows:
         table.add_row(*(Text("-" if cell is None else _CONTROL.sub("?", str(cell))) for cell in row))

@@ -11,7 +11,6 @@ from pipeline.curves.blocks import text_lengths
 from pipeline.curves.links import ASSUMED_LINK_NOTES
 from pipeline.frameworks.registry import launchable
 from pipeline.search import legality
-from pipeline.search.chain import Floats
 from pipeline.search.cost import price_all
 from pipeline.search.cost_model import CostModel
 from pipeline.search.placement import leaves_its_node
@@ -29,7 +28,6 @@ from pipeline.spec.units import GIB, MIB
 _WORTH_SAYING = 0.001
 _LEADERS = 10
 _PER_STAGE_TRIED = 40
-_NEAREST_TRIED = 64
 _USUAL_DEVICES_PER_NODE = 8
 _GAPS = ("unmeasured", "profile_oom")
 
@@ -150,13 +148,19 @@ def on_the_best(
 ) -> list[str]:
     notes = assumptions(model, [candidate.strategy.layout for candidate in candidates[:_LEADERS]])
     first, problem = candidates[0], model.problem
-    notes = [*impossible_mfu(first), *notes, *sensitivities(problem, first)]
+    notes = [
+        *impossible_mfu(first),
+        *notes,
+        *sensitivities(problem, next(each for each in candidates if each.recommended)),
+    ]
     if space.recompute == "auto":
         notes.append(_per_stage_gain(problem, pool, best, first))
     plain = next((c for c in candidates if c.strategy.layout.zero < 2), None)
+    if problem.profile.source != "estimated" and first.strategy.layout.overlap:
+        notes.append("What overlap hides is estimated, not measured. --no-overlap searches without it.")
     if first.strategy.layout.zero > 1 and not space.zero:
         notes.append(_without_fsdp(first, plain))
-    if not space.overlap and not any(legality.zero_rejections(problem.job.target, 1, 0, True)):
+    if space.overlap is False and not any(legality.zero_rejections(problem.job.target, 1, 0, True)):
         notes += _overlap_gain(model, [first, plain] if plain and plain is not first else [first])
     return notes
 
@@ -204,47 +208,18 @@ def _per_stage_gain(problem: Problem, pool: Pool, best: Sequence[Found], first: 
     return f"--recompute per-stage would take at least {gain:.1%} off the step, to {step_s:.4g} s."
 
 
-def nothing_fits(
-    model: CostModel, space: Space, pool: Pool, least_bytes: Floats, rejections: Sequence[RejectedLayout]
-) -> list[str]:
-    job = model.problem.job
-    nearest = _leanest(pool, least_bytes, job.memory_limit_bytes)
-    others = f", {counts_by_reason(rejections)}" if rejections else ""
-    strategy = pool.price([nearest])[0].strategy
+def nothing_fits(model: CostModel, nearest: Candidate) -> list[str]:
+    limit_bytes, needed_bytes = model.problem.job.memory_limit_bytes, nearest.peak_memory_bytes
     notes = [
-        f"Nothing fits in {job.memory_limit_bytes / GIB:.1f} GiB. Rejected: memory "
-        f"{len(pool.layouts):,}{others}.",
-        f"The nearest miss is {strategy.describe()}: it needs {nearest.peak_bytes / GIB:.2f} GiB, "
-        f"{(nearest.peak_bytes - job.memory_limit_bytes) / GIB:.2f} GiB too much.",
+        f"Nothing fits in {limit_bytes / GIB:.1f} GiB. The nearest miss is {nearest.strategy.describe()}: it "
+        f"needs {needed_bytes / GIB:.1f} GiB, {(needed_bytes - limit_bytes) / GIB:.2f} GiB too much."
     ]
-    helps = [f"--memory-limit {ceil(nearest.peak_bytes / MIB)}MiB would fit it, if the device has that much"]
-    if space.recompute not in ("auto", "per-stage", "full"):
-        helps.append("allowing recompute (--recompute auto) frees memory")
-    pinned = [axis for axis in ("tp", "cp", "ep", "pp", "dp", "micro_batch", "zero") if getattr(space, axis)]
-    if pinned:
-        helps.append(f"so may freeing {', '.join('--' + axis.replace('_', '-') for axis in pinned)}")
-    helps.append("more nodes spread the weights further, and --nodes takes several sizes to try")
-    return [*notes, f"What would help: {'; '.join(helps)}."]
-
-
-def _leanest(pool: Pool, least_bytes: Floats, limit_bytes: int) -> Found:
-    """Bisect on the limit, among the layouts that could need least."""
-    positions = np.argsort(least_bytes, kind="stable")[:_NEAREST_TRIED]
-    low, best = float(max(limit_bytes, least_bytes.min())), None
-    trial = 1.25 * low
-    while best is None or best.peak_bytes > low + MIB / 2:
-        fitting = pool.solve(positions, trial)
-        if fitting:
-            best = min(fitting, key=lambda found: found.peak_bytes)
-            positions = np.array([found.position for found in fitting])
-        else:
-            low = trial
-        trial = 2 * low if best is None else (low + best.peak_bytes) / 2
-        if trial == np.inf:
-            raise InputError("No split of the layers suits the target. Try another --target or --pp.")
-        if best is not None and not low < trial < best.peak_bytes:
-            break
-    return best
+    device_bytes = model.problem.profile.device_memory_bytes
+    if device_bytes and needed_bytes <= model.problem.runtime.allocatable_bytes(device_bytes):
+        notes.append(
+            f"--memory-limit {ceil(needed_bytes / MIB)}MiB would fit it, and the device has that much."
+        )
+    return notes
 
 
 def left_out(model: CostModel, space: Space, rejections: Sequence[RejectedLayout]) -> list[str]:

@@ -1,14 +1,15 @@
 """Every layout of a space: the legal ones, and the others with their reason."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from itertools import chain, product
+from itertools import product
 
+from pipeline.frameworks.registry import launchable
 from pipeline.search import legality
 from pipeline.search.cost_model import CostModel, Point
 from pipeline.search.placement import leaves_its_node
 from pipeline.search.split.listed import first_last_splits
+from pipeline.search.variants import Variants
 from pipeline.spec.checks import divisors
 from pipeline.spec.problem import Space
 from pipeline.spec.profile import Sharding
@@ -16,6 +17,7 @@ from pipeline.spec.result import RejectedLayout, Rejection
 from pipeline.spec.schedule import INTERLEAVED, ONE_F_ONE_B, V_SCHEDULES, family_of, name_of
 from pipeline.spec.strategy import Layout
 
+ADVISED_AGAINST = "advised_against"
 DEFAULT_VPP = (1, 2, 3, 4, 5, 6, 8)
 _EXTRAPOLATE_UP_TO = 4
 """Times the largest measured micro-batch."""
@@ -26,8 +28,8 @@ class Layouts:
 
     def __init__(self, model: CostModel, space: Space) -> None:
         self._model, self._space, self._problem = model, space, model.problem
-        self.legal: dict[tuple[int, int, str], list[Layout]] = defaultdict(list)
-        """By pp, vpp and schedule."""
+        self._framework, self.variants = launchable(model.problem.job.target), Variants(model, space)
+        self.legal: list[Layout] = []
         self.rejections: list[RejectedLayout] = []
         self._zero_stages = cache(self._find_zero_stages)
         self._chunk_rejection = cache(self._find_chunk_rejection)
@@ -72,7 +74,7 @@ class Layouts:
     def _add_sharding(self, sharding: Sharding) -> None:
         problem, space, has_experts = self._problem, self._space, self._model.has_experts
         replicas = max(problem.job.devices // (sharding.tp * sharding.cp), 1)
-        whole = Layout(**sharding._asdict(), dp=replicas, overlap=space.overlap)
+        whole = Layout(**sharding._asdict(), dp=replicas, overlap=bool(space.overlap))
         if self._rejected(whole, legality.sharding_rejections(problem, sharding, has_experts)):
             return
         if self._rejected(whole, self._placement_rejections(sharding)):
@@ -120,33 +122,18 @@ class Layouts:
         for zero, rejection in rejected:
             self._rejected(layout._replace(zero=zero), [rejection])
         for plain in self._scheduled(layout):
-            for option in self._options(plain, selective):
-                self.legal[pp, plain.vpp, plain.schedule] += [option._replace(zero=zero) for zero in zeros]
+            for zero, choice in product(zeros, selective):
+                self._add_variants(plain._replace(zero=zero, selective=choice))
 
-    def _options(self, plain: Layout, selective: Sequence[bool]) -> Iterator[Layout]:
-        """An axis that is not pinned is off."""
-        space, model = self._space, self._model
-        recomputes = [
-            (on, modules) for on in selective for modules in (on and space.recompute_modules) or ("",)
-        ]
-        for (on, modules), dispatcher, ep_overlap, offload in product(
-            recomputes, space.dispatcher or (None,), space.ep_overlap or (False,), space.offload or ("none",)
-        ):
-            layout = plain._replace(
-                selective=on,
-                recompute_modules=modules,
-                dispatcher=dispatcher,
-                ep_overlap=ep_overlap,
-                offload=offload,
-            )
-            is_usual = not (modules or dispatcher or ep_overlap or offload != "none")
-            if is_usual or not self._rejected(
-                layout,
-                chain(
-                    legality.option_rejections(self._problem, layout, model.has_experts), model.lacks(layout)
-                ),
-            ):
-                yield layout
+    def _add_variants(self, layout: Layout) -> None:
+        if self._space.advised and (advice := self._framework.advice_against(self._problem, layout)):
+            self.rejections.append(RejectedLayout(layout, ADVISED_AGAINST, advice))
+            return
+        for each in self.variants.leading(layout):
+            if isinstance(each, RejectedLayout):
+                self.rejections.append(each)
+            else:
+                self.legal.append(each)
 
     def _scheduled(self, layout: Layout) -> Iterator[Layout]:
         """The layout under each schedule and vpp that can run."""
@@ -184,7 +171,7 @@ class Layouts:
         zeros, rejected = [], []
         # With nothing to shard over, every stage is the same plan.
         for zero in (space.zero or (0, 1, 2, 3))[: None if has_replicas else 1]:
-            rejection = next(legality.zero_rejections(target, pp, zero, space.overlap), None)
+            rejection = next(legality.zero_rejections(target, pp, zero, bool(space.overlap)), None)
             if rejection is None:
                 zeros.append(zero)
             elif space.zero or zero == 0:

@@ -1,6 +1,7 @@
 """All legal layouts of a search under one index, solved in batches that share pp, vpp and schedule."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from pipeline.search.chain import Floats, Ints, level_split
 from pipeline.search.cost import price_all
 from pipeline.search.cost_model import CostModel
-from pipeline.search.legality import split_rule
+from pipeline.search.legality import recompute_rejection, split_rule
 from pipeline.search.load import PER_STAGE
 from pipeline.search.split.polish import FEW_CHUNKS
 from pipeline.search.split.solver import ANY_COUNT, Solver
@@ -32,29 +33,30 @@ class Found(NamedTuple):
 
 
 class Pool:
-    def __init__(
-        self, model: CostModel, legal: Mapping[tuple[int, int, str], Sequence[Layout]], recompute: str
-    ) -> None:
-        self._model = model
-        groups = [layouts for _, layouts in sorted(legal.items())]
-        self.layouts = [layout for layouts in groups for layout in layouts]
-        self._firsts = np.cumsum([0, *map(len, groups)])
-        named = {
-            "auto": ANY_COUNT,
-            "per-stage": PER_STAGE,
-            "none": 0,
-            "selective": 0,
-            "full": model.chain.layers,
-        }
-        count = named[recompute] if recompute in named else min(int(recompute), model.chain.layers)
-        self._solvers = [
-            Solver(
-                model.costs(layouts),
-                split_rule(model.problem, layouts[0].pp, layouts[0].vpp),
-                np.array([0 if layout.selective else count for layout in layouts]),
+    def __init__(self, model: CostModel, legal: Iterable[Layout], recompute: str) -> None:
+        self._model, layers = model, model.chain.layers
+        named = {"auto": ANY_COUNT, "per-stage": PER_STAGE, "none": 0, "selective": 0, "full": layers}
+        self._count = named[recompute] if recompute in named else min(int(recompute), layers)
+        self.layouts: list[Layout] = []
+        self._solvers: list[Solver] = []
+        self._firsts = np.zeros(1, np.int64)
+        self.extend(legal)
+
+    def extend(self, layouts: Iterable[Layout]) -> bool:
+        """Those that it has already are passed over. Returns whether any was new."""
+        problem, known, groups = self._model.problem, set(self.layouts), defaultdict(list)
+        for layout in dict.fromkeys(layouts):
+            if layout not in known:
+                groups[layout.pp, layout.vpp, layout.schedule].append(layout)
+        for _, group in sorted(groups.items()):
+            counts = np.array(
+                [0 if recompute_rejection(problem, layout) else self._count for layout in group]
             )
-            for layouts in groups
-        ]
+            rule = split_rule(problem, group[0].pp, group[0].vpp)
+            self._solvers.append(Solver(self._model.costs(group), rule, counts))
+            self.layouts += group
+            self._firsts = np.append(self._firsts, len(self.layouts))
+        return bool(groups)
 
     def _groups_of(self, positions: Ints) -> Ints:
         return np.searchsorted(self._firsts, positions, side="right") - 1
@@ -66,10 +68,14 @@ class Pool:
             which = np.flatnonzero(groups == group)
             yield which, self._solvers[group].take(positions[which] - self._firsts[group])
 
-    def bounds(self, limit_bytes: float) -> tuple[Floats, Floats]:
-        """Per layout, a step time and a peak that no split gets under. The time is infinite if none fits."""
-        step_s, least_bytes = [], []
-        for whole in self._solvers:
+    def bounds(self, limit_bytes: float, start: int = 0) -> tuple[Floats, Floats]:
+        """Per layout, a step time and a peak that no split gets under. The time is infinite if none fits.
+
+        `start` is where an earlier `extend` began, and only the layouts from there on are bounded.
+        """
+        step_s: list[Floats] = [np.zeros(0)]
+        least_bytes: list[Floats] = [np.zeros(0)]
+        for whole in self._solvers[np.searchsorted(self._firsts, start) :]:
             rows = _BOUND_CELLS_AT_ONCE // (self._model.chain.layers + 3 * whole.costs.chunks) + 1
             for first in range(0, len(whole.costs), rows):
                 solver = whole.take(np.arange(first, min(first + rows, len(whole.costs))))

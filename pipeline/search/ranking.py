@@ -7,6 +7,8 @@ from math import inf
 import numpy as np
 
 from pipeline.search.pool import Found, Pool
+from pipeline.search.recommend import recommended_rank
+from pipeline.spec.problem import Problem
 from pipeline.spec.result import Candidate
 
 LEANER_SPLITS = 4
@@ -28,7 +30,7 @@ def with_leaner_splits(pool: Pool, best: Sequence[Found], how_many: int | None) 
     return [(found, number) for family in families.values() for number, found in enumerate(family)]
 
 
-def ranked(candidates: Sequence[Candidate], leaner: Sequence[int], tie_error: float) -> tuple[Candidate, ...]:
+def ranked(candidates: Sequence[Candidate], leaner: Sequence[int], problem: Problem) -> tuple[Candidate, ...]:
     order = sorted(
         zip(candidates, leaner, strict=True),
         key=lambda pair: (pair[0].step_time_s, pair[0].peak_memory_bytes, pair[0].strategy.layout),
@@ -38,6 +40,9 @@ def ranked(candidates: Sequence[Candidate], leaner: Sequence[int], tie_error: fl
         point = (candidate.step_time_s, candidate.peak_memory_bytes)
         pareto = point[1] < front[1] or point == front
         front = point if pareto else front
-        tie = rank > 1 and candidate.step_time_s <= order[0][0].step_time_s * (1 + tie_error)
+        tie = rank > 1 and candidate.step_time_s <= order[0][0].step_time_s * (1 + problem.runtime.tie_error)
         result.append(replace(candidate, rank=rank, leaner=number, pareto=pareto, tie=tie))
+    if result:
+        index = recommended_rank(result, problem.job.memory_limit_bytes) - 1
+        result[index] = replace(result[index], recommended=True)
     return tuple(result)

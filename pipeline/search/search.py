@@ -1,5 +1,7 @@
 """The search: list the layouts, bound them, solve the promising ones, and rank the plans."""
 
+from collections import Counter
+from dataclasses import replace
 from functools import cache
 from itertools import islice
 from math import inf
@@ -10,70 +12,112 @@ import numpy as np
 from pipeline.search import advice
 from pipeline.search.chain import Floats
 from pipeline.search.cost_model import CostModel
-from pipeline.search.layouts import Layouts
+from pipeline.search.layouts import ADVISED_AGAINST, Layouts
+from pipeline.search.nearest import leanest
 from pipeline.search.pool import Found, Pool
 from pipeline.search.ranking import ranked, with_leaner_splits
+from pipeline.search.rounds import Leaders
 from pipeline.spec.problem import NO_LIMIT_BYTES, Problem, Space
 from pipeline.spec.result import RejectedLayout, SearchResult
 from pipeline.spec.units import GIB
 
 _ALL_UP_TO, _OF_MANY = 500, 100
+_MOST_VARIANTS = 4
 _POLISHED = 6
 """How many of the leading interleaved plans get a local search."""
 
 
 def search(problem: Problem, space: Space) -> SearchResult:
-    """Raises InputError if no layout is legal. If none fits, the notes say what would."""
-    started = perf_counter()
-    model = CostModel(problem)
-    layouts = Layouts(model, space)
-    if not layouts.legal:
+    """Raises InputError if no layout is legal. If none fits, the notes name the nearest miss."""
+    started, model, limit_bytes = perf_counter(), CostModel(problem), problem.job.memory_limit_bytes
+    layouts, leaders, keep, notes = _lead(model, space)
+    if leaders is None:
         raise advice.nothing_legal(model, layouts.rejections)
-    pool, limit_bytes = Pool(model, layouts.legal, space.recompute), problem.job.memory_limit_bytes
-    least_s, least_bytes = pool.bounds(limit_bytes)
-    keep = _how_many(space, int(np.isfinite(least_s).sum()))
-    best, slower_than_s = _best_layouts(pool, least_s, limit_bytes, keep and max(keep, _POLISHED))
-    best = _polished(pool, best, least_s, limit_bytes)
+    pool, least_bytes, slower_than_s = leaders.pool, leaders.least_bytes, leaders.slower_than_s
+    best = _polished(pool, leaders.best, leaders.least_s, limit_bytes)
     slower_than_s[[found.position for found in best]] = [found.step_s for found in best]
-    best = best[:keep]
+    best = (
+        _few_of_each(pool, best) if space.keep == "auto" and keep and space.overlap is not False else best
+    )[:keep]
 
     plans = with_leaner_splits(pool, best, space.alternatives)
     priced = pool.price([found for found, _ in plans])
-    candidates = ranked(priced, [number for _, number in plans], problem.runtime.tie_error)
+    candidates = ranked(priced, [number for _, number in plans], problem)
     if best:
-        notes = advice.on_the_best(model, space, pool, best, candidates)
+        notes += advice.on_the_best(model, space, pool, best, candidates)
     else:
-        notes = advice.nothing_fits(model, space, pool, least_bytes, layouts.rejections)
+        nearest = leanest(pool, least_bytes, limit_bytes)
+        if space.overlap is not False:
+            leaders.add_leaner(layouts.variants, nearest.peak_bytes)
+            least_bytes, slower_than_s = leaders.least_bytes, leaders.slower_than_s
+            nearest = leanest(pool, least_bytes, limit_bytes)
+        least_bytes = np.maximum(least_bytes, nearest.peak_bytes + 1)
+        least_bytes[nearest.position] = nearest.peak_bytes
+        notes = advice.nothing_fits(model, pool.price([nearest])[0])
     losers = _losers(pool, best, slower_than_s + problem.runtime.step_overhead_s, least_bytes, limit_bytes)
     notes += advice.left_out(model, space, layouts.rejections)
     return SearchResult(candidates, (*layouts.rejections, *losers), tuple(notes), perf_counter() - started)
+
+
+def anything_fits(problem: Problem, space: Space) -> bool:
+    model, space = CostModel(problem), replace(space, advised=False)
+    layouts = Layouts(model, space)
+    if not layouts.legal:
+        return False
+    pool, limit_bytes = Pool(model, layouts.legal, space.recompute), problem.job.memory_limit_bytes
+
+    def fits(start: int) -> bool:
+        least_s, least_bytes = pool.bounds(limit_bytes, start)
+        leanest_first = (
+            start + np.flatnonzero(np.isfinite(least_s))[np.argsort(least_bytes[np.isfinite(least_s)])]
+        )
+        return any(pool.solve(some, limit_bytes) for some in np.split(leanest_first, [_POLISHED]))
+
+    if fits(0):
+        return True
+    start, offloading = len(pool.layouts), layouts.variants.offloading
+    return (
+        space.overlap is not False
+        and pool.extend(new for old in layouts.legal for new in offloading(old))
+        and fits(start)
+    )
+
+
+def _lead(model: CostModel, space: Space) -> tuple[Layouts, Leaders | None, int | None, list[str]]:
+    """The layouts, their leaders (None if no layout is legal), how many to keep, and notes."""
+    layouts, leaders, keep = Layouts(model, space), None, None
+    if layouts.legal:
+        leaders = Leaders(Pool(model, layouts.legal, space.recompute), model.problem.job.memory_limit_bytes)
+        keep = _how_many(space, int(np.isfinite(leaders.least_s).sum()))
+        # Some of the variants will be dropped, so a few more are found than are kept.
+        spare = _OF_MANY // 2 * (space.keep == "auto" and space.overlap is not False)
+        leaders.solve(keep and max(keep + spare, _POLISHED))
+        if space.overlap is not False:
+            leaders.add_variants(layouts.variants, everywhere=space.keep is None)
+    against = next((each.detail for each in layouts.rejections if each.reason == ADVISED_AGAINST), None)
+    if against and not (leaders and leaders.best):
+        layouts, leaders, keep, _ = _lead(model, replace(space, advised=False))
+        return layouts, leaders, keep, [f"Warning: {against}. Nothing else fits, so such plans are ranked."]
+    return layouts, leaders, keep, []
+
+
+def _few_of_each(pool: Pool, best: list[Found]) -> list[Found]:
+    """So that one layout's variants do not crowd the other layouts out."""
+    seen: Counter[object] = Counter()
+    kept = []
+    for found in best:
+        layout = pool.layouts[found.position]
+        seen[
+            key := (layout.sharding, layout.pp, layout.vpp, layout.schedule, layout.micro_batch, layout.zero)
+        ] += 1
+        kept += [found] * (seen[key] <= _MOST_VARIANTS)
+    return kept
 
 
 def _how_many(space: Space, may_fit: int) -> int | None:
     if space.keep != "auto":
         return space.keep
     return None if may_fit <= _ALL_UP_TO else _OF_MANY
-
-
-def _best_layouts(
-    pool: Pool, least_s: Floats, limit_bytes: int, keep: int | None
-) -> tuple[list[Found], Floats]:
-    """The `keep` fastest, and per layout a time that it cannot beat (infinite if it does not fit)."""
-    waiting = np.argsort(least_s, kind="stable")[: np.count_nonzero(np.isfinite(least_s))]
-    slower_than_s, cutoff_s = least_s.copy(), inf
-    best: list[Found] = []
-    size = len(waiting) if keep is None else keep + keep // 2 + 16
-    while len(waiting):
-        batch, waiting = waiting[:size], waiting[size:]
-        solved = pool.solve(batch, limit_bytes, cutoff_s)
-        slower_than_s[batch] = cutoff_s
-        slower_than_s[[found.position for found in solved]] = [found.step_s for found in solved]
-        best = sorted(best + solved)[:keep]
-        if len(best) == keep:
-            cutoff_s = best[-1].step_s
-            waiting = waiting[least_s[waiting] < cutoff_s]
-        size *= 2
-    return best, slower_than_s
 
 
 def _polished(pool: Pool, best: list[Found], least_s: Floats, limit_bytes: int) -> list[Found]:

@@ -53,4 +53,4 @@ def _outcome(problem: Problem, best: Candidate) -> str:
     again = price(problem, best.strategy)
     longer = again.step_time_s / max(best.step_time_s, 1e-12) - 1
     fit = "" if again.fits else ", over the limit"
-    return f"the best plan takes {longer:.1%} longer and needs {again.peak_memory_bytes / GIB:.1f} GiB{fit}"
+    return f"the plan takes {longer:.1%} longer and needs {again.peak_memory_bytes / GIB:.1f} GiB{fit}"

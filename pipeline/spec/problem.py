@@ -94,7 +94,10 @@ class Space:
     schedule: tuple[str, ...] = ()
     recompute: str = "auto"
     """auto (selective, or one count for all stages), per-stage, none, selective, full, or a count."""
-    overlap: bool = False
+    overlap: bool | None = False
+    """None is open. False also turns off the other variants (`search/variants.py`) that are not pinned."""
+    advised: bool = False
+    """Leave out what the target advises against, unless nothing else fits."""
     alternatives: int | None = 20
     """How many of the best layouts also get leaner splits. None means all."""
     keep: int | Literal["auto"] | None = "auto"

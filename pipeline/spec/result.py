@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from pipeline.spec.budget import Budget
 from pipeline.spec.problem import Problem, Space
 from pipeline.spec.profile import Label
 from pipeline.spec.strategy import Layout, Strategy
@@ -70,6 +71,8 @@ class Candidate:
     pareto: bool = False
     tie: bool = False
     """Too close to the best candidate to be told apart from it."""
+    recommended: bool = False
+    """The one to launch: among the ties, it has memory to spare and the simplest launch."""
 
 
 class Rejection(NamedTuple):
@@ -105,6 +108,12 @@ class SearchResult:
     """What was assumed or left out, and what would help."""
     search_seconds: float
 
+    @property
+    def recommended(self) -> Candidate | None:
+        """A search of format 1 marks none, and its fastest stands in."""
+        marked = (candidate for candidate in self.candidates if candidate.recommended)
+        return next(marked, self.candidates[0] if self.candidates else None)
+
 
 @dataclass(frozen=True)
 class Search:
@@ -127,3 +136,4 @@ class Search:
     tags: Mapping[str, str] | None = None
     input_notes: tuple[str, ...] = ()
     """Those of the result's notes that are about its inputs, and so hold for a rerun too."""
+    budget: Budget | None = None

@@ -10,6 +10,7 @@ from typing import Any
 
 from duckdb import DuckDBPyConnection
 
+from pipeline.spec.budget import Budget
 from pipeline.spec.errors import InputError, StagewiseError
 from pipeline.spec.problem import Problem
 from pipeline.spec.result import Candidate, Search, SearchResult
@@ -82,6 +83,7 @@ def save_search(store: Store, search: Search) -> None:
         "runtime": asdict(problem.runtime),
         "space": asdict(search.space),
         "options": search.options,
+        "budget": search.budget and search.budget._asdict(),
         "model_flops_per_step": problem.model_flops_per_step,
         "peak_flops_per_device_s": problem.peak_flops_per_device_s,
         "notes": result.notes,
@@ -130,13 +132,14 @@ def load_search(store: Store, reference: str, rejections: bool = True) -> Search
         space=space_from_record(json.loads(record["space"])),
         result=SearchResult(candidates, rejected, tuple(record["notes"]), record["search_seconds"]),
         options=json.loads(record["options"]),
+        budget=record["budget"] and Budget(**json.loads(record["budget"])),
         input_notes=tuple(record["input_notes"]),
         **{name: record[name] for name in _AS_THEY_ARE},
     )
 
 
 def find_candidate(store: Store, reference: str) -> tuple[Match, int]:
-    """The search and the rank in SEARCH[:RANK]. A name may hold a colon itself."""
+    """The search and the rank in SEARCH[:RANK] or SEARCH:recommended. A name may hold a colon itself."""
     with store.read() as connection:
         try:
             return match_search(connection, reference), 1
@@ -145,8 +148,13 @@ def find_candidate(store: Store, reference: str) -> tuple[Match, int]:
             if not colon:
                 raise
         match = match_search(connection, search)
+        if rank.lower() == "recommended":
+            query = "SELECT coalesce(min(rank), 1) FROM raw.candidates WHERE search_id = ? AND recommended"
+            return match, connection.execute(query, [match.id]).fetchall()[0][0]
     if not re.fullmatch(r"[0-9]{1,9}", rank):
-        raise InputError(f"{rank!r} in {reference!r} is not a rank. Write {search}:1 for the best candidate.")
+        raise InputError(
+            f"{rank!r} in {reference!r} is not a rank. Write {search}:1, or {search}:recommended."
+        )
     return match, int(rank)
 
 

@@ -10,7 +10,7 @@ from pipeline.report.command_line import command_line
 from pipeline.report.html.page import Html, join
 from pipeline.report.inference import Section
 from pipeline.report.plan import stage_tables
-from pipeline.report.plan_sweep import sweep_notes, sweep_rows, sweep_table
+from pipeline.report.plan_sweep import sweep_notes, sweep_table, sweep_verdict
 from pipeline.report.plots.search import memory_figure, pareto_figure
 from pipeline.report.plots.timeline import extent, timeline_figure
 from pipeline.spec.errors import StagewiseError
@@ -30,7 +30,6 @@ from pipeline.web.results import (
 )
 from pipeline.web.site import Site
 from pipeline.workflows.plan import plan_sizes, run_search
-from pipeline.workflows.plan_documents import searches_by_size
 
 _STAGE_TITLES = ("Milliseconds per micro-batch; the last two columns are per step", "Memory in GiB")
 
@@ -97,10 +96,9 @@ class PlanTab:
         return [found], ranking_html(found, self.form)
 
     def _sweep(self, request: PlanRequest) -> tuple[Sequence[Search], Html]:
-        by_size = searches_by_size(plan_sizes(self.site.store, request))
+        by_size = plan_sizes(self.site.store, request)
         searches = [found for found in by_size.values() if not isinstance(found, str)]
-        sizes = sweep_table(sweep_rows(by_size, request.token_budget, request.price))
-        table = section_html(Section("The plan for each size", *sizes, (1,)))
+        table = section_html(Section(" ".join(sweep_verdict(by_size).split()), *sweep_table(by_size), (1,)))
         return searches, join((table, self.form.notes(sweep_notes(by_size))))
 
     def _show(self, reference: str) -> Updates:

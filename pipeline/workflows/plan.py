@@ -1,21 +1,26 @@
 """Runs a search and stores it: for one cluster size, for several, or again from the store."""
 
 from dataclasses import dataclass, replace
+from itertools import product
 from math import isclose
+from pathlib import Path
 
 from pipeline.planning.options import PlanRequest
 from pipeline.planning.strategy import StatedPlan, checked
+from pipeline.report.plan_sweep import Outcomes, Size
 from pipeline.search import cost_model
 from pipeline.search.cost import price
-from pipeline.search.legality import zero_rejections
 from pipeline.search.search import search
 from pipeline.spec.errors import InputError
 from pipeline.spec.result import Candidate, Search
+from pipeline.spec.target import Target
 from pipeline.store.profiles import save_profile
 from pipeline.store.rows import utc_now
 from pipeline.store.searches import check_search_name, load_search, new_search_id, save_search
 from pipeline.store.store import Store
 from pipeline.workflows.author import current_author
+from pipeline.workflows.catalog import find_device
+from pipeline.workflows.remedies import fp8_gain, what_would_fit
 from pipeline.workflows.resolve import Resolved, resolve
 from pipeline.workflows.simulate import stated_strategy
 
@@ -31,15 +36,21 @@ def run_search(store: Store, request: PlanRequest) -> Search:
     return plan(store, request).search
 
 
-def plan(store: Store, request: PlanRequest) -> Planned:
+def plan(store: Store, request: PlanRequest, remedies: bool = True) -> Planned:
     """A search in which nothing fits is stored too, with its reasons. Bad input stores nothing."""
     check_search_name(request.name)
     space, resolved = request.space(), resolve(store, request)
-    problem, script, notes = resolved.problem, resolved.script, list(resolved.notes)
-    if request.overlap is None and script and script.strategy and script.strategy.layout.overlap:
-        space = replace(space, overlap=not any(zero_rejections(problem.job.target, 1, 0, True)))
+    problem, notes = resolved.problem, list(resolved.notes)
+    if problem.job.generation.startswith("ascend") and not request.target and problem.job.target == Target():
+        notes.append(
+            "An Ascend device runs MindSpeed, and these are Megatron's plans: add --target mindspeed."
+        )
     today = _today(resolved, notes)
     result = search(problem, space)
+    if result.recommended:
+        notes += fp8_gain(store, request, problem, result.recommended)
+    elif remedies:
+        notes += what_would_fit(store, request, problem, space)
     found = Search(
         search_id=new_search_id(),
         created_at=utc_now().isoformat(),
@@ -49,6 +60,7 @@ def plan(store: Store, request: PlanRequest) -> Planned:
         space=space,
         result=replace(result, notes=_without_repeats([*notes, *result.notes])),
         cost_model_version=cost_model.VERSION,
+        budget=request.budget,
         options=request.given(),
         cluster=resolved.cluster,
         calibration=request.calibration,
@@ -63,18 +75,32 @@ def plan(store: Store, request: PlanRequest) -> Planned:
     return Planned(found, today)
 
 
-def plan_sizes(store: Store, request: PlanRequest) -> dict[int, Planned | InputError]:
-    """One search per cluster size. A size that the batch cannot fill does not stop the others."""
-    outcomes: dict[int, Planned | InputError] = {}
-    for nodes in sorted(set(request.sizes("nodes"))):
-        name = request.name and f"{request.name}-{nodes}n"
+def plan_sizes(store: Store, request: PlanRequest) -> Outcomes:
+    """One search for each device and size. One that the batch cannot fill does not stop the others."""
+    devices = request.priced_devices
+    sizes: list[int | None] = [*sorted(set(request.sizes("nodes")))] or [None]
+    if len(devices) > 1 and request.profile:
+        raise InputError(
+            "A profile has the times of one device. Give --model to compare several by estimates."
+        )
+    for named in filter(None, dict(devices)):
+        find_device(named, store.home)
+    outcomes: dict[Size, Search | str] = {}
+    for (device, price_per_hour), nodes in product(devices, sizes):
+        parts = (
+            request.name,
+            Path(device).stem if device and len(devices) > 1 else None,
+            nodes and f"{nodes}n",
+        )
+        name = request.name and "-".join(map(str, filter(None, parts)))
+        one = replace(request, device=device, price=price_per_hour, nodes=nodes, name=name)
         try:
-            outcomes[nodes] = plan(store, replace(request, nodes=nodes, name=name))
+            found = plan(store, one, remedies=nodes == sizes[-1]).search
+            outcomes[Size(device, found.problem.job.nodes)] = found
         except InputError as error:
-            outcomes[nodes] = error
-    errors = [outcome for outcome in outcomes.values() if isinstance(outcome, InputError)]
-    if len(errors) == len(outcomes):
-        raise errors[0]
+            outcomes[Size(device, nodes or 0)] = str(error)
+    if all(isinstance(outcome, str) for outcome in outcomes.values()):
+        raise InputError(next(iter(outcomes.values())))
     return outcomes
 
 

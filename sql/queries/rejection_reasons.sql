@@ -1,4 +1,4 @@
--- Why a search rejected layouts: how many for each reason, with an example. For memory that is the nearest miss.
+-- Why a search rejected layouts: how many for each reason, with an example. Memory is a lower bound, unless nothing fit.
 -- $search = last: The search's id or name.
 -- $tp: Only layouts with this tp.
 -- $pp: Only layouts with this pp.

@@ -42,5 +42,14 @@ SELECT
     link_label,  -- The same for the links alone.
     leaner,  -- 0 for a layout's fastest split, then 1 to 4 for splits that need less memory.
     pareto,  -- On the Pareto front of time and memory.
-    tie  -- Too close to the best to be told apart from it.
-FROM raw.candidates
+    tie,  -- Too close to the best to be told apart from it.
+    recommended,  -- The one to launch, of those that tie.
+    hours AS device_hours,  -- For the search's --tokens, at its --goodput.
+    hours / 24 / devices AS days,  -- The same run's length.
+    hours * price AS cost  -- Its cost at the search's --price.
+FROM (
+    SELECT c.*, (s.job ->> 'nodes')::INTEGER * (s.job ->> 'devices_per_node')::INTEGER AS devices,
+        (s.budget ->> 'tokens')::DOUBLE / (s.budget ->> 'goodput')::DOUBLE / c.tokens_per_device_s / 3600 AS hours,
+        (s.budget ->> 'price_per_device_hour')::DOUBLE AS price
+    FROM raw.candidates AS c JOIN raw.searches AS s USING (search_id)
+)

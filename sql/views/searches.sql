@@ -39,7 +39,13 @@ SELECT
     best.tokens_per_device_s AS best_tokens_per_device_s,  -- Its throughput.
     best.mfu AS best_mfu,  -- Its MFU.
     best.label AS best_label,  -- The weakest evidence that it rests on.
-    p.model_id  -- The same for models of the same sizes, whatever their names.
+    p.model_id,  -- The same for models of the same sizes, whatever their names.
+    best.days,  -- The days that it takes for --tokens.
+    best.device_hours,  -- The same in device-hours.
+    best.cost,  -- Their cost at --price.
+    s.budget,  -- The tokens, price, goodput and deadline.
+    (SELECT min(rank) FROM raw.candidates AS c WHERE c.search_id = s.search_id AND recommended)
+        AS recommended_rank  -- The candidate to launch.
 FROM raw.searches AS s
 JOIN main.profiles AS p ON p.profile_id = s.profile_id
-LEFT JOIN (FROM raw.candidates WHERE rank = 1) AS best ON best.search_id = s.search_id
+LEFT JOIN (FROM main.candidates WHERE rank = 1) AS best ON best.search_id = s.search_id

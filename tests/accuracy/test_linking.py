@@ -9,7 +9,7 @@ from tests.accuracy.tables import write_runs
 @pytest.fixture
 def search(cli):
     job = "--model llama3-8b --device h100-sxm-80gb --nodes 1 --global-batch 32 --seq-len 4096"
-    return cli("search", *f"{job} --tp 2 --pp 2 --vpp 1 --cp 1 --zero 1 --json".split()).json
+    return cli("search", *f"{job} --tp 2 --pp 2 --vpp 1 --cp 1 --zero 1 --no-overlap --json".split()).json
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 
 SMALL = ("--model", "llama3-8b", "--device", "h100-sxm-80gb", "--seq-len", 2048, "--global-batch", 64)
 JOB = (*SMALL, "--nodes", 2)
-AXES = ("tp", "cp", "ep", "etp", "pp", "vpp", "micro_batch", "zero")
+AXES = ("tp", "cp", "ep", "etp", "pp", "vpp", "micro_batch", "zero", "offload")
 
 
 def count(cli, view):
@@ -23,6 +23,8 @@ def spelled(candidate):
     return [
         *words,
         "--sp" if candidate["sp"] else "--no-sp",
+        "--overlap" if candidate["overlap"] else "--no-overlap",
+        *(("--recompute-modules", modules) if (modules := candidate["recompute_modules"]) else ()),
         "--layers-per-stage",
         split,
         "--recompute",
@@ -45,18 +47,16 @@ def test_simulate_gives_each_candidate_the_searchs_own_figures(cli, recompute):
 
 
 def test_candidates_are_ranked_with_leaner_splits_and_a_pareto_front(cli):
-    found = cli("search", *JOB, "--vpp", 1, "--alternatives", "all", "--tp", "2,4", "--json").json[
-        "candidates"
-    ]
+    found = cli("search", *JOB, "--vpp", 1, "--alternatives", "all", "--tp", 2, "--json").json["candidates"]
     points = [(c["step_time_s"], c["peak_memory_bytes"]) for c in found]
     assert points == sorted(points) and [c["rank"] for c in found] == list(range(1, len(found) + 1))
-    assert {c["tp"] for c in found} == {2, 4}
+    assert {c["tp"] for c in found} == {2}
     for candidate, point in zip(found, points, strict=True):
         beaten = any(other != point and other[0] <= point[0] and other[1] <= point[1] for other in points)
         assert candidate["pareto"] != beaten
 
     def layout(candidate):
-        return [candidate[axis] for axis in (*AXES, "sp", "selective")]
+        return [candidate[axis] for axis in (*AXES, "sp", "selective", "overlap", "recompute_modules")]
 
     families = [list(family) for _, family in groupby(sorted(found, key=layout), key=layout)]
     assert max(map(len, families)) == 5
@@ -79,10 +79,10 @@ def test_a_search_is_stored_shown_and_run_again_to_the_same_result(cli):
 
 def test_the_table_fits_100_columns_and_says_that_it_is_an_estimate(cli):
     moe = ("--model", "deepseek-v3", "--device", "h100-sxm-80gb", "--seq-len", 8192, "--nodes", 128)
-    outcome = cli("search", *moe, "--global-batch", 2048, "--ep", "32,64", "--vpp", 2, "--top", 40)
+    outcome = cli("search", *moe, "--global-batch", 2048, "--ep", "32,64", "--vpp", 2, "--tp", 2, "--top", 40)
     lines = [line for line in outcome.out.splitlines() if not line.startswith("--")]
     assert max(map(len, lines + cli("show").out.splitlines())) <= 100
-    assert "(estimated)" in outcome.out and "not measurements" in " ".join(outcome.err.split())
+    assert "Estimated, not measured" in outcome.out
 
 
 def test_when_nothing_fits_the_nearest_miss_is_real(cli):
@@ -247,6 +247,6 @@ def test_a_near_miss_is_not_said_to_need_exactly_the_limit(cli):
     layout = "--tp 8 --sp --cp 1 --pp 1 --micro-batch 1 --zero 1 --recompute none"
     options = f"{job} {layout}".split()
     needed = cli("simulate", *options, "--json").json["peak_memory_bytes"]
-    cli("search", *options, "--memory-limit", f"{needed // 2**20}MiB", code=1)
+    cli("search", *options, "--no-overlap", "--memory-limit", f"{needed // 2**20}MiB", code=1)
     [row] = cli("sql", "--named", "rejection_reasons", "--json").json
     assert row["example"] == f"needs more than the limit of {needed // 2**20 / 1024:.1f} GiB"

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from pipeline.planning.options import PlanRequest
-from pipeline.report.plan_json import candidate_json
+from pipeline.report.plan_json import ranked_json
 from pipeline.store.bundle_import import import_bundles
 from pipeline.store.links import save_links
 from pipeline.store.named_queries import named_queries
@@ -25,7 +25,7 @@ def links(slower):
 def test_the_views_hold_a_candidates_json(store):
     add_profile(store)
     search = run_search(store, REQUEST)
-    expected = [candidate_json(each) for each in search.result.candidates]
+    expected = [ranked_json(search, each) for each in search.result.candidates]
     stages = [stage for each in expected for stage in each.pop("stages")]
     assert run_query(store, "SELECT * EXCLUDE (search_id) FROM candidates ORDER BY rank") == expected
     assert run_query(store, "SELECT * EXCLUDE (search_id, rank) FROM stages ORDER BY rank, stage") == stages

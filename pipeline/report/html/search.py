@@ -23,6 +23,7 @@ from pipeline.report.html.terms import terms_cards
 from pipeline.report.plan import compact
 from pipeline.report.plots.search import pareto_figure
 from pipeline.report.terminal import duration, gib, percent, short_id
+from pipeline.search.nearest import nearest_miss
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem
 from pipeline.spec.result import Candidate, RejectedLayout, Search
@@ -49,7 +50,7 @@ def search_html(search: Search, rank: int = 1) -> str:
         else card("Nothing fits", "No layout is a candidate."),
         link_curve_cards([search.problem.curves.links], job.devices),
         card("Assumptions", None, bullets(notes)) if notes else None,
-        _rejections(search.result.rejections),
+        _rejections(search),
         card("Inputs", None, table(("input", "value"), (inputs | search_facts(search)).items(), left=(0, 1))),
     )
 
@@ -166,11 +167,14 @@ def _recipe(search: Search, plan: Candidate) -> Html:
     return card(title, caption, code_html(recipe.text.rstrip(), "recipe"), notes)
 
 
-def _rejections(rejections: Sequence[RejectedLayout]) -> Html | None:
-    if not rejections:
+def _rejections(search: Search) -> Html | None:
+    if not (rejections := search.result.rejections):
         return None
-    # Taken from the hungriest to the leanest, so that the example kept for memory is the nearest miss.
-    examples = {each.reason: each for each in sorted(rejections, key=lambda each: -(each.needed_bytes or 0))}
+    examples = {each.reason: each for each in rejections}
+    if nearest := nearest_miss(search.problem, search.space.recompute, rejections):
+        over_bytes = nearest.peak_memory_bytes - search.problem.job.memory_limit_bytes
+        why = f"needs {gib(nearest.peak_memory_bytes)} GiB, {gib(max(over_bytes, 0))} GiB over the limit"
+        examples["memory"] = RejectedLayout(nearest.strategy.layout, "memory", why)
     rows = [
         (reason, f"{count:,}", examples[reason].layout.describe(), examples[reason].detail)
         for reason, count in Counter(each.reason for each in rejections).most_common()

@@ -86,14 +86,15 @@ def test_the_table_fits_100_columns_and_says_that_it_is_an_estimate(cli):
 
 
 def test_when_nothing_fits_the_nearest_miss_is_real(cli):
-    outcome = cli("search", *JOB, "--memory-limit", "4GiB", "--json", code=1)
+    job = (*JOB, "--cp", 1, "--micro-batch", 1, "--tp", "2,8")
+    outcome = cli("search", *job, "--memory-limit", "2GiB", "--json", code=1)
     assert outcome.json["candidates"] == [] and outcome.json["rejections"]["memory"] > 100
     assert count(cli, "searches") == 1
     advice = " ".join(outcome.json["notes"])
     assert "nearest miss" in advice
     needed_mib = int(advice.partition("--memory-limit ")[2].partition("MiB")[0])
-    cli("search", *JOB, "--memory-limit", f"{needed_mib}MiB")
-    cli("search", *JOB, "--memory-limit", f"{needed_mib - 2}MiB", code=1)
+    cli("search", *job, "--memory-limit", f"{needed_mib}MiB")
+    cli("search", *job, "--memory-limit", f"{needed_mib - 2}MiB", code=1)
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,8 @@ class Variants:
     def plainer(self, layout: Layout) -> Iterator[Layout]:
         """Slower, but easier to launch, and sometimes leaner."""
         space = self._space
-        overlaps = {layout.overlap, False} if space.overlap is None else {layout.overlap}
+        # FSDP overlaps its traffic whatever the switch says.
+        overlaps = {layout.overlap, False} if space.overlap is None and layout.zero < 2 else {layout.overlap}
         dispatchers = [layout.dispatcher] if space.dispatcher else dict.fromkeys([layout.dispatcher, None])
         changes = product(sorted(overlaps), dispatchers)
         yield from self._legal([layout._replace(overlap=on, dispatcher=name) for on, name in changes])

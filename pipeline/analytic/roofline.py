@@ -127,6 +127,8 @@ class Roofline:
         backward_us = (
             self.rates.attention_us(dtype, *sizes, backward=True) / self.efficiency.attention_backward
         )
+        if op.backward_flops < 2 * op.flops:  # An indexer learns only from the keys that it picked.
+            backward_us = backward_us * op.backward_flops / (2 * op.flops)
         return self.rates.attention_us(dtype, *sizes) / reached, backward_us / reached
 
     def _streaming_us(self, op: Op) -> tuple[float, float]:

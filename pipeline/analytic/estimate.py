@@ -140,6 +140,11 @@ def _notes(model: Model, device: Device, work: Work, dtype: str) -> tuple[str, .
         notes.append(f"FlashAttention does not run in {dtype} on {device.name}; a kernel like it is assumed.")
     if work.kernels.fused_cross_entropy:
         notes.append("The loss is taken to be fused: launch with Transformer Engine's cross-entropy.")
+    if model.indexer:
+        notes.append(
+            "Sparse attention is taken to run in a fused kernel, as with Megatron's --dsa-kernel-backend "
+            "cudnn. Without one it is slower than full attention, and needs far more memory."
+        )
     if model.position == "learned" and work.tokens > model.max_positions > 0:
         notes.append(
             f"{model.name} has {model.max_positions:,} learned positions; to train on {work.tokens:,} tokens "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, Callable
 
 import torch
@@ -41,6 +42,15 @@ def strided_group(size: int, stride: int) -> Any:
     )
 
 
+def _without_fake_tensors(traced: bool) -> Any:
+    """Some modules cast their own weights as they are built, which fake tensors do not allow."""
+    if not traced:
+        return contextlib.nullcontext()
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+    return unset_fake_temporarily()
+
+
 class TorchBlock:
     """Each method named after a `BlockShape.kind` builds that kind."""
 
@@ -63,7 +73,7 @@ class TorchBlock:
 
     def _made(self, make: Callable[[], Any]) -> Any:
         """Lay the module out without memory, then give it random weights of the right type on the device."""
-        with torch.device("meta"):
+        with torch.device("meta"), _without_fake_tensors(self.plan.trace):
             module = make()
         for part in module.modules():
             for name, parameter in list(part.named_parameters(recurse=False)):

@@ -25,7 +25,8 @@ def name_by_shape(model: Model, context: str) -> str:
 
 def _is_twin(model: Model, preset: Model) -> bool:
     if any(
-        getattr(model, size) != getattr(preset, size) for size in ("layers", "hidden", "heads", "kv_heads")
+        getattr(model, part) != getattr(preset, part)
+        for part in ("layers", "hidden", "heads", "kv_heads", "mixers")
     ):
         return False
     ours, theirs = count_parameters(model), count_parameters(preset)

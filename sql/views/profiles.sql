@@ -7,7 +7,7 @@ WITH shaped AS (
         CASE WHEN shape IS NOT NULL THEN concat_ws(
             ' ', shape ->> 'layers', shape ->> 'hidden', shape ->> 'heads', shape ->> 'kv_heads', shape ->> 'head_dim',
             coalesce(shape ->> '$.experts.ffn_hidden', shape ->> 'ffn_hidden'), shape ->> '$.experts.count',
-            shape ->> '$.experts.top_k', ((shape ->> 'vocab')::BIGINT + 8191) // 8192
+            shape ->> '$.experts.top_k', ((shape ->> 'vocab')::BIGINT + 8191) // 8192, shape ->> 'mixers'
         ) END AS sizes
     FROM raw.profiles
 ), identities AS (

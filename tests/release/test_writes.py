@@ -27,6 +27,7 @@ MAY_WRITE = {
     "store/bundle_files.py": "fills a draft or a scratch folder",
     "tracking/background.py": "keeps its queue and log in the home",
     "tracking/client.py": "makes MLflow's database",
+    "tracking/ownership.py": "keeps its notes in the home",
     "tracking/ui.py": "keeps its log in the home",
     "profiler/worker/": "runs without Stagewise, in a folder that workflows/profile.py has checked",
 }

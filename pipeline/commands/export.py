@@ -31,6 +31,9 @@ def export(
         str | None,
         typer.Option(metavar="NAME[@VERSION]", help="megatron or mindspeed. Default: the search's."),
     ] = None,
+    with_model: Annotated[
+        bool, typer.Option("--with-model", help="Also write the flags of the model's shape, for Megatron.")
+    ] = False,
     as_json: options.Json = False,
     home: options.Home = None,
 ) -> None:
@@ -45,7 +48,7 @@ def export(
     from pipeline.workflows.export_document import deliver_export
 
     store = Store(home)
-    result = export_candidate(store, reference, script, options.parse_pairs(variables, "--set"), target)
+    result = export_candidate(store, reference, script, options.parse_pairs(variables, "--set"), target, with_model)
     document = deliver_export(store, result, output, as_json, force)
     candidate, output, diff = result.candidate, document["output"], document["diff"]
     notes = print_warnings(result.notes)

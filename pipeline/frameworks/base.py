@@ -90,6 +90,11 @@ class Launchable(Framework, ABC):
         return None
 
     @property
+    def loss_fusion(self) -> str:
+        """The implementation of a fused loss where none is stated: te (in place) or native."""
+        return "te"
+
+    @property
     def can_interleave(self) -> bool:
         return True
 

@@ -4,10 +4,12 @@ import re
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import accumulate, groupby, pairwise
+from math import gcd
 from types import MappingProxyType
 
 from pipeline.frameworks.base import Environment, SplitRule
 from pipeline.frameworks.megatron_family import (
+    CONNECTIONS,
     SHARDING_STAGES,
     MegatronFamily,
     Settings,
@@ -16,6 +18,7 @@ from pipeline.frameworks.megatron_family import (
     mtp_layers,
     switches,
 )
+from pipeline.frameworks.megatron_options import (dispatcher_settings, graph_scopes, graph_settings, has_distributed_optimizer, offload_settings, optimizer_settings, precision_settings)
 from pipeline.frameworks.megatron_rules import cp_type, layout_rules, model_rules, recompute_rule
 from pipeline.spec.errors import InputError
 from pipeline.spec.model import layer_pattern
@@ -25,6 +28,7 @@ from pipeline.spec.strategy import Layout, Strategy
 from pipeline.spec.target import CURRENT_MEGATRON
 
 _CORE_VERSION = r"0\.\d{1,3}(?:\D.*)?"
+_LIBRARIES = {"deepep": "DeepEP", "hybridep": "the HybridEP branch of DeepEP"}
 _WITHOUT_MULTICAST = ("volta", "turing", "ampere", "ada")
 
 
@@ -56,6 +60,11 @@ class Megatron(MegatronFamily):
     @property
     def has_fsdp(self) -> bool:
         return self.core >= (0, 14)  # --use-megatron-fsdp
+
+    @property
+    def loss_fusion(self) -> str:
+        """Core 0.18 and 0.19 refuse Transformer Engine's loss, and it first ships in 0.12."""
+        return "te" if (0, 12) <= self.core < (0, 18) or self.core >= (0, 20) else "native"
 
     def version_notes(self) -> Iterator[str]:
         if self.core > Megatron(CURRENT_MEGATRON).core:
@@ -125,7 +134,10 @@ class Megatron(MegatronFamily):
         }
 
     def sharding_settings(self, problem: Problem, layout: Layout) -> Settings:
-        settings = super().sharding_settings(problem, layout)
+        # Before core 0.18, a sharded Muon is an optimizer of its own.
+        own_sharding = problem.job.training.optimizer == "muon" and self.core < (0, 18)
+        settings = switches(use_distributed_optimizer=has_distributed_optimizer(problem, layout) and not own_sharding)
+        settings |= offload_settings(problem, layout)
         if layout.zero > 1:
             settings |= {
                 "use_megatron_fsdp": None,
@@ -139,18 +151,22 @@ class Megatron(MegatronFamily):
 
     def overlap_settings(self, problem: Problem, layout: Layout) -> Settings:
         return super().overlap_settings(problem, layout) | switches(
-            tp_comm_overlap=layout.overlap and layout.sp
+            tp_comm_overlap=layout.overlaps_tp and layout.sp, overlap_moe_expert_parallel_comm=layout.ep_overlap
         )
+
+    def training_settings(self, problem: Problem, layout: Layout) -> Settings:
+        settings = super().training_settings(problem, layout)
+        for more in (precision_settings, optimizer_settings, graph_settings):
+            settings |= more(self.core, problem, layout)
+        return settings
 
     def kernel_settings(self, problem: Problem, layout: Layout) -> Settings:
         training, shape, core = problem.job.training, problem.profile.shape, self.core
         has_engine = training.transformer_engine is not False
         settings: Settings = {}
         if has_experts(problem) and core >= (0, 6):
-            settings["moe_token_dispatcher_type"] = "alltoall"
-            settings |= switches(
-                moe_grouped_gemm=has_engine, moe_permute_fusion=has_engine and core >= (0, 12)
-            )
+            settings |= dispatcher_settings(core, layout)
+            settings |= switches(moe_grouped_gemm=has_engine, moe_permute_fusion=has_engine and core >= (0, 12))
         if layout.cp > 1 and core >= (0, 10):
             settings["cp_comm_type"] = cp_type(problem, layout.sharding)
         if training.attention == "unfused" and has_engine and core >= (0, 10):
@@ -163,14 +179,35 @@ class Megatron(MegatronFamily):
 
     def environment(self, problem: Problem, layout: Layout) -> Environment:
         environment = super().environment(problem, layout)
-        if layout.overlap and layout.sp and problem.job.generation in _WITHOUT_MULTICAST:
+        job = problem.job
+        if layout.ep_overlap and CONNECTIONS not in environment:
+            environment[CONNECTIONS] = "32"  # The traffic needs queues of its own to run beside the compute.
+        if layout.overlaps_tp and layout.sp and job.generation in _WITHOUT_MULTICAST:
             environment["UB_SKIPMC"] = "1"  # Transformer Engine's module/base.py
+        if layout.offloaded_modules:
+            environment["NVTE_CPU_OFFLOAD_V1"] = "1"
+        if graph_scopes(problem, layout):
+            environment["NCCL_GRAPH_REGISTER"] = "0"  # Megatron demands it beside expandable segments.
+        if layout.dispatcher == "hybridep":
+            # As in Megatron-Bridge's recipes.
+            environment |= {
+                "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN": str(gcd(layout.ep * layout.etp, job.domain)),
+                "USE_MNNVL": str(int(job.domain > job.devices_per_node)),
+            }
         return environment
 
     def launch_notes(self, problem: Problem, strategy: Strategy) -> Iterator[str]:
         if strategy.layout.zero > 1:
             yield "Megatron FSDP needs its own checkpoint format, so older checkpoints must be converted."
-        if problem.job.training.cross_entropy_fusion_impl == "te" and self.core >= (0, 20):
+        if library := _LIBRARIES.get(str(strategy.layout.dispatcher)):
+            yield f"The dispatcher needs {library} to be installed."
+        training = problem.job.training
+        if training.cuda_graphs == "full" and has_experts(problem) and not training.padded_experts:
+            yield (
+                "Warning: a graph of the whole step needs experts of a fixed size. Add "
+                "--moe-expert-rank-capacity-factor with HybridEP, or pad the experts to a capacity."
+            )
+        if training.cross_entropy_fusion_impl == "te" and self.core >= (0, 20):
             yield "The fused loss needs Transformer Engine 2.19 or later."
 
 

@@ -14,6 +14,8 @@ from pipeline.spec.problem import Problem
 from pipeline.spec.profile import Sharding
 from pipeline.spec.strategy import Layout, Strategy
 
+Core = tuple[int, int]
+"""A version of Megatron core."""
 Settings = dict[str, str | None]
 """Megatron's arguments by name. A switch has the value None, and several values are joined by spaces."""
 
@@ -25,8 +27,13 @@ SHARDING_STAGES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_par
 class MegatronFamily(Launchable):
     @property
     @abstractmethod
-    def core(self) -> tuple[int, int]:
+    def core(self) -> Core:
         """The version of Megatron core underneath."""
+
+    @property
+    def usual_dispatcher(self) -> str:
+        """That of a script which names none."""
+        return "alltoall" if self.core >= (0, 21) else "allgather"
 
     @property
     def has_fsdp(self) -> bool:
@@ -100,7 +107,9 @@ class MegatronFamily(Launchable):
 
     def recompute_settings(self, problem: Problem, strategy: Strategy) -> Settings:
         if strategy.layout.selective:
-            return {"recompute_granularity": "selective"}
+            modules = " ".join(strategy.layout.modules)
+            named: Settings = {"recompute_modules": modules} if strategy.layout.recompute_modules else {}
+            return {"recompute_granularity": "selective", **named}
         count = strategy.shared_recompute_count
         if not count:
             return {}
@@ -123,7 +132,8 @@ class MegatronFamily(Launchable):
 
     def training_settings(self, problem: Problem, layout: Layout) -> Settings:
         """The user's choices of arithmetic."""
-        return {problem.profile.dtype: None} if problem.profile.dtype in ("bf16", "fp16") else {}
+        dtype, halved = problem.profile.dtype, problem.job.training.grad_dtype == "bf16"
+        return switches(bf16=dtype == "bf16", fp16=dtype == "fp16", grad_reduce_in_bf16=dtype == "bf16" and halved)
 
     def environment(self, problem: Problem, layout: Layout) -> Environment:
         """A:1166 and A:1477."""

@@ -6,13 +6,25 @@ to 0.21, and from Transformer Engine 2.12. tests/launch/test_real_parser.py hold
 
 from collections.abc import Iterator
 
-from pipeline.frameworks.megatron_family import cp_by_heads, mtp_layers
+from pipeline.frameworks.megatron_family import Core, cp_by_heads, mtp_layers
+from pipeline.frameworks.megatron_options import FLEX_DISPATCHERS, MOMENT_DTYPES, graph_scopes, has_distributed_optimizer
 from pipeline.spec.model import Model
 from pipeline.spec.problem import Problem
 from pipeline.spec.profile import Sharding
 from pipeline.spec.strategy import Layout
 
-Core = tuple[int, int]
+_FIRST_WITH: dict[str, Core] = {
+    "fp8-delayed": (0, 5),
+    "fp8-current": (0, 12),
+    "mxfp8": (0, 12),
+    "fp8-block": (0, 13),
+    "nvfp4": (0, 15),
+    "adam-bf16": (0, 10),
+    "adam-8bit": (0, 10),
+    "muon": (0, 16),
+    "deepep": (0, 12),
+    "hybridep": (0, 16),
+}
 
 
 def _needs(what: str, core: Core) -> str:
@@ -62,18 +74,111 @@ def _features(shape: Model, cp: int) -> Iterator[tuple[str, Core]]:
 
 
 def layout_rules(core: Core, problem: Problem, layout: Layout) -> Iterator[str]:
-    shape = problem.profile.shape
-    if shape and shape.one_part_layers and layout.vpp > 1 and core < (0, 17):
-        yield _needs("interleaving a hybrid model", (0, 17))
-    if problem.job.training.transformer_engine is False:
+    training = problem.job.training
+    for choice in (training.precision, training.optimizer, layout.dispatcher):
+        if choice and core < _FIRST_WITH.get(choice, core):
+            yield _needs(choice, _FIRST_WITH[choice])
+    if core < (0, 18):
+        yield from (_needs(what, since) for what, since in _options(problem, layout) if core < since)
+    if training.optimizer not in (None, "adam") or layout.offload == "optimizer":
+        yield from _optimizer_rules(core, problem, layout)
+    if layout.ep_overlap:
+        yield from _ep_overlap_rules(core, problem, layout)
+    if layout.selective or layout.offload != "none":
+        yield from _memory_rules(problem, layout)
+    if training.cuda_graphs not in (None, "none"):
+        yield from _graph_rules(problem, layout)
+    if training.transformer_engine is False:
         yield from _local_layer_rules(problem, layout)
 
 
+def _options(problem: Problem, layout: Layout) -> Iterator[tuple[str, Core]]:
+    shape = problem.profile.shape
+    used = (
+        ("interleaving a hybrid model", (0, 17), shape and shape.one_part_layers and layout.vpp > 1),
+        ("recompute by module", (0, 12), layout.recompute_modules),
+        ("recomputing the shared experts", (0, 14), "shared_experts" in layout.modules),
+        ("overlap of expert traffic", (0, 14), layout.ep_overlap),
+        ("offload", (0, 12), layout.offload != "none"),
+        ("offloading the experts' activations", (0, 16), layout.offloaded_modules),
+        ("--cuda-graphs", (0, 16), problem.job.training.cuda_graphs not in (None, "none")),
+    )
+    return ((what, since) for what, since, is_used in used if is_used)
+
+
+def _optimizer_rules(core: Core, problem: Problem, layout: Layout) -> Iterator[str]:
+    training, is_sharded = problem.job.training, has_distributed_optimizer(problem, layout)
+    if training.optimizer in MOMENT_DTYPES and not is_sharded:
+        yield f"{training.optimizer} needs the distributed optimizer (ZeRO 1 or above)"
+    if training.optimizer == "muon":
+        if layout.zero > 1 or layout.offload == "optimizer":
+            yield "Muon runs neither under FSDP nor on the host"
+        if layout.overlap and (core < (0, 17) or (core < (0, 18) and not layout.zero)):
+            yield _needs("overlap beside Muon", (0, 17) if layout.zero else (0, 18))
+    if layout.offload == "optimizer":
+        if layout.zero > 1 or not is_sharded:
+            yield "offloading the optimizer needs ZeRO 1"
+        if training.fp8_param_gather and training.precision != "fp8-delayed":
+            yield f"an optimizer on the host cannot gather weights in {training.precision}"
+
+
+def _ep_overlap_rules(core: Core, problem: Problem, layout: Layout) -> Iterator[str]:
+    shape, mtp = problem.profile.shape, mtp_layers(problem)
+    faults = {
+        "needs interleaving in a pipeline": layout.pp > 1 and layout.vpp == 1,
+        "needs another dispatcher than allgather": layout.dispatcher == "allgather",
+        "excludes recomputing the moe module": "moe" in layout.modules,
+        "needs 16-bit weights": problem.profile.dtype == "fp32",
+        "is not known to work under FSDP": layout.zero > 1,
+        "has no schedule for a hybrid model": shape and shape.one_part_layers,
+        "excludes hyper-connections": shape and shape.residual_streams > 1,
+        "takes at most one MTP layer before core 0.21": mtp > 1 and core < (0, 21),
+        "needs a pipeline beside MTP before core 0.21": mtp and layout.pp == 1 and core < (0, 21),
+    }
+    return (f"overlap of expert traffic {fault}" for fault, holds in faults.items() if holds)
+
+
+def _memory_rules(problem: Problem, layout: Layout) -> Iterator[str]:
+    if problem.job.training.precision == "fp8-delayed" and {"moe_act", "layernorm"} & set(layout.modules):
+        yield "delayed scaling excludes recomputing moe_act or layernorm"
+    if layout.offloaded_modules and "moe" in layout.modules:
+        yield "what the moe module recomputes cannot be offloaded too"
+    if layers := layout.offloaded_layers(problem.profile.layers):
+        if layout.pp > 1 or layout.selective:
+            yield "offloading whole layers needs pp 1 and no recompute"
+        if layers >= problem.profile.layers:
+            yield "at least one layer must stay on the device"
+
+
+def _graph_rules(problem: Problem, layout: Layout) -> Iterator[str]:
+    shape, scopes, modules = problem.profile.shape, graph_scopes(problem, layout), layout.modules
+    is_full = problem.job.training.cuda_graphs == "full"
+    if layout.offloaded_layers(problem.profile.layers) or (layout.offloaded_modules and (is_full or "moe" in scopes)):
+        yield "these CUDA graphs cannot hold that offload"
+    if "moe" in modules and "moe_router" in scopes:
+        yield "a CUDA graph of the router excludes recomputing the moe module"
+    captured = {module for module in modules if is_full or module.removeprefix("core_") in scopes}
+    drops = shape and (
+        (shape.attention_dropout and "core_attn" in captured) or (shape.hidden_dropout and {"mlp", "moe"} & captured)
+    )
+    if drops:
+        yield "a CUDA graph cannot recompute a module with dropout"
+    if shape and shape.residual_streams > 1 and layout.offload != "none":
+        yield "CUDA graphs beside hyper-connections exclude offload"
+
+
 def _local_layer_rules(problem: Problem, layout: Layout) -> Iterator[str]:
-    if layout.overlap and layout.sp:
-        yield "--transformer-impl local cannot overlap tp traffic"
-    if layout.zero == 3 and _built_bytes(problem, layout) > problem.job.memory_limit_bytes:
-        yield "--transformer-impl local builds a whole tp shard before FSDP shards it, which does not fit"
+    faults = {
+        "overlap tp traffic": layout.overlaps_tp and layout.sp,
+        "train in low precision": problem.job.training.precision not in (None, "bf16"),
+        "offload activations": layout.offload.startswith("activations"),
+        "recompute moe_act or layernorm": {"moe_act", "layernorm"} & set(layout.modules),
+        "overlap expert traffic, or take a flex dispatcher": layout.ep_overlap or layout.dispatcher in FLEX_DISPATCHERS,
+        "build on the meta device, and the whole tp shard does not fit before FSDP shards it": (
+            layout.zero == 3 and _built_bytes(problem, layout) > problem.job.memory_limit_bytes
+        ),
+    }
+    return (f"--transformer-impl local cannot {fault}" for fault, holds in faults.items() if holds)
 
 
 def _built_bytes(problem: Problem, layout: Layout) -> float:
@@ -91,4 +196,10 @@ def recompute_rule(core: Core, problem: Problem, layout: Layout) -> str | None:
     shape = problem.profile.shape
     if shape and shape.one_part_layers and core < (0, 18):
         return _needs("recomputing a hybrid model's layers", (0, 18))
+    if layout.ep_overlap:
+        return "overlap of expert traffic excludes recomputing whole layers"
+    if layout.offloaded_layers(problem.profile.layers):
+        return "offloading whole layers excludes recompute"
+    if graph_scopes(problem, layout):
+        return "partial CUDA graphs exclude recomputing whole layers"
     return None

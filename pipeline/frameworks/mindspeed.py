@@ -1,4 +1,7 @@
-"""MindSpeed-LLM, once ModelLink, on Ascend. LLM is its features_manager at commit c77308a1."""
+"""MindSpeed-LLM, once ModelLink, on Ascend. LLM is its features_manager at commit c77308a1.
+
+MS is that of MindSpeed, at 028de58c.
+"""
 
 import re
 from collections.abc import Iterator
@@ -12,6 +15,7 @@ from pipeline.frameworks.megatron_family import (
     has_experts,
     switches,
 )
+from pipeline.frameworks.megatron_options import FLEX_DISPATCHERS
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem
 from pipeline.spec.profile import Sharding
@@ -32,6 +36,12 @@ MINDSPEED_CORES = {
 }
 """Each MindSpeed-LLM version, oldest first, and the Megatron core that it installs on."""
 _NEWEST = list(MINDSPEED_CORES)[-1]
+RECOMPUTE_SWITCHES = {
+    "moe_act": "recompute_activation_function",
+    "layernorm": "recompute_norm",
+    "mla_up_proj": "recompute_mla_up_proj",
+}
+"""MindSpeed's switch for each of Megatron's modules. They exclude its selective recompute."""
 _TINKER_VERSION = "1.1"
 
 
@@ -115,6 +125,39 @@ class MindSpeed(MegatronFamily):
         if overlap and self._plain_flags_only:
             yield f"overlap is not known to work on {self}"
 
+    def layout_rejections(self, problem: Problem, layout: Layout) -> Iterator[str]:
+        training, modules = problem.job.training, set(layout.modules)
+        has_muon = self.target.version not in MINDSPEED_CORES or self.target.version.startswith("26")
+        unknown = {
+            training.precision: training.precision not in (None, "bf16"),
+            training.optimizer: training.optimizer not in (None, "adam", "muon" if has_muon else None),
+            "--cuda-graphs": training.cuda_graphs not in (None, "none"),
+            layout.dispatcher: layout.dispatcher in FLEX_DISPATCHERS,
+            "offloading activations": layout.offload.startswith("activations"),
+            f"recomputing {layout.recompute_modules}": layout.recompute_modules and not modules <= set(RECOMPUTE_SWITCHES),
+        }
+        if self._plain_flags_only:
+            is_plain = not (layout.recompute_modules or layout.ep_overlap or layout.offload != "none")
+            unknown["recompute by module, offload or overlap of expert traffic"] = not is_plain
+        yield from (f"{what} is not known to work on {self}" for what, holds in unknown.items() if holds)
+        if layout.offload == "optimizer" and not (layout.zero and training.optimizer in (None, "adam")):
+            yield "--swap-optimizer needs Adam and ZeRO 1"
+        if layout.ep_overlap:  # MS moe/fb_overlap.py
+            faults = {
+                "needs etp 1 and the alltoall dispatcher": layout.etp > 1 or layout.dispatcher == "allgather",
+                "needs interleaving in a pipeline": layout.pp > 1 and layout.vpp == 1,
+                "needs at least 2 x pp micro-batches": layout.vpp > 1 and problem.job.micro_batches(layout) < 2 * layout.pp,
+            }
+            yield from (f"--moe-fb-overlap {fault}" for fault, holds in faults.items() if holds)
+
+    def recompute_rejection(self, problem: Problem, layout: Layout) -> str | None:
+        return "--moe-fb-overlap does not recompute whole layers" if layout.ep_overlap else None
+
+    def advice_against(self, problem: Problem, layout: Layout) -> str | None:
+        if layout.ep_overlap and layout.vpp > 1:
+            return "with --moe-fb-overlap, only the last chunk may be shorter than the others"
+        return None
+
     def split_rule(self, problem: Problem, pp: int, vpp: int) -> SplitRule:
         if _is_patterned(problem):
             return SplitRule("even")
@@ -136,12 +179,27 @@ class MindSpeed(MegatronFamily):
         noop = [n * largest + slot for n, layers in enumerate(split) for slot in range(layers, largest)]
         if self._plain_flags_only or not noop or noop[0] < numbered or dense >= largest * vpp:
             return None
+        if strategy.layout.ep_overlap and noop[0] < largest * (len(split) - 1):  # MS moe/fb_overlap.py:62
+            return None
         padded = {"num_layers": str(largest * len(split)), "noop_layers": ",".join(map(str, noop))}
         return {**padded, **even_split(strategy)}
 
+    def sharding_settings(self, problem: Problem, layout: Layout) -> Settings:
+        return super().sharding_settings(problem, layout) | switches(swap_optimizer=layout.offload == "optimizer")
+
+    def recompute_settings(self, problem: Problem, strategy: Strategy) -> Settings:
+        if strategy.layout.recompute_modules:
+            return {RECOMPUTE_SWITCHES[module]: None for module in strategy.layout.modules}
+        return super().recompute_settings(problem, strategy)
+
     def overlap_settings(self, problem: Problem, layout: Layout) -> Settings:
-        fuses_traffic = layout.overlap and layout.sp and not has_experts(problem)
-        return super().overlap_settings(problem, layout) | switches(use_ascend_mc2=fuses_traffic)
+        fuses_traffic = layout.overlaps_tp and layout.sp and not has_experts(problem)
+        own = switches(use_ascend_mc2=fuses_traffic, moe_fb_overlap=layout.ep_overlap)
+        return super().overlap_settings(problem, layout) | own
+
+    def training_settings(self, problem: Problem, layout: Layout) -> Settings:
+        muon: Settings = {"optimizer": "muon"} if problem.job.training.optimizer == "muon" else {}
+        return super().training_settings(problem, layout) | muon
 
     def kernel_settings(self, problem: Problem, layout: Layout) -> Settings:
         training, shape = problem.job.training, problem.profile.shape
@@ -156,15 +214,17 @@ class MindSpeed(MegatronFamily):
                 use_sparse_flash_attn=shape.indexer,
             )
         if has_experts(problem):
-            settings |= {"moe_token_dispatcher_type": "alltoall", "moe_grouped_gemm": None}
+            settings |= {"moe_token_dispatcher_type": layout.dispatcher or "alltoall", "moe_grouped_gemm": None}
         if layout.cp > 1:
             by_heads = cp_by_heads(problem, layout.sharding) or bool(shape and shape.indexer)
             settings["context_parallel_algo"] = "ulysses_cp_algo" if by_heads else "megatron_cp_algo"
         return settings
 
     def launch_notes(self, problem: Problem, strategy: Strategy) -> Iterator[str]:
-        if strategy.layout.overlap and strategy.layout.sp and has_experts(problem):
+        if strategy.layout.overlaps_tp and strategy.layout.sp and has_experts(problem):
             yield "The plan counts on overlapped tp traffic: switch on MindSpeed's own feature for that."
+        if problem.job.training.fused_cross_entropy:
+            yield "The price assumes a fused loss, for which no flag of MindSpeed's is known."
         if self._plain_flags_only and problem.profile.source == "estimated":
             yield "The price assumes flash attention and fused kernels: add this version's flags for them."
 

@@ -3,6 +3,9 @@
 import re
 from dataclasses import replace
 
+from pipeline.frameworks.megatron_family import MegatronFamily
+from pipeline.frameworks.registry import launchable, parse_target
+from pipeline.spec.target import Target
 from pipeline.ingest.megatron.arguments import Arguments
 from pipeline.launch.script import Script
 
@@ -33,9 +36,14 @@ def is_slime(script: Script) -> bool:
     return any(option.name in _SLIME_FLAGS for option in script.command.options)
 
 
-def effective_arguments(script: Script) -> Arguments:
-    args = script.arguments()
-    defaults: dict[str, str] = {}
+def effective_arguments(script: Script, target: Target | None = None) -> Arguments:
+    """A script states no version. Its defaults are those of `target`, or of the newest."""
+    args, defaults = script.arguments(), {}
+    framework = launchable(target or parse_target("mindspeed" if is_mindspeed(script) else "megatron"))
+    if isinstance(framework, MegatronFamily) and not script.command.is_swift:
+        defaults["moe_token_dispatcher_type"] = framework.usual_dispatcher
+        if framework.core < (0, 18):
+            defaults["data_parallel_sharding_strategy"] = "no_shard"
     if not (is_mindspeed(script) or args.is_on("deepspeed", "checkpoint_activations")):
         defaults["transformer_impl"] = "transformer_engine"
     if script.command.is_swift or is_slime(script):

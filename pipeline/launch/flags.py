@@ -18,14 +18,14 @@ def flags_line(problem: Problem, strategy: Strategy) -> str:
     return shlex.join(launch_flags(problem, strategy))
 
 
-def launch_settings(problem: Problem, strategy: Strategy) -> Settings:
-    """The flags by name, to rewrite a script with."""
+def megatron_family(problem: Problem) -> MegatronFamily:
+    """The job's target, to rewrite a script for."""
     framework = launchable(problem.job.target)
     if not isinstance(framework, MegatronFamily):
         raise InputError(
             f"Only Megatron's kind of script is rewritten. Export for {framework} without --script."
         )
-    return framework.settings(problem, strategy)
+    return framework
 
 
 def per_stage_counts(strategy: Strategy) -> str | None:

@@ -21,6 +21,7 @@ from pipeline.spec.errors import InputError
 from pipeline.spec.model import Model
 from pipeline.spec.recipe import Recipe, training_of
 from pipeline.spec.strategy import Strategy
+from pipeline.spec.target import Target
 
 T = TypeVar("T")
 _OTHER_ENTRY = re.compile(r"pretrain_(bert|t5|retro|ict|vision\w*|vlm)\.py")
@@ -51,9 +52,10 @@ def describe_job(
     presets: Callable[[], Iterable[Model]],
     model: Model | None = None,
     vocab: int | None = None,
+    target: Target | None = None,
 ) -> ScriptJob:
     """`model` and `vocab` outrank the script's. `presets` may know a vocabulary that nothing states."""
-    args, mindspeed = effective_arguments(script), is_mindspeed(script)
+    args, mindspeed = effective_arguments(script, target), is_mindspeed(script)
     if model and not args.has("num_layers", "encoder_num_layers"):
         args = replace(args, values={**args.values, "num_layers": str(model.layers)})
     missing: dict[str, str] = {}
@@ -84,11 +86,6 @@ def describe_job(
         target=parse_target("mindspeed") if mindspeed else None,
     )
     strategy = attempt("strategy", lambda: _strategy(script, args, (nodes or 0) * (per_node or 0)))
-    layout = strategy.layout if strategy else None
-    if layout and layout.overlap and layout.sp and not args.has("tp_comm_overlap") and not mindspeed:
-        notes.append(
-            "The script overlaps its gradients, and is priced as if it passed --tp-comm-overlap too."
-        )
     # Another model in its place does not make up for frozen weights, or for a tower.
     refused = [f"{flag_of(name)} ({feature})" for name, feature in refused_features(args).items()]
     return ScriptJob(

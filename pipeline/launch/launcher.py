@@ -1,7 +1,8 @@
 """Shell text that starts a plan whose ranks need different flags."""
 
 import re
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 
 from pipeline.launch.command import PER_STAGE_FILE
@@ -37,7 +38,7 @@ def without_per_stage(code: str) -> str:
     return _CALL.sub("", _INSTALLED.sub("", code))
 
 
-def launcher_script(problem: Problem, strategy: Strategy, environment: Mapping[str, str | None]) -> str:
+def launcher_script(problem: Problem, strategy: Strategy, environment: Mapping[str, str | None], flags: Sequence[str]) -> str:
     """A whole script for users who have none. Its arguments are the entry point and the model's flags."""
     job, counts = problem.job, per_stage_counts(strategy)
     command = [
@@ -45,7 +46,7 @@ def launcher_script(problem: Problem, strategy: Strategy, environment: Mapping[s
         '--node_rank "${NODE_RANK:-0}" --master_addr "${MASTER_ADDR:-localhost}"',
         '--master_port "${MASTER_PORT:-29500}"',
         (f'"${PER_STAGE_VARIABLE}" {counts} ' if counts else "") + '"$@"',
-        flags_line(problem, strategy),
+        shlex.join(flags),
     ]
     lines = [
         "#!/usr/bin/env bash",

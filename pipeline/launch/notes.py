@@ -1,8 +1,11 @@
 """What the reading of a script had to assume, and what of it a price leaves out."""
 
 import re
+from contextlib import suppress
 
 from pipeline.ingest.megatron.arguments import Arguments, flag_of
+from pipeline.ingest.megatron.options import unpriced_values
+from pipeline.spec.errors import InputError
 from pipeline.ingest.megatron.unmodelled import unknown_flags_warning, unpriced_flags
 from pipeline.launch.dialects import is_slime
 from pipeline.launch.script import Script
@@ -49,8 +52,11 @@ def pricing_notes(script: Script, args: Arguments) -> list[str]:
             "Warning: of this slime job, only the actor's training step is priced, with no rollout engine "
             "beside it. Each sample is taken to be as long as --max-tokens-per-gpu allows, or as --seq-len."
         )
-    if unpriced := unpriced_flags(args):
-        notes.append(f"The script is priced as if it did not pass {', '.join(map(flag_of, unpriced))}.")
+    unpriced = [flag_of(name) for name in unpriced_flags(args)]
+    with suppress(InputError):  # The plan's reader says what is wrong.
+        unpriced += unpriced_values(args)
+    if unpriced:
+        notes.append(f"The script is priced as if it did not pass {', '.join(unpriced)}.")
     if args.has("interleave_sliding_window"):
         notes.append("MindSpeed applies --interleave-sliding-window as a mask, so it may save less time.")
     if args.has("enable_dsa_indexer") and not args.has("use_sparse_flash_attn"):

@@ -1,13 +1,17 @@
 """The whole launch of a plan. The terminal, the page, the HTML report and MLflow all show this one."""
 
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from pipeline.frameworks.registry import launchable
 from pipeline.launch.flags import per_stage_counts
 from pipeline.launch.launcher import environment_line, launcher_script
-from pipeline.spec.errors import OTHER_MODEL
+from pipeline.spec.errors import OTHER_MODEL, InputError
+from pipeline.spec.option import option_name
+from pipeline.frameworks.megatron import Megatron
+from pipeline.frameworks.megatron_family import words_of
+from pipeline.launch.model_flags import model_settings
 from pipeline.spec.problem import Problem
 from pipeline.spec.strategy import Strategy
 
@@ -43,10 +47,12 @@ class LaunchRecipe:
         return "\n".join([*lines, self.flags_line]) + "\n"
 
 
-def launch_recipe(problem: Problem, strategy: Strategy, search_notes: Iterable[str] = ()) -> LaunchRecipe:
+def launch_recipe(problem: Problem, strategy: Strategy, search_notes: Iterable[str] = (), with_model: bool = False) -> LaunchRecipe:
     """Of `search_notes`, the warnings on the model are repeated. InputError if no flags can tell the plan."""
     framework = launchable(problem.job.target)
     flags, environment = framework.flags(problem, strategy), framework.environment(problem, strategy.layout)
+    if with_model:
+        flags = [*_model_flags(problem, flags), *flags]
     notes = [note for note in search_notes if note.startswith(OTHER_MODEL)]
     if advice := framework.advice_against(problem, strategy.layout):
         notes.append(f"Warning: {advice}.")
@@ -60,6 +66,15 @@ def launch_recipe(problem: Problem, strategy: Strategy, search_notes: Iterable[s
         environment=environment,
         flags=tuple(flags),
         per_stage_counts=per_stage_counts(strategy),
-        launcher=launcher_script(problem, strategy, environment),
+        launcher=launcher_script(problem, strategy, environment, flags),
         notes=tuple(sorted(dict.fromkeys(notes), key=lambda note: not note.startswith("Warning"))),
     )
+
+
+def _model_flags(problem: Problem, plan_flags: Sequence[str]) -> list[str]:
+    framework, shape = launchable(problem.job.target), problem.profile.shape
+    if not isinstance(framework, Megatron) or shape is None:
+        cause = f"The profile {problem.profile.name} has no shape" if shape is None else f"{framework} spells them otherwise"
+        raise InputError(f"{cause}, so the model's flags are unknown. Export without --with-model.")
+    settings = model_settings(shape, problem.job.seq_len, framework.core)
+    return words_of({name: value for name, value in settings.items() if option_name(name) not in plan_flags})

@@ -1,18 +1,21 @@
 """Rewrites a launch script for a plan. An edit is kept only if the script then reads as it should."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from itertools import islice, takewhile
 
 from pipeline.frameworks.megatron_family import Settings
 from pipeline.ingest.megatron.arguments import flag_of
 from pipeline.ingest.megatron.model import read_layers
 from pipeline.launch import edits
 from pipeline.launch.command import Command, Option, Quantity, split_options
-from pipeline.launch.flags import launch_settings, per_stage_counts
+from pipeline.launch.flags import megatron_family, per_stage_counts
 from pipeline.launch.launcher import PER_STAGE_VARIABLE, environment_line, per_stage_setup, without_per_stage
-from pipeline.launch.obsolete import SWITCH, VALUE, obsolete_flags
+from pipeline.launch.obsolete import SWITCH, VALUE, VALUES
+from pipeline.launch.changes import Changes, plan_changes
+from pipeline.launch.sourced import with_sourced_files
+from pipeline.frameworks.base import Environment
 from pipeline.launch.script import SLURM_SIZES, Script, parse_script
 from pipeline.launch.shell.text import Text
 from pipeline.spec.errors import InputError
@@ -27,6 +30,7 @@ _ANCHORS = ("pipeline_model_parallel_size", "tensor_model_parallel_size", "micro
 class Rewritten:
     code: str
     notes: tuple[str, ...]
+    environment: Environment
 
 
 def rewrite_script(
@@ -34,15 +38,32 @@ def rewrite_script(
     variables: Mapping[str, str],
     problem: Problem,
     strategy: Strategy,
-    environment: Mapping[str, str | None],
+    asked: Collection[str] = (),
 ) -> Rewritten:
+    """`asked` names the options that the search was given."""
+    if script.command.is_swift:
+        raise InputError(
+            f"{script.origin}: ms-swift spells some flags in its own way, so its scripts are read but not "
+            "rewritten. Export without --script, and put the flags in by hand."
+        )
     if script.command.per_stage_counts:
         script = parse_script(without_per_stage(script.code), script.origin, variables)
-    settings, implied = launch_settings(problem, strategy), _implied(script, strategy)
-    obsolete = {n: w for n, w in obsolete_flags(strategy, script.arguments()).items() if n not in settings}
-    words = {
-        name: SWITCH if value is None else VALUE for name, value in (implied | settings).items()
-    } | obsolete
+    changes = plan_changes(script.arguments(), problem, strategy, asked)
+    try:
+        return _rewrite(script, variables, changes, strategy)
+    except InputError:
+        # A sourced file is never edited: other scripts may source it too.
+        code, copied = with_sourced_files(script)
+        if not copied:
+            raise
+    result = _rewrite(parse_script(code, script.origin, variables), variables, changes, strategy)
+    note = f"The plan changes flags of {', '.join(copied)}, so the new script holds its own copy of that."
+    return replace(result, notes=(*result.notes, note))
+
+
+def _rewrite(script: Script, variables: Mapping[str, str], changes: Changes, strategy: Strategy) -> Rewritten:
+    problem, wanted = changes.problem, changes.corrected | changes.settings
+    words = {name: SWITCH if value is None else _arity(name) for name, value in wanted.items()} | changes.removed
     for name, message in script.doubtful_flags().items():
         if name in words:
             raise InputError(message)
@@ -50,37 +71,28 @@ def rewrite_script(
     job = problem.job
     editor.resize({"nodes": job.nodes, "devices_per_node": job.devices_per_node, "devices": job.devices})
     # Values first, since a script may derive its switches, and its global batch, from them.
-    wanted = sorted(
-        (implied | settings).items(), key=lambda item: (item[1] is None, item[0] == "global_batch_size")
-    )
-    for name, value in wanted:
-        editor.change(name, value)
-    for name in obsolete:
+    for name in sorted(wanted, key=lambda name: (wanted[name] is None, name == "global_batch_size")):
+        editor.change(name, wanted[name])
+    for name in changes.removed:
         editor.delete(name)
-    for name, value in settings.items():
+    for name, value in changes.settings.items():
         editor.add(name, value)
+    environment = megatron_family(problem).environment(problem, strategy.layout)
     for name, value in environment.items():
         editor.set_environment(name, value)
     if counts := per_stage_counts(strategy):
         editor.launch_per_stage(counts)
-    return Rewritten(editor.script.code, tuple(editor.notes))
+    return Rewritten(editor.script.code, (*changes.notes, *editor.notes), environment)
 
 
-def _implied(script: Script, strategy: Strategy) -> Settings:
-    """Values that need no flag, but must be put right where the script has one."""
-    layout, args = strategy.layout, script.arguments()
-    layers = sum(strategy.layers_per_chunk)
-    if args.has("num_layers") and (own := read_layers(args)) != layers:
-        raise args.error(
-            ("num_layers",),
-            f"gives {own} layers, but the plan splits {layers}. Search for this script's model.",
-        )
-    return {
-        "context_parallel_size": str(layout.cp),
-        "expert_model_parallel_size": str(layout.ep),
-        "expert_tensor_parallel_size": str(layout.etp),
-        "num_layers": str(layers),
-    }
+def _arity(name: str) -> int:
+    return VALUES if name.endswith(("_modules", "_scope")) or name == "cp_comm_type" else VALUE
+
+
+def _own(option: Option, words: int) -> tuple[Text, ...]:
+    """The flag's own values. An unknown word after the first may be a group of other flags."""
+    first, later = option.values[: min(words, 1)], option.values[1:words]
+    return (*first, *takewhile(lambda word: not word.unknown, later))
 
 
 class _Editor:
@@ -96,11 +108,11 @@ class _Editor:
     def _other_words(self, command: Command) -> list[str]:
         """The arguments that are none of the plan's business."""
         words = [command.entry.string]
-        for option in command.options:
-            own = self._words.get(option.name)
-            kept = (option.flag, *option.values) if own is None else option.values[own:]
-            words += [word.string for word in kept]
         sized = {size.option.name for size in command.sizes}
+        for option in command.options:
+            own = VALUE if option.name in sized else self._words.get(option.name)
+            kept = (option.flag, *option.values) if own is None else option.values[len(_own(option, own)) :]
+            words += [word.string for word in kept]
         for option in split_options(command.launcher, "-"):
             is_ours = option.name in sized or option.name == "standalone"
             kept = option.values[option.name in sized :] if is_ours else (option.flag, *option.values)
@@ -216,7 +228,7 @@ class _Editor:
 
     def _delete_first(self, name: str) -> None:
         option, *rest = self.script.command.named(name)
-        offers = edits.deletions(self.script.code, option, self._words[name])
+        offers = edits.deletions(self.script.code, option, len(_own(option, self._words[name])))
         if not self._try(offers, lambda command: len(command.named(name)) <= len(rest)):
             raise self._refusal(f"remove {flag_of(name)}", option.flag)
 
@@ -241,9 +253,8 @@ class _Editor:
         code, at = self.script.code, self.script.statement
         line = edits.Edit(at, at, environment_line(name, value) + edits.newline_of(code))
         # 8 is CUDA's own default.
-        in_place = list(
-            edits.replacements(code, self.script.command.environment.get(name, Text()), value or "8")
-        )
+        now = self.script.command.environment.get(name, Text())
+        in_place = list(edits.replacements(code, now, value or "8"))
         if not self._try([*in_place, line] if value else [line, *in_place], is_right):
             self.notes.append(f"The plan also needs this, on every node: {environment_line(name, value)}")
 
@@ -262,7 +273,10 @@ class _Editor:
 
 
 def _view(name: str, words: int) -> Callable[[Command], list[str | None]]:
-    return lambda command: [option.value if words else None for option in command.named(name)]
+    def values(option: Option) -> str | None:
+        return " ".join(word.string for word in _own(option, words)) or None
+
+    return lambda command: [values(option) for option in command.named(name)]
 
 
 def _shows(view: Callable[[Command], object], expected: object) -> Callable[[Command], bool]:

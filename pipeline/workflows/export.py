@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -52,10 +52,13 @@ def export_candidate(
     script: Path | None = None,
     variables: Mapping[str, str] | None = None,
     target: str | None = None,
+    with_model: bool = False,
 ) -> Export:
     """`reference` is SEARCH or SEARCH:RANK. `target` replaces the search's, if it can launch the plan."""
     if variables and script is None:
         raise InputError("--set gives values to the script that is rewritten, and no --script is given.")
+    if with_model and script:
+        raise InputError("A script has its own model: give --with-model or --script, not both.")
     search, candidate = load_candidate(store, reference, rejections=False)
     problem = search.problem
     if target is not None:
@@ -65,14 +68,14 @@ def export_candidate(
             f"{problem.job.target} cannot launch {candidate.strategy.describe()}: {'; '.join(refusals)}. "
             f"Search with --target {problem.job.target} for plans that it can."
         )
-    export = export_plan(search.search_id, problem, candidate, search.result.notes)
-    return export if script is None else into_script(export, script, variables or {})
+    export = export_plan(search.search_id, problem, candidate, search.result.notes, with_model)
+    return export if script is None else into_script(export, script, variables or {}, search.options)
 
 
 def export_plan(
-    search_id: str, problem: Problem, candidate: Candidate, search_notes: Iterable[str] = ()
+    search_id: str, problem: Problem, candidate: Candidate, search_notes: Iterable[str] = (), with_model: bool = False
 ) -> Export:
-    recipe = launch_recipe(problem, candidate.strategy, search_notes)
+    recipe = launch_recipe(problem, candidate.strategy, search_notes, with_model)
     return Export(
         search_id=search_id,
         problem=problem,
@@ -91,11 +94,11 @@ def as_launcher(export: Export) -> Export:
     )
 
 
-def into_script(export: Export, path: Path, variables: Mapping[str, str]) -> Export:
+def into_script(export: Export, path: Path, variables: Mapping[str, str], asked: Collection[str] = ()) -> Export:
     code, encoding = load_code(path)
     script = parse_script(code, str(path), variables)
     problem, strategy = export.problem, export.candidate.strategy
-    rewritten = rewrite_script(script, variables, problem, strategy, export.environment)
+    rewritten = rewrite_script(script, variables, problem, strategy, asked)
     notes = (*export.notes, *script_notes(script), *rewritten.notes, *mismatches(script, problem, strategy))
     if variables:
         notes += ("The new script is right when it is started with the values that --set gave.",)
@@ -103,6 +106,7 @@ def into_script(export: Export, path: Path, variables: Mapping[str, str]) -> Exp
         export,
         text=rewritten.code,
         is_script=True,
+        environment=rewritten.environment,
         notes=notes,
         original=path,
         original_text=code,

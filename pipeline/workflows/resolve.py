@@ -124,7 +124,8 @@ def _read_script(request: PlanRequest, model: Model | None) -> "ScriptJob | None
         return None
     from pipeline.workflows.script import read_script
 
-    return read_script(Path(request.script), request.variables, model, request.vocab_size)
+    target = parse_target(request.target) if request.target else None
+    return read_script(Path(request.script), request.variables, model, request.vocab_size, target)
 
 
 def _required(name: str, value: T | None, script: "ScriptJob | None", example: str) -> T:

@@ -6,6 +6,7 @@ from pipeline.frameworks.megatron_family import SHARDING_STAGES
 from pipeline.ingest.megatron.arguments import Arguments
 from pipeline.ingest.megatron.mixers import PATTERN, pattern_stages
 from pipeline.ingest.megatron.model import has_experts, read_layers, read_slots, real_layers
+from pipeline.ingest.megatron.options import read_options
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_BLOCKS
 from pipeline.spec.schedule import ONE_F_ONE_B
@@ -68,8 +69,7 @@ def _layout(args: Arguments, devices: int, pp: int, vpp: int) -> Layout:
         dp=devices // replica,
         micro_batch=args.need("micro_batch_size", "batch_size"),
         zero=_zero(args),
-        selective=args.is_on("recompute_activations") or args.text("recompute_granularity") == "selective",
-        overlap=args.is_on("overlap_grad_reduce"),
+        **read_options(args, recomputes_layers=_recompute_count(args, 1) > 0),
     )
 
 
@@ -90,11 +90,13 @@ def _zero(args: Arguments) -> int:
     if args.is_on("use_torch_fsdp2"):
         return 3
     if args.is_on("use_megatron_fsdp", "use_custom_fsdp"):
-        sharding = args.text("data_parallel_sharding_strategy") or "no_shard"
+        # The default of core 0.18 and later. A dump of an older one states its own.
+        sharding = args.text("data_parallel_sharding_strategy") or "optim_grads_params"
         if sharding not in SHARDING_STAGES:
             raise args.error(("data_parallel_sharding_strategy",), f"must be {' or '.join(SHARDING_STAGES)}.")
         return SHARDING_STAGES[sharding]
-    return int(args.is_on("use_distributed_optimizer"))
+    is_layer_wise = args.is_on("use_layer_wise_distributed_optimizer") or args.text("optimizer") == "dist_muon"
+    return int(args.is_on("use_distributed_optimizer") or is_layer_wise)
 
 
 def _recompute_count(args: Arguments, largest_chunk: int) -> int:

@@ -4,26 +4,41 @@ from collections.abc import Mapping
 
 from pipeline.ingest.megatron.arguments import Arguments, flag_of
 from pipeline.ingest.megatron.dump import dump_arguments, framework_of_dump
-from pipeline.ingest.megatron.model import read_model
+from pipeline.ingest.megatron.model import has_experts, read_model
+from pipeline.ingest.megatron.options import unpriced_values
 from pipeline.ingest.megatron.parameters import parameter_remarks
 from pipeline.ingest.megatron.plan import read_seq_len, read_strategy
 from pipeline.ingest.megatron.training import read_training
 from pipeline.ingest.megatron.unmodelled import model_warnings, refused_features, unpriced_flags
 from pipeline.spec.errors import OTHER_MODEL, InputError
 from pipeline.spec.run import MeasuredRun, RunSetup, widths_of
+from pipeline.spec.strategy import Layout
 
 _FROM_LOG = "from-log"
+_ALWAYS_STATED = ("tp", "sp", "cp", "ep", "etp", "pp", "vpp", "dp", "micro_batch", "zero", "overlap")
+_USUAL_TRAINING = {
+    "precision": "bf16",
+    "grad_dtype": "fp32",
+    "optimizer": "adam",
+    "cuda_graphs": "none",
+    "fp8_param_gather": None,
+    "fp8_attention": None,
+}
 
 
 def read_setup(args: Arguments, parameters: Mapping[int, int], remarks: list[str]) -> RunSetup:
     """`parameters` are the counts that the log printed. `remarks` gains what the price will leave out."""
     devices = args.need("world_size")
     strategy = read_strategy(args, devices)
-    layout = strategy.layout._asdict()
-    del layout["selective"]
-    if layout["schedule"] == "1f1b":
-        del layout["schedule"]
-    training = read_training(args)
+    training, usual = read_training(args), Layout()._asdict() | _USUAL_TRAINING
+    stated = strategy.layout._asdict() | {name: getattr(training, name) for name in _USUAL_TRAINING}
+    # A run's id hashes what is stated, so a choice that is the default is left unstated.
+    chosen = {name: value for name, value in stated.items() if name in _ALWAYS_STATED or value != usual[name]}
+    chosen.pop("selective", None)
+    if training.padded_experts:
+        chosen["moe_routing"] = "token-drop"
+    if has_experts(args) and args.values.get("moe_grouped_gemm") == "False":
+        chosen["grouped_gemm"] = False
     # Before there were micro-batches, a step took one batch on each replica.
     whole_batch = strategy.layout.micro_batch * strategy.layout.dp if args.has("batch_size") else None
     setup = RunSetup(
@@ -38,13 +53,11 @@ def read_setup(args: Arguments, parameters: Mapping[int, int], remarks: list[str
         fused_cross_entropy=training.fused_cross_entropy,
         cross_entropy_fusion_impl=args.text("cross_entropy_fusion_impl") or "native",
         cp_type=training.cp_type,
-        **layout,
+        **chosen,
     )
-    if args.is_on("fp8", "fp8_format"):
-        remarks.append("It trained in fp8, which predictions do not model.")
-    # Of the others, a dump also shows values that nothing uses.
+    # Of flags with a value, a dump also shows values that nothing uses.
     switches = [flag_of(n) for n in unpriced_flags(args) if args.values.get(n) == "True" and n != "deepspeed"]
-    if switches:
+    if switches := switches + unpriced_values(args):
         remarks.append(f"It is priced as if it had not passed {', '.join(switches)}.")
     try:
         shape = read_model(args, _FROM_LOG)

@@ -4,11 +4,15 @@ import re
 from collections.abc import Iterator
 from math import gcd
 
+from pipeline.frameworks.megatron_options import FP8_RECIPES
 from pipeline.ingest.megatron.arguments import Arguments, flag_of
 from pipeline.spec.checks import divisors
+from pipeline.spec.kernels import GRAPH_SCOPES
 from pipeline.spec.limits import MAX_DEVICES
 from pipeline.spec.recipe import Limit, Training
 
+_SIXTEEN_BITS, _EIGHT_BITS = ("bf16", "bfloat16", "fp16", "float16"), ("fp8", "uint8")
+_FP32 = ("", "fp32", "float32")
 _NOT_SHARDED = (0, 1)
 _FIXED_BY: dict[str, dict[str, tuple[int | str, ...]]] = {
     "wide_residual": {"pp": (1,), "ep_overlap": (False,)},
@@ -27,7 +31,15 @@ _FIXED_BY: dict[str, dict[str, tuple[int | str, ...]]] = {
 def read_training(args: Arguments) -> Training:
     fused_loss = args.is_on("cross_entropy_loss_fusion")
     implementation = "native" if (args.text("cross_entropy_fusion_impl") or "native") == "native" else "te"
+    precision = _precision(args)
     return Training(
+        precision=precision,
+        fp8_param_gather=args.is_on("fp8_param_gather", "fp4_param_gather") if precision != "bf16" else None,
+        fp8_attention=args.is_on("fp8_dot_product_attention") or None,
+        grad_dtype=_grad_dtype(args),
+        optimizer=_optimizer(args),
+        cuda_graphs=_cuda_graphs(args),
+        padded_experts=args.is_on("moe_pad_expert_input_to_capacity") or None,
         dtype=read_dtype(args),
         attention=read_attention(args),
         fused_cross_entropy=fused_loss,
@@ -52,6 +64,51 @@ def read_attention(args: Arguments) -> str:
     return "flash" if fused and read_dtype(args) != "fp32" else "unfused"
 
 
+def _word(args: Arguments, *names: str) -> str:
+    """Without the 'torch.' or 'Fp8Recipe.' that a dump may print in front."""
+    return (args.text(*names) or "").rpartition(".")[2]
+
+
+def _precision(args: Arguments) -> str:
+    if args.is_on("fp4_format", "fp4"):
+        return "nvfp4"
+    if not args.is_on("fp8_format", "fp8", "fp8_hybrid", "fp8_e4m3"):
+        return "bf16"
+    recipe = _word(args, "fp8_recipe") or "delayed"
+    return next((name for name, spelled in FP8_RECIPES.items() if spelled == recipe), "fp8-current")
+
+
+def _grad_dtype(args: Arguments) -> str | None:
+    """None where the framework's default decides."""
+    if not args.is_on("bf16"):
+        return None
+    names = ["main_grads_dtype", *["megatron_fsdp_main_grads_dtype"] * args.is_on("use_megatron_fsdp")]
+    if args.is_on("grad_reduce_in_bf16") or any(_word(args, name) in _SIXTEEN_BITS for name in names):
+        return "bf16"
+    return "fp32" if args.is_on("accumulate_allreduce_grads_in_fp32") else None
+
+
+def _optimizer(args: Arguments) -> str:
+    if "muon" in (args.text("optimizer") or ""):
+        return "muon"
+    moments = {_word(args, name) for name in ("exp_avg_dtype", "exp_avg_sq_dtype")}
+    if not args.is_on("use_precision_aware_optimizer") or not moments <= {*_SIXTEEN_BITS, *_EIGHT_BITS}:
+        return "adam"
+    return "adam-8bit" if moments <= set(_EIGHT_BITS) else "adam-bf16"
+
+
+def _cuda_graphs(args: Arguments) -> str:
+    implementation = args.text("cuda_graph_impl") or "none"
+    if implementation == "none" and not args.is_on("enable_cuda_graph", "external_cuda_graph"):
+        return "none"
+    listed = args.words("cuda_graph_modules") + args.words("cuda_graph_scope")
+    if "full_iteration" in (implementation, *listed):
+        return "full"
+    # No scope means the whole layer.
+    whole = [scope for scope in GRAPH_SCOPES if not listed or "full" in listed]
+    return "partial:" + "+".join([scope for scope in GRAPH_SCOPES if scope in (*listed, *whole)] or ["attn"])
+
+
 def _cp_type(args: Arguments) -> str | None:
     """None without cp, where a script's flag for it says little."""
     if (args.number("ds_sequence_parallel_size") or 1) > 1:
@@ -67,10 +124,13 @@ def _limits(args: Arguments) -> Iterator[Limit]:
         if args.is_on(name):
             yield from (Limit(axis, allowed, flag_of(name)) for axis, allowed in axes.items())
     optimizer = args.text("optimizer") or "adam"
-    if optimizer not in ("adam", "sgd"):
-        yield Limit("zero", _NOT_SHARDED, f"--optimizer {optimizer[:20]}")
-    if optimizer != "adam":
+    if optimizer not in ("adam", "muon", "dist_muon"):
         yield Limit("offload", ("none", "activations"), f"--optimizer {optimizer[:20]}")
+        if optimizer != "sgd":
+            yield Limit("zero", _NOT_SHARDED, f"--optimizer {optimizer[:20]}")
+    narrowed = [n for n in ("exp_avg_dtype", "exp_avg_sq_dtype", "main_params_dtype") if _word(args, n) not in _FP32]
+    if narrowed and args.is_on("use_precision_aware_optimizer"):
+        yield Limit("zero", (1, 2, 3), flag_of(narrowed[0]))
     # These route a token to a few of the ep ranks, so another ep is another model.
     by_device = args.text("moe_router_load_balancing_type") == "group_limited_greedy"
     if by_device or args.has("moe_router_topk_limited_devices"):

@@ -110,6 +110,7 @@ class ExportOptions(_Home, total=False):
     force: bool
     variables: Pairs
     target: str
+    with_model: bool
 
 
 class EstimateOptions(_Home, _Axes, _Kernels, _Images, total=False):

@@ -48,7 +48,9 @@ def export(
     from pipeline.workflows.export_document import deliver_export
 
     store = Store(home)
-    result = export_candidate(store, reference, script, options.parse_pairs(variables, "--set"), target, with_model)
+    result = export_candidate(
+        store, reference, script, options.parse_pairs(variables, "--set"), target, with_model
+    )
     document = deliver_export(store, result, output, as_json, force)
     candidate, output, diff = result.candidate, document["output"], document["diff"]
     notes = print_warnings(result.notes)

@@ -18,7 +18,15 @@ from pipeline.frameworks.megatron_family import (
     mtp_layers,
     switches,
 )
-from pipeline.frameworks.megatron_options import (dispatcher_settings, graph_scopes, graph_settings, has_distributed_optimizer, offload_settings, optimizer_settings, precision_settings)
+from pipeline.frameworks.megatron_options import (
+    dispatcher_settings,
+    graph_scopes,
+    graph_settings,
+    has_distributed_optimizer,
+    offload_settings,
+    optimizer_settings,
+    precision_settings,
+)
 from pipeline.frameworks.megatron_rules import cp_type, layout_rules, model_rules, recompute_rule
 from pipeline.spec.errors import InputError
 from pipeline.spec.model import layer_pattern
@@ -136,7 +144,9 @@ class Megatron(MegatronFamily):
     def sharding_settings(self, problem: Problem, layout: Layout) -> Settings:
         # Before core 0.18, a sharded Muon is an optimizer of its own.
         own_sharding = problem.job.training.optimizer == "muon" and self.core < (0, 18)
-        settings = switches(use_distributed_optimizer=has_distributed_optimizer(problem, layout) and not own_sharding)
+        settings = switches(
+            use_distributed_optimizer=has_distributed_optimizer(problem, layout) and not own_sharding
+        )
         settings |= offload_settings(problem, layout)
         if layout.zero > 1:
             settings |= {
@@ -151,7 +161,8 @@ class Megatron(MegatronFamily):
 
     def overlap_settings(self, problem: Problem, layout: Layout) -> Settings:
         return super().overlap_settings(problem, layout) | switches(
-            tp_comm_overlap=layout.overlaps_tp and layout.sp, overlap_moe_expert_parallel_comm=layout.ep_overlap
+            tp_comm_overlap=layout.overlaps_tp and layout.sp,
+            overlap_moe_expert_parallel_comm=layout.ep_overlap,
         )
 
     def training_settings(self, problem: Problem, layout: Layout) -> Settings:
@@ -166,7 +177,9 @@ class Megatron(MegatronFamily):
         settings: Settings = {}
         if has_experts(problem) and core >= (0, 6):
             settings |= dispatcher_settings(core, layout)
-            settings |= switches(moe_grouped_gemm=has_engine, moe_permute_fusion=has_engine and core >= (0, 12))
+            settings |= switches(
+                moe_grouped_gemm=has_engine, moe_permute_fusion=has_engine and core >= (0, 12)
+            )
         if layout.cp > 1 and core >= (0, 10):
             settings["cp_comm_type"] = cp_type(problem, layout.sharding)
         if training.attention == "unfused" and has_engine and core >= (0, 10):

@@ -133,7 +133,9 @@ class MegatronFamily(Launchable):
     def training_settings(self, problem: Problem, layout: Layout) -> Settings:
         """The user's choices of arithmetic."""
         dtype, halved = problem.profile.dtype, problem.job.training.grad_dtype == "bf16"
-        return switches(bf16=dtype == "bf16", fp16=dtype == "fp16", grad_reduce_in_bf16=dtype == "bf16" and halved)
+        return switches(
+            bf16=dtype == "bf16", fp16=dtype == "fp16", grad_reduce_in_bf16=dtype == "bf16" and halved
+        )
 
     def environment(self, problem: Problem, layout: Layout) -> Environment:
         """A:1166 and A:1477."""

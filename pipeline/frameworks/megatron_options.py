@@ -5,7 +5,12 @@ from pipeline.spec.kernels import PARTIAL_GRAPHS
 from pipeline.spec.problem import Problem
 from pipeline.spec.strategy import Layout
 
-FP8_RECIPES = {"fp8-delayed": "delayed", "fp8-current": "tensorwise", "fp8-block": "blockwise", "mxfp8": "mxfp8"}
+FP8_RECIPES = {
+    "fp8-delayed": "delayed",
+    "fp8-current": "tensorwise",
+    "fp8-block": "blockwise",
+    "mxfp8": "mxfp8",
+}
 MOMENT_DTYPES = {"adam-bf16": "bf16", "adam-8bit": "fp8"}
 FLEX_DISPATCHERS = ("deepep", "hybridep")
 
@@ -13,14 +18,15 @@ FLEX_DISPATCHERS = ("deepep", "hybridep")
 def has_distributed_optimizer(problem: Problem, layout: Layout) -> bool:
     """With no replicas it shards nothing, but some features need it all the same."""
     training = problem.job.training
-    is_needed = training.optimizer in MOMENT_DTYPES or training.fp8_param_gather or layout.offload == "optimizer"
+    is_needed = training.optimizer in MOMENT_DTYPES or layout.offload == "optimizer"
     is_needed = is_needed or any(n.axis == "zero" and 0 not in n.allowed for n in training.limits or ())
     return layout.zero > 0 or bool(is_needed and layout.dp * layout.cp == 1)
 
 
 def precision_settings(core: Core, problem: Problem, layout: Layout) -> Settings:
     training = problem.job.training
-    gathers = training.fp8_param_gather and has_distributed_optimizer(problem, layout)
+    is_own_optimizer = training.optimizer == "muon" and core < (0, 18)
+    gathers = training.fp8_param_gather and layout.zero > 0 and not is_own_optimizer
     if training.precision == "nvfp4":
         return {"fp4_format": "e2m1", "fp4_recipe": "nvfp4"} | switches(fp4_param_gather=gathers)
     if (recipe := FP8_RECIPES.get(str(training.precision))) is None:
@@ -41,7 +47,11 @@ def optimizer_settings(core: Core, problem: Problem, layout: Layout) -> Settings
     if training.optimizer == "muon":
         settings["optimizer"] = "dist_muon" if layout.zero and core < (0, 18) else "muon"
     if moments := MOMENT_DTYPES.get(str(training.optimizer)):
-        settings |= {"use_precision_aware_optimizer": None, "exp_avg_dtype": moments, "exp_avg_sq_dtype": moments}
+        settings |= {
+            "use_precision_aware_optimizer": None,
+            "exp_avg_dtype": moments,
+            "exp_avg_sq_dtype": moments,
+        }
         if training.grad_dtype == "bf16" and problem.profile.dtype == "bf16":
             settings["main_grads_dtype"] = "bf16"
     if layout.zero > 1 and core >= (0, 17) and problem.profile.dtype == "bf16":
@@ -64,7 +74,9 @@ def dispatcher_settings(core: Core, layout: Layout) -> Settings:
 
 def offload_settings(problem: Problem, layout: Layout) -> Settings:
     if layout.offload == "optimizer":
-        return dict.fromkeys(("optimizer_cpu_offload", "overlap_cpu_optimizer_d2h_h2d", "use_precision_aware_optimizer"))
+        return dict.fromkeys(
+            ("optimizer_cpu_offload", "overlap_cpu_optimizer_d2h_h2d", "use_precision_aware_optimizer")
+        )
     if modules := layout.offloaded_modules:
         return {"fine_grained_activation_offloading": None, "offload_modules": " ".join(modules)}
     layers = layout.offloaded_layers(problem.profile.layers)
@@ -86,7 +98,10 @@ def graph_scopes(problem: Problem, layout: Layout) -> list[str]:
         "mlp": has_dense and not layout.ep_overlap and not (experts and shape and shape.one_part_layers),
         "moe": captures_moe,
         "moe_router": experts and not captures_moe,
-        "moe_preprocess": experts and not captures_moe and "moe_router" in scopes and not training.padded_experts,
+        "moe_preprocess": experts
+        and not captures_moe
+        and "moe_router" in scopes
+        and not training.padded_experts,
     }
     return [scope for scope in scopes if is_possible.get(scope, True)]
 
@@ -97,6 +112,8 @@ def graph_settings(core: Core, problem: Problem, layout: Layout) -> Settings:
         settings = {"cuda_graph_impl": "full_iteration"}
         if core < (0, 18):
             settings = {"cuda_graph_impl": "local", "cuda_graph_scope": "full_iteration"}
+            # It does nothing in training, but the parser demands it.
+            settings |= switches(moe_pad_experts_for_cuda_graph_inference=layout.ep > 1)
         # That check makes the host wait, which a graph cannot hold.
         return settings | {"no_check_for_nan_in_loss_and_grad": None, "te_rng_tracker": None}
     if not (scopes := graph_scopes(problem, layout)):

@@ -7,7 +7,12 @@ to 0.21, and from Transformer Engine 2.12. tests/launch/test_real_parser.py hold
 from collections.abc import Iterator
 
 from pipeline.frameworks.megatron_family import Core, cp_by_heads, mtp_layers
-from pipeline.frameworks.megatron_options import FLEX_DISPATCHERS, MOMENT_DTYPES, graph_scopes, has_distributed_optimizer
+from pipeline.frameworks.megatron_options import (
+    FLEX_DISPATCHERS,
+    MOMENT_DTYPES,
+    graph_scopes,
+    has_distributed_optimizer,
+)
 from pipeline.spec.model import Model
 from pipeline.spec.problem import Problem
 from pipeline.spec.profile import Sharding
@@ -153,13 +158,16 @@ def _memory_rules(problem: Problem, layout: Layout) -> Iterator[str]:
 def _graph_rules(problem: Problem, layout: Layout) -> Iterator[str]:
     shape, scopes, modules = problem.profile.shape, graph_scopes(problem, layout), layout.modules
     is_full = problem.job.training.cuda_graphs == "full"
-    if layout.offloaded_layers(problem.profile.layers) or (layout.offloaded_modules and (is_full or "moe" in scopes)):
+    if layout.offloaded_layers(problem.profile.layers) or (
+        layout.offloaded_modules and (is_full or "moe" in scopes)
+    ):
         yield "these CUDA graphs cannot hold that offload"
     if "moe" in modules and "moe_router" in scopes:
         yield "a CUDA graph of the router excludes recomputing the moe module"
     captured = {module for module in modules if is_full or module.removeprefix("core_") in scopes}
     drops = shape and (
-        (shape.attention_dropout and "core_attn" in captured) or (shape.hidden_dropout and {"mlp", "moe"} & captured)
+        (shape.attention_dropout and "core_attn" in captured)
+        or (shape.hidden_dropout and {"mlp", "moe"} & captured)
     )
     if drops:
         yield "a CUDA graph cannot recompute a module with dropout"
@@ -173,7 +181,8 @@ def _local_layer_rules(problem: Problem, layout: Layout) -> Iterator[str]:
         "train in low precision": problem.job.training.precision not in (None, "bf16"),
         "offload activations": layout.offload.startswith("activations"),
         "recompute moe_act or layernorm": {"moe_act", "layernorm"} & set(layout.modules),
-        "overlap expert traffic, or take a flex dispatcher": layout.ep_overlap or layout.dispatcher in FLEX_DISPATCHERS,
+        "overlap expert traffic, or take a flex dispatcher": layout.ep_overlap
+        or layout.dispatcher in FLEX_DISPATCHERS,
         "build on the meta device, and the whole tp shard does not fit before FSDP shards it": (
             layout.zero == 3 and _built_bytes(problem, layout) > problem.job.memory_limit_bytes
         ),

@@ -134,7 +134,8 @@ class MindSpeed(MegatronFamily):
             "--cuda-graphs": training.cuda_graphs not in (None, "none"),
             layout.dispatcher: layout.dispatcher in FLEX_DISPATCHERS,
             "offloading activations": layout.offload.startswith("activations"),
-            f"recomputing {layout.recompute_modules}": layout.recompute_modules and not modules <= set(RECOMPUTE_SWITCHES),
+            f"recomputing {layout.recompute_modules}": layout.recompute_modules
+            and not modules <= set(RECOMPUTE_SWITCHES),
         }
         if self._plain_flags_only:
             is_plain = not (layout.recompute_modules or layout.ep_overlap or layout.offload != "none")
@@ -146,15 +147,18 @@ class MindSpeed(MegatronFamily):
             faults = {
                 "needs etp 1 and the alltoall dispatcher": layout.etp > 1 or layout.dispatcher == "allgather",
                 "needs interleaving in a pipeline": layout.pp > 1 and layout.vpp == 1,
-                "needs at least 2 x pp micro-batches": layout.vpp > 1 and problem.job.micro_batches(layout) < 2 * layout.pp,
+                "needs at least 2 x pp micro-batches": _interleaves(layout)
+                and problem.job.micro_batches(layout) < 2 * layout.pp,
             }
             yield from (f"--moe-fb-overlap {fault}" for fault, holds in faults.items() if holds)
 
     def recompute_rejection(self, problem: Problem, layout: Layout) -> str | None:
-        return "--moe-fb-overlap does not recompute whole layers" if layout.ep_overlap else None
+        if layout.ep_overlap and layout.schedule != "dualpipev":
+            return "--moe-fb-overlap is known to recompute whole layers only under dualpipev"
+        return None
 
     def advice_against(self, problem: Problem, layout: Layout) -> str | None:
-        if layout.ep_overlap and layout.vpp > 1:
+        if layout.ep_overlap and _interleaves(layout):
             return "with --moe-fb-overlap, only the last chunk may be shorter than the others"
         return None
 
@@ -179,13 +183,20 @@ class MindSpeed(MegatronFamily):
         noop = [n * largest + slot for n, layers in enumerate(split) for slot in range(layers, largest)]
         if self._plain_flags_only or not noop or noop[0] < numbered or dense >= largest * vpp:
             return None
-        if strategy.layout.ep_overlap and noop[0] < largest * (len(split) - 1):  # MS moe/fb_overlap.py:62
+        # MS moe/fb_overlap.py:62
+        if (
+            strategy.layout.ep_overlap
+            and _interleaves(strategy.layout)
+            and noop[0] < largest * (len(split) - 1)
+        ):
             return None
         padded = {"num_layers": str(largest * len(split)), "noop_layers": ",".join(map(str, noop))}
         return {**padded, **even_split(strategy)}
 
     def sharding_settings(self, problem: Problem, layout: Layout) -> Settings:
-        return super().sharding_settings(problem, layout) | switches(swap_optimizer=layout.offload == "optimizer")
+        return super().sharding_settings(problem, layout) | switches(
+            swap_optimizer=layout.offload == "optimizer"
+        )
 
     def recompute_settings(self, problem: Problem, strategy: Strategy) -> Settings:
         if strategy.layout.recompute_modules:
@@ -214,7 +225,10 @@ class MindSpeed(MegatronFamily):
                 use_sparse_flash_attn=shape.indexer,
             )
         if has_experts(problem):
-            settings |= {"moe_token_dispatcher_type": layout.dispatcher or "alltoall", "moe_grouped_gemm": None}
+            settings |= {
+                "moe_token_dispatcher_type": layout.dispatcher or "alltoall",
+                "moe_grouped_gemm": None,
+            }
         if layout.cp > 1:
             by_heads = cp_by_heads(problem, layout.sharding) or bool(shape and shape.indexer)
             settings["context_parallel_algo"] = "ulysses_cp_algo" if by_heads else "megatron_cp_algo"
@@ -227,6 +241,10 @@ class MindSpeed(MegatronFamily):
             yield "The price assumes a fused loss, for which no flag of MindSpeed's is known."
         if self._plain_flags_only and problem.profile.source == "estimated":
             yield "The price assumes flash attention and fused kernels: add this version's flags for them."
+
+
+def _interleaves(layout: Layout) -> bool:
+    return layout.vpp > 1 and layout.schedule != "dualpipev"
 
 
 def _known_or_newer(text: str) -> str | None:

@@ -58,15 +58,14 @@ def plan_changes(old: Arguments, problem: Problem, strategy: Strategy, asked: Co
     settings = framework.settings(problem, strategy) | framework.training_settings(problem, layout)
     settings |= _kernels(old, problem, layout)
     removed = arities(PLAN_FLAGS)
-    kept = {
-        choice
-        for choice in _CHOICE_FLAGS
-        if _keeps_dispatcher(old, problem, layout)
-        if choice == "dispatcher"
-    } | {c for c in _CHOICE_FLAGS if getattr(training, c, "") in (None, getattr(own, c, None))}
+    kept = {name for name in _CHOICE_FLAGS if getattr(training, name, "") in (None, getattr(own, name, None))}
+    if _keeps_dispatcher(old, problem, layout):
+        kept.add("dispatcher")
     if layout.ep_overlap:
         kept.discard("cuda_graphs")  # It rules some scopes out.
-    changing = {n: words for c, flags in _CHOICE_FLAGS.items() if c not in kept for n, words in arities(flags).items()}
+    changing = {
+        n: words for c, flags in _CHOICE_FLAGS.items() if c not in kept for n, words in arities(flags).items()
+    }
     staying = {name for choice in kept for name in arities(_CHOICE_FLAGS[choice])} - set(changing)
     # Muon's name depends on the sharding, and the weights' type is never changed.
     staying -= {"optimizer"} if old.values.get("optimizer") in ("muon", "dist_muon") else set()
@@ -102,7 +101,11 @@ def _as_the_script_trains(
         return replace(problem, job=replace(problem.job, training=replace(training, **more)))  # type: ignore[arg-type]
 
     def faults(job: Problem) -> list[str]:
-        return [f for f in legality.check_strategy(job, strategy) if f not in legality.check_strategy(problem, strategy)]
+        return [
+            f
+            for f in legality.check_strategy(job, strategy)
+            if f not in legality.check_strategy(problem, strategy)
+        ]
 
     found = faults(result := trained())
     if found and not faults(without_graphs := trained(cuda_graphs="none")):
@@ -116,7 +119,9 @@ def _as_the_script_trains(
     for name in ("precision", "grad_dtype", "optimizer"):
         priced, trains = getattr(planned, name), getattr(result.job.training, name)
         if priced and trains and priced != trains:
-            notes.append(f"Warning: the plan was priced with {flag_of(name)} {priced}, but the script's {trains} is kept.")
+            notes.append(
+                f"Warning: the plan was priced with {flag_of(name)} {priced}, but the script's {trains} is kept."
+            )
     return result, notes
 
 
@@ -125,7 +130,9 @@ def _kernels(old: Arguments, problem: Problem, layout: Layout) -> Settings:
     if problem.profile.source != "estimated":
         # The profile measured the script's own kernels.
         needed = ("cp_comm_type", "context_parallel_algo", *arities(_CHOICE_FLAGS["dispatcher"]))
-        kernels = {n: v for n, v in kernels.items() if n in needed or (layout.modules and n == "moe_grouped_gemm")}
+        kernels = {
+            n: v for n, v in kernels.items() if n in needed or (layout.modules and n == "moe_grouped_gemm")
+        }
     cannot_fuse = {
         "use_fused_swiglu": not old.has("swiglu"),
         "use_fused_rmsnorm": old.values.get("normalization") != "RMSNorm",
@@ -145,7 +152,7 @@ def _keeps_dispatcher(old: Arguments, problem: Problem, layout: Layout) -> bool:
         # The profile's own, unless the plan is one that it cannot run.
         can_run = kind != "flex" or layout.ep * layout.etp > 1
         return can_run and not (layout.ep_overlap and kind in (None, "allgather"))
-    return kind is not None and (read_dispatcher(old) or "alltoall") == (layout.dispatcher or "alltoall")
+    return read_dispatcher(old) == (layout.dispatcher or "alltoall")
 
 
 def _in_the_scripts_terms(old: Arguments, settings: Settings) -> Iterator[tuple[str, str | None]]:

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from pipeline.frameworks.megatron_family import MegatronFamily
 from pipeline.frameworks.registry import launchable, parse_target
-from pipeline.spec.target import Target
 from pipeline.ingest.megatron.arguments import Arguments
 from pipeline.launch.script import Script
+from pipeline.spec.target import Target
 
 _MINDSPEED_FLAGS = {
     "num_layer_list",

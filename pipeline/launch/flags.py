@@ -2,7 +2,7 @@
 
 import shlex
 
-from pipeline.frameworks.megatron_family import MegatronFamily, Settings
+from pipeline.frameworks.megatron_family import MegatronFamily
 from pipeline.frameworks.registry import launchable
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem

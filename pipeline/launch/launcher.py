@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from importlib.resources import files
 
 from pipeline.launch.command import PER_STAGE_FILE
-from pipeline.launch.flags import flags_line, per_stage_counts
+from pipeline.launch.flags import per_stage_counts
 from pipeline.spec.problem import Problem
 from pipeline.spec.strategy import Strategy
 
@@ -38,7 +38,9 @@ def without_per_stage(code: str) -> str:
     return _CALL.sub("", _INSTALLED.sub("", code))
 
 
-def launcher_script(problem: Problem, strategy: Strategy, environment: Mapping[str, str | None], flags: Sequence[str]) -> str:
+def launcher_script(
+    problem: Problem, strategy: Strategy, environment: Mapping[str, str | None], flags: Sequence[str]
+) -> str:
     """A whole script for users who have none. Its arguments are the entry point and the model's flags."""
     job, counts = problem.job, per_stage_counts(strategy)
     command = [

@@ -17,12 +17,17 @@ _TOLERANCE = 1e-3
 
 def model_settings(model: Model, seq_len: int, core: Core) -> Settings:
     """Only what sets the sizes and the work: not rotary bases, router scores or initialisation."""
-    if model.position not in _POSITIONS or (model.window and model.window.chunked) or model.norms_per_layer != 2:
+    if (
+        model.position not in _POSITIONS
+        or (model.window and model.window.chunked)
+        or model.norms_per_layer != 2
+    ):
         raise _not_buildable(model, "its positions, its chunked attention or its further norms")
     settings = _shape(model, seq_len) | _attention(model) | _experts(model) | _mixers(model, core)
     values = {name: "True" if value is None else value for name, value in settings.items()}
     built, wanted = (
-        count_parameters(each).by_part for each in (read_model(Arguments(values, model.name), model.name), model)
+        count_parameters(each).by_part
+        for each in (read_model(Arguments(values, model.name), model.name), model)
     )
     text_parts = [part for part in {*built, *wanted} if part not in ("vision", "projector")]
     gaps = {part: abs(built.get(part, 0) - wanted.get(part, 0)) for part in text_parts}
@@ -98,7 +103,8 @@ def _attention(model: Model) -> Settings:
     if model.window and not model.compression:
         windowed = [int(layer.window is not None) for layer in model.stack]
         settings |= _numbers(
-            window_size=f"{model.window.size},0", window_attn_skip_freq=not all(windowed) and _listed(windowed)
+            window_size=f"{model.window.size},0",
+            window_attn_skip_freq=not all(windowed) and _listed(windowed),
         )
     return settings
 
@@ -123,7 +129,9 @@ def _mixers(model: Model, core: Core) -> Settings:
     if model.one_part_layers:
         stack = "hybrid.hybrid_layer_specs hybrid" if core >= (0, 18) else "mamba.mamba_layer_specs mamba"
         settings["spec"] = f"megatron.core.models.{stack}_stack_spec"
-        settings["hybrid_layer_pattern" if core >= (0, 17) else "hybrid_override_pattern"] = layer_pattern(model)
+        settings["hybrid_layer_pattern" if core >= (0, 17) else "hybrid_override_pattern"] = layer_pattern(
+            model
+        )
     if mamba := model.mamba:
         settings |= _numbers(
             mamba_num_heads=mamba.heads,
@@ -150,7 +158,8 @@ def _mixers(model: Model, core: Core) -> Settings:
             dsa_indexer_head_dim=indexer.head_dim,
             dsa_indexer_topk=indexer.top_k,
             dsa_indexer_skip_topk_offset=first_shared,
-            dsa_indexer_topk_freq=first_shared and min(n for n in (*picks, 2 * len(mixers)) if n > first_shared) - first_shared,
+            dsa_indexer_topk_freq=first_shared
+            and min(n for n in (*picks, 2 * len(mixers)) if n > first_shared) - first_shared,
         )
     if (compression := model.compression) and model.window:
         settings |= _numbers(

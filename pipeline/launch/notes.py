@@ -5,11 +5,11 @@ from contextlib import suppress
 
 from pipeline.ingest.megatron.arguments import Arguments, flag_of
 from pipeline.ingest.megatron.options import unpriced_values
-from pipeline.spec.errors import InputError
 from pipeline.ingest.megatron.unmodelled import unknown_flags_warning, unpriced_flags
 from pipeline.launch.dialects import is_slime
 from pipeline.launch.script import Script
 from pipeline.launch.shell.text import HOLE, Piece, Unknown
+from pipeline.spec.errors import InputError
 
 _COUNTS = re.compile(r"_size$|_layers$|^seq_length$|^num_(attention_heads|query_groups|experts)$")
 _MOST_LISTED = 5

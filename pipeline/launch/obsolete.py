@@ -58,7 +58,7 @@ def _unpriced_layouts(old: Arguments, problem: Problem, strategy: Strategy) -> I
         True,
     )
     yield (
-        """schedules_method= dualpipev_dw_detach microbatch_group_size_per_virtual_pipeline_stage= mtp_standalone
+        """schedules_method= microbatch_group_size_per_virtual_pipeline_stage= mtp_standalone
         recompute_in_bubble recompute_in_advance use_nanopipe use_nanopipe_swap automated_pipeline""",
         "the plan has its own pipeline schedule",
         True,
@@ -120,8 +120,23 @@ def _pipeline(old: Arguments, problem: Problem, strategy: Strategy) -> Iterator[
         "it needs interleaving and Adam's distributed optimizer",
         layout.vpp == 1 or layout.zero != 1 or problem.job.training.optimizer == "muon",
     )
-    yield "no_overlap_p2p_communication", "interleaving at pp 2 needs that overlap", layout.vpp > 1 and layout.pp == 2
-    yield "optimize_send_recv_comm optimize_recomp_communication_level=", "the plan interleaves", layout.vpp > 1
+    yield (
+        "no_overlap_p2p_communication",
+        "interleaving at pp 2 needs that overlap",
+        layout.vpp > 1 and layout.pp == 2,
+    )
+    yield (
+        "optimize_send_recv_comm optimize_recomp_communication_level=",
+        "the plan interleaves",
+        layout.vpp > 1,
+    )
+    yield "dualpipev_dw_detach", "the plan has another schedule", layout.schedule != "dualpipev"
+    yield "swap_attention swap_modules=", "DualPipeV rules that out", layout.schedule == "dualpipev"
+    yield (
+        "overlap_grad_reduce overlap_param_gather",
+        "DualPipeV rules that out",
+        layout.schedule == "dualpipev",
+    )
     yield "defer_embedding_wgrad_compute wgrad_deferral_limit=", "the plan has no pipeline", layout.pp == 1
     yield (
         "tp_comm_overlap use_mc2 use_ascend_mc2 use_ascend_coc coc_fused_kernel mla_up_proj_tp_overlap",
@@ -145,7 +160,11 @@ def _memory(old: Arguments, problem: Problem, strategy: Strategy) -> Iterator[Ru
         True,
     )
     yield "mla_zero_memory", "it needs --recompute-mla-up-proj", "mla_up_proj" not in layout.modules
-    yield "swap_attention swap_modules=", "it changes what the recompute flags mean", any(strategy.recompute_counts) or layout.selective
+    yield (
+        "swap_attention swap_modules=",
+        "it changes what the recompute flags mean",
+        any(strategy.recompute_counts) or layout.selective,
+    )
     yield (
         """optimizer_cpu_offload overlap_cpu_optimizer_d2h_h2d use_torch_optimizer_for_cpu_offload swap_optimizer
         swap_optimizer_times=""",
@@ -157,7 +176,11 @@ def _memory(old: Arguments, problem: Problem, strategy: Strategy) -> Iterator[Ru
         "the plan keeps the whole optimizer on the host",
         layout.offload == "optimizer",
     )
-    yield "optimizer_offload_fraction=", "the plan keeps the optimizer on the device", layout.offload != "optimizer"
+    yield (
+        "optimizer_offload_fraction=",
+        "the plan keeps the optimizer on the device",
+        layout.offload != "optimizer",
+    )
     yield (
         """cpu_offloading cpu_offloading_num_layers= fine_grained_activation_offloading offload_modules*
         activation_offload_fraction= fine_grained_offloading_buffer_size_gib=""",
@@ -168,11 +191,15 @@ def _memory(old: Arguments, problem: Problem, strategy: Strategy) -> Iterator[Ru
 
 def _experts(old: Arguments, problem: Problem, strategy: Strategy) -> Iterator[Rule]:
     layout, core = strategy.layout, megatron_family(problem).core
-    was = read_dispatcher(old) or "alltoall"
+    was = read_dispatcher(old) or megatron_family(problem).usual_dispatcher
     dispatcher = layout.dispatcher or ("alltoall" if problem.profile.source == "estimated" else was)
     moves = dispatcher != was or _changes(old, expert_model=layout.ep, tensor_model=layout.tp)
     is_sequential = old.values.get("moe_token_dispatcher_type") == "alltoall_seq"
-    yield "no_moe_grouped_gemm disable_moe_grouped_gemm", "the price assumes grouped GEMM", problem.profile.source == "estimated"
+    yield (
+        "no_moe_grouped_gemm disable_moe_grouped_gemm",
+        "the price assumes grouped GEMM",
+        problem.profile.source == "estimated",
+    )
     yield (
         """overlap_moe_expert_parallel_comm delay_wgrad_compute ep_overlap_early_attn_memory_release moe_fb_overlap
         moe_unperm2_mem_optim_swap mla_swap_core_attn_out""",
@@ -189,12 +216,15 @@ def _experts(old: Arguments, problem: Problem, strategy: Strategy) -> Iterator[R
     yield (
         "delay_wgrad_compute",
         "it needs fused gradient accumulation and no bias beside CUDA graphs",
-        problem.job.training.cuda_graphs != "none" and (old.has("add_qkv_bias") or not old.has("disable_bias_linear")),
+        problem.job.training.cuda_graphs != "none"
+        and (old.has("add_qkv_bias") or not old.has("disable_bias_linear")),
     )
     yield (
         "moe_shared_expert_overlap",
         "the plan's dispatcher or its recompute of the shared experts rules that out",
-        "shared_experts" in layout.modules or dispatcher == "allgather" or (dispatcher != "alltoall" and core < (0, 21)),
+        "shared_experts" in layout.modules
+        or dispatcher == "allgather"
+        or (dispatcher != "alltoall" and core < (0, 21)),
     )
     yield (
         """moe_expert_rank_capacity_factor= moe_paged_stash moe_dispatch_fwd_dtype= moe_combine_bwd_dtype=
@@ -226,7 +256,9 @@ def _experts(old: Arguments, problem: Problem, strategy: Strategy) -> Iterator[R
 
 def _sizes(old: Arguments, problem: Problem, strategy: Strategy) -> Iterator[Rule]:
     layout, cp_changes = strategy.layout, _changes(old, context=strategy.layout.cp)
-    is_two_level = "a2a+p2p" in old.words("cp_comm_type") or "hybrid" in old.values.get("context_parallel_algo", "")
+    is_two_level = "a2a+p2p" in old.words("cp_comm_type") or "hybrid" in old.values.get(
+        "context_parallel_algo", ""
+    )
     yield (
         "hierarchical_context_parallel_sizes* ulysses_degree_in_cp= cp_window_size=",
         "the plan has another cp",

@@ -4,14 +4,14 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from pipeline.frameworks.megatron import Megatron
+from pipeline.frameworks.megatron_family import words_of
 from pipeline.frameworks.registry import launchable
 from pipeline.launch.flags import per_stage_counts
 from pipeline.launch.launcher import environment_line, launcher_script
+from pipeline.launch.model_flags import model_settings
 from pipeline.spec.errors import OTHER_MODEL, InputError
 from pipeline.spec.option import option_name
-from pipeline.frameworks.megatron import Megatron
-from pipeline.frameworks.megatron_family import words_of
-from pipeline.launch.model_flags import model_settings
 from pipeline.spec.problem import Problem
 from pipeline.spec.strategy import Strategy
 
@@ -47,7 +47,9 @@ class LaunchRecipe:
         return "\n".join([*lines, self.flags_line]) + "\n"
 
 
-def launch_recipe(problem: Problem, strategy: Strategy, search_notes: Iterable[str] = (), with_model: bool = False) -> LaunchRecipe:
+def launch_recipe(
+    problem: Problem, strategy: Strategy, search_notes: Iterable[str] = (), with_model: bool = False
+) -> LaunchRecipe:
     """Of `search_notes`, the warnings on the model are repeated. InputError if no flags can tell the plan."""
     framework = launchable(problem.job.target)
     flags, environment = framework.flags(problem, strategy), framework.environment(problem, strategy.layout)
@@ -74,7 +76,11 @@ def launch_recipe(problem: Problem, strategy: Strategy, search_notes: Iterable[s
 def _model_flags(problem: Problem, plan_flags: Sequence[str]) -> list[str]:
     framework, shape = launchable(problem.job.target), problem.profile.shape
     if not isinstance(framework, Megatron) or shape is None:
-        cause = f"The profile {problem.profile.name} has no shape" if shape is None else f"{framework} spells them otherwise"
+        cause = (
+            f"The profile {problem.profile.name} has no shape"
+            if shape is None
+            else f"{framework} spells them otherwise"
+        )
         raise InputError(f"{cause}, so the model's flags are unknown. Export without --with-model.")
     settings = model_settings(shape, problem.job.seq_len, framework.core)
     return words_of({name: value for name, value in settings.items() if option_name(name) not in plan_flags})

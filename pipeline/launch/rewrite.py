@@ -5,19 +5,17 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 
-from pipeline.frameworks.megatron_family import Settings
+from pipeline.frameworks.base import Environment
 from pipeline.ingest.megatron.arguments import flag_of
-from pipeline.ingest.megatron.model import read_layers
 from pipeline.launch import edits
+from pipeline.launch.changes import Changes, plan_changes
 from pipeline.launch.command import Command, Option, Quantity, split_options
 from pipeline.launch.flags import megatron_family, per_stage_counts
 from pipeline.launch.launcher import PER_STAGE_VARIABLE, environment_line, per_stage_setup, without_per_stage
 from pipeline.launch.obsolete import SWITCH, VALUE, VALUES
-from pipeline.launch.changes import Changes, plan_changes
-from pipeline.launch.sourced import with_sourced_files
-from pipeline.frameworks.base import Environment
 from pipeline.launch.script import SLURM_SIZES, Script, parse_script
 from pipeline.launch.shell.text import Text
+from pipeline.launch.sourced import with_sourced_files
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem
 from pipeline.spec.strategy import Strategy
@@ -63,7 +61,9 @@ def rewrite_script(
 
 def _rewrite(script: Script, variables: Mapping[str, str], changes: Changes, strategy: Strategy) -> Rewritten:
     problem, wanted = changes.problem, changes.corrected | changes.settings
-    words = {name: SWITCH if value is None else _arity(name) for name, value in wanted.items()} | changes.removed
+    words = {
+        name: SWITCH if value is None else _arity(name) for name, value in wanted.items()
+    } | changes.removed
     for name, message in script.doubtful_flags().items():
         if name in words:
             raise InputError(message)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from pipeline.analytic.estimate import choose_attention, choose_dtype
 from pipeline.frameworks.base import Framework
+from pipeline.frameworks.registry import launchable
 from pipeline.spec.device import Device
 from pipeline.spec.errors import InputError
 from pipeline.spec.kernels import GRAPH_SCOPES, PARTIAL_GRAPHS, Kernels
@@ -25,6 +26,7 @@ def with_defaults(recipe: Recipe, framework: type[Framework], device: Device) ->
     fused = assumed.fill("fused_cross_entropy", recipe.fused_cross_entropy, usual.fused_cross_entropy)
     precision = choose_precision(device, dtype, recipe.precision)
     graphed_scopes(recipe.cuda_graphs)
+    fusion = launchable(recipe.target).loss_fusion if recipe.target else "te"
     filled = replace(
         with_state_defaults(replace(recipe, dtype=dtype, precision=precision), framework, assumed),
         cuda_graphs=(recipe.cuda_graphs or "none").strip().lower(),
@@ -34,7 +36,7 @@ def with_defaults(recipe: Recipe, framework: type[Framework], device: Device) ->
         attention=attention,
         cp_type=cp_type,
         fused_cross_entropy=fused,
-        cross_entropy_fusion_impl=(recipe.cross_entropy_fusion_impl or "te") if fused else None,
+        cross_entropy_fusion_impl=(recipe.cross_entropy_fusion_impl or fusion) if fused else None,
     )
     return filled, assumed
 

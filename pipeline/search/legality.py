@@ -142,7 +142,9 @@ def layout_rejections(problem: Problem, layout: Layout) -> Iterator[Rejection]:
             unit = layout.micro_batch * layout.dp * (layout.pp if layout.vpp > 1 else 1)
             if unit not in allowed:
                 yield Rejection("script", f"{cause} has a batch that is no multiple of {unit} sequences")
-        elif (value := getattr(layout, axis, None)) not in (None, *allowed):
+        elif axis == "zero" and layout.dp * layout.cp == 1 and layout.zero < 2:
+            continue  # With nothing to shard over, the export may switch the distributed optimizer on.
+        elif (value := getattr(layout, axis)) not in (None, *allowed):
             yield Rejection("script", f"{cause} rules out {axis} {value}")
     yield from _of_target(launchable(problem.job.target).layout_rejections(problem, layout))
 

@@ -73,7 +73,11 @@ def export_candidate(
 
 
 def export_plan(
-    search_id: str, problem: Problem, candidate: Candidate, search_notes: Iterable[str] = (), with_model: bool = False
+    search_id: str,
+    problem: Problem,
+    candidate: Candidate,
+    search_notes: Iterable[str] = (),
+    with_model: bool = False,
 ) -> Export:
     recipe = launch_recipe(problem, candidate.strategy, search_notes, with_model)
     return Export(
@@ -94,7 +98,9 @@ def as_launcher(export: Export) -> Export:
     )
 
 
-def into_script(export: Export, path: Path, variables: Mapping[str, str], asked: Collection[str] = ()) -> Export:
+def into_script(
+    export: Export, path: Path, variables: Mapping[str, str], asked: Collection[str] = ()
+) -> Export:
     code, encoding = load_code(path)
     script = parse_script(code, str(path), variables)
     problem, strategy = export.problem, export.candidate.strategy

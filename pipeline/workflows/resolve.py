@@ -195,6 +195,11 @@ def _estimated(
         **{axis: request.sizes(axis) for axis in ("tp", "cp", "ep", "etp", "micro_batch")},
     )
     recipe = replace(recipe, images=images_from_options(model, vars(request)))
+    # Graphs only tune, so a script's give way to a recompute that is asked for.
+    wants_layers = request.stated_recompute not in (None, "auto", "per-stage", "none", "selective", (0,))
+    if wants_layers and asked.cuda_graphs is None and (recipe.cuda_graphs or "").startswith("partial"):
+        recipe = replace(recipe, cuda_graphs="none")
+        notes.append("The script's CUDA graphs are left out, since they exclude recomputing whole layers.")
     return _Found(recipe, device, points, device.cluster, device.devices_per_node, notes)
 
 

@@ -17,7 +17,8 @@ def read_script(
     path: Path,
     variables: Mapping[str, str] | None = None,
     model: Model | None = None,
-    vocab: int | None = None, target: Target | None = None,
+    vocab: int | None = None,
+    target: Target | None = None,
 ) -> ScriptJob:
     """`variables` are the values that the script takes from outside; '1' is its first argument."""
     code, _ = load_code(path)

@@ -13,8 +13,8 @@ from pipeline.spec.efficiency import Efficiency
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem
 from pipeline.spec.recipe import Assumed
-from pipeline.spec.result import Candidate
-from pipeline.spec.strategy import Strategy
+from pipeline.spec.result import Candidate, Rejection
+from pipeline.spec.strategy import Layout, Strategy
 from pipeline.store.store import Store
 from pipeline.workflows.resolve import Resolved, resolve
 
@@ -62,8 +62,27 @@ def stated_strategy(resolved: Resolved, model: CostModel, stated: StatedPlan, no
         raise InputError(script.missing["strategy"])
     base = script.strategy if script else None
     strategy = build_strategy(model, stated, base=base, assumed=assumed)
+    if base and not isinstance(model.point(strategy.layout.sharding, strategy.layout.micro_batch), Rejection):
+        strategy = _as_far_as_measured(model, strategy, stated, notes)
     if base and (had := sum(base.layers_per_chunk)) != layers:
         notes.append(f"--model has {layers} layers and the script {had}: its split is not kept.")
     if "layers_per_stage" in assumed:
         notes.append(f"{layers} layers do not split evenly; --layers-per-stage chooses another split.")
     return strategy
+
+
+def _as_far_as_measured(
+    model: CostModel, strategy: Strategy, stated: StatedPlan, notes: list[str]
+) -> Strategy:
+    """A profile may have no figures for a script's dispatcher, expert overlap, modules or offload."""
+    layout, plain = strategy.layout, Layout()
+    for axis in ("dispatcher", "ep_overlap", "offload", "recompute_modules"):
+        without = layout._replace(**{axis: getattr(plain, axis)})
+        if axis == "recompute_modules" and layout.recompute_modules:
+            without = without._replace(selective="core_attn" in layout.modules)
+        if axis not in stated.axes and set(model.lacks(without)) < set(model.lacks(layout)):
+            notes.append(
+                f"The profile has no figures for the script's {axis.replace('_', ' ')}, which is left out."
+            )
+            layout = without
+    return replace(strategy, layout=layout)

@@ -30,17 +30,23 @@ def read_options(args: Arguments, recomputes_layers: bool) -> dict[str, Any]:
 
 
 def read_dispatcher(args: Arguments) -> str | None:
-    """None for alltoall, and for a model without experts."""
+    """None for a model without experts, and where it is not stated."""
     kind = args.text("moe_token_dispatcher_type")
-    if (not has_experts(args) and args.has("hidden_size")) or kind not in ("allgather", "flex"):
+    # A script may leave the model to a checkpoint.
+    if not (has_experts(args) or (args.number("expert_model_parallel_size") or 1) > 1) or kind is None:
         return None
-    return _FLEX_BACKENDS.get(args.text("moe_flex_dispatcher_backend") or "", "deepep") if kind == "flex" else kind
+    if kind == "flex":
+        return _FLEX_BACKENDS.get(args.text("moe_flex_dispatcher_backend") or "", "deepep")
+    return "allgather" if kind == "allgather" else "alltoall"
 
 
 def _modules(args: Arguments) -> list[str]:
     modules = [module for name, module in _MINDSPEED_MODULES.items() if args.is_on(name)]
     # The old --moe-layer-recompute switches selective recompute on, with its default.
-    if args.is_on("recompute_activations", "moe_layer_recompute") or args.text("recompute_granularity") == "selective":
+    if (
+        args.is_on("recompute_activations", "moe_layer_recompute")
+        or args.text("recompute_granularity") == "selective"
+    ):
         modules += args.words("recompute_modules") or ["core_attn"]
     return modules + ["moe"] * args.is_on("moe_layer_recompute")
 
@@ -70,7 +76,11 @@ def unpriced_values(args: Arguments) -> list[str]:
     found = []
     whole_layers = args.text("recompute_granularity") == "full"
     left_out = {m for m in _modules(args) if whole_layers or m not in _usable_modules(args)}
-    found += [flag_of(name) for name, module in _MINDSPEED_MODULES.items() if args.is_on(name) and module in left_out]
+    found += [
+        flag_of(name)
+        for name, module in _MINDSPEED_MODULES.items()
+        if args.is_on(name) and module in left_out
+    ]
     if unknown := [module for module in _modules(args) if module not in RECOMPUTE_MODULES]:
         found.append(f"--recompute-modules {' '.join(unknown)}")
     offload = _offload(args)

@@ -95,7 +95,9 @@ def _zero(args: Arguments) -> int:
         if sharding not in SHARDING_STAGES:
             raise args.error(("data_parallel_sharding_strategy",), f"must be {' or '.join(SHARDING_STAGES)}.")
         return SHARDING_STAGES[sharding]
-    is_layer_wise = args.is_on("use_layer_wise_distributed_optimizer") or args.text("optimizer") == "dist_muon"
+    is_layer_wise = (
+        args.is_on("use_layer_wise_distributed_optimizer") or args.text("optimizer") == "dist_muon"
+    )
     return int(args.is_on("use_distributed_optimizer") or is_layer_wise)
 
 

@@ -12,29 +12,18 @@ from pipeline.ingest.megatron.training import read_training
 from pipeline.ingest.megatron.unmodelled import model_warnings, refused_features, unpriced_flags
 from pipeline.spec.errors import OTHER_MODEL, InputError
 from pipeline.spec.run import MeasuredRun, RunSetup, widths_of
-from pipeline.spec.strategy import Layout
 
 _FROM_LOG = "from-log"
-_ALWAYS_STATED = ("tp", "sp", "cp", "ep", "etp", "pp", "vpp", "dp", "micro_batch", "zero", "overlap")
-_USUAL_TRAINING = {
-    "precision": "bf16",
-    "grad_dtype": "fp32",
-    "optimizer": "adam",
-    "cuda_graphs": "none",
-    "fp8_param_gather": None,
-    "fp8_attention": None,
-}
+_CHOICES = ("precision", "grad_dtype", "optimizer", "cuda_graphs", "fp8_param_gather", "fp8_attention")
 
 
 def read_setup(args: Arguments, parameters: Mapping[int, int], remarks: list[str]) -> RunSetup:
     """`parameters` are the counts that the log printed. `remarks` gains what the price will leave out."""
     devices = args.need("world_size")
     strategy = read_strategy(args, devices)
-    training, usual = read_training(args), Layout()._asdict() | _USUAL_TRAINING
-    stated = strategy.layout._asdict() | {name: getattr(training, name) for name in _USUAL_TRAINING}
-    # A run's id hashes what is stated, so a choice that is the default is left unstated.
-    chosen = {name: value for name, value in stated.items() if name in _ALWAYS_STATED or value != usual[name]}
-    chosen.pop("selective", None)
+    training = read_training(args)
+    chosen = strategy.layout._asdict() | {name: getattr(training, name) for name in _CHOICES}
+    del chosen["selective"]
     if training.padded_experts:
         chosen["moe_routing"] = "token-drop"
     if has_experts(args) and args.values.get("moe_grouped_gemm") == "False":

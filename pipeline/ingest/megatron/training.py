@@ -128,7 +128,9 @@ def _limits(args: Arguments) -> Iterator[Limit]:
         yield Limit("offload", ("none", "activations"), f"--optimizer {optimizer[:20]}")
         if optimizer != "sgd":
             yield Limit("zero", _NOT_SHARDED, f"--optimizer {optimizer[:20]}")
-    narrowed = [n for n in ("exp_avg_dtype", "exp_avg_sq_dtype", "main_params_dtype") if _word(args, n) not in _FP32]
+    narrowed = [
+        n for n in ("exp_avg_dtype", "exp_avg_sq_dtype", "main_params_dtype") if _word(args, n) not in _FP32
+    ]
     if narrowed and args.is_on("use_precision_aware_optimizer"):
         yield Limit("zero", (1, 2, 3), flag_of(narrowed[0]))
     # These route a token to a few of the ep ranks, so another ep is another model.

@@ -22,9 +22,9 @@ from pipeline.spec.strategy import Layout, Strategy
 
 _TRAINING_CHOICES = ("precision", "grad_dtype", "optimizer", "cuda_graphs")
 _CHOICE_FLAGS = {
-    "precision": """fp8_format= fp8_recipe= fp8_amax_history_len= fp8_amax_compute_algo= fp4_format= fp4_recipe=
-        fp8_output_proj cross_entropy_mxfp8_grad first_last_layers_bf16 moe_router_padding_for_fp8
-        moe_router_padding_for_quantization""",
+    "precision": """fp8_format= fp8_recipe= fp8_amax_history_len= fp8_amax_compute_algo= fp4_format=
+        fp4_recipe= fp8_output_proj cross_entropy_mxfp8_grad first_last_layers_bf16
+        moe_router_padding_for_fp8 moe_router_padding_for_quantization""",
     "grad_dtype": "grad_reduce_in_bf16 accumulate_allreduce_grads_in_fp32 main_grads_dtype=",
     "optimizer": "optimizer= exp_avg_dtype= exp_avg_sq_dtype= main_params_dtype= main_grads_dtype=",
     "cuda_graphs": """cuda_graph_impl= cuda_graph_scope* cuda_graph_modules* enable_cuda_graph
@@ -120,7 +120,8 @@ def _as_the_script_trains(
         priced, trains = getattr(planned, name), getattr(result.job.training, name)
         if priced and trains and priced != trains:
             notes.append(
-                f"Warning: the plan was priced with {flag_of(name)} {priced}, but the script's {trains} is kept."
+                f"Warning: the plan was priced with {flag_of(name)} {priced}, but the script's {trains} "
+                "is kept."
             )
     return result, notes
 

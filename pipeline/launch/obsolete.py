@@ -17,14 +17,14 @@ SWITCH, VALUE, VALUES = 0, 1, 1000
 """How many of the words after a flag belong to it."""
 
 PLAN_FLAGS = """
-    sequence_parallel moe_tp_extend_ep moe_extended_tp
-    use_distributed_optimizer use_megatron_fsdp use_custom_fsdp use_torch_fsdp2 data_parallel_sharding_strategy=
-    pipeline_model_parallel_layout= num_layers_per_virtual_pipeline_stage= num_virtual_stages_per_pipeline_rank=
+    sequence_parallel moe_tp_extend_ep moe_extended_tp use_distributed_optimizer use_megatron_fsdp
+    use_custom_fsdp use_torch_fsdp2 data_parallel_sharding_strategy= pipeline_model_parallel_layout=
+    num_layers_per_virtual_pipeline_stage= num_virtual_stages_per_pipeline_rank=
     decoder_first_pipeline_num_layers= decoder_last_pipeline_num_layers= standalone_embedding_stage
     account_for_embedding_in_pipeline_split account_for_loss_in_pipeline_split hybrid_override_pattern=
-    num_layer_list= noop_layers= pipeline_num_transformer_layers=
-    recompute_granularity= recompute_method= recompute_num_layers= recompute_activations recompute_modules*
-    checkpoint_activations moe_layer_recompute enable_recompute_layers_per_pp_rank
+    num_layer_list= noop_layers= pipeline_num_transformer_layers= recompute_granularity= recompute_method=
+    recompute_num_layers= recompute_activations recompute_modules* checkpoint_activations
+    moe_layer_recompute enable_recompute_layers_per_pp_rank
 """
 """The plan settles each of these: one that it does not set must go."""
 
@@ -48,9 +48,10 @@ def _changes(old: Arguments, **sizes: int) -> bool:
 
 def _unpriced_layouts(old: Arguments, problem: Problem, strategy: Strategy) -> Iterator[Rule]:
     yield (
-        """use_tp_pp_dp_mapping num_distributed_optimizer_instances= expert_num_distributed_optimizer_instances=
-        expert_data_parallel_sharding_strategy= outer_dp_sharding_strategy= expert_outer_dp_sharding_strategy=
-        enable_full_sharding_in_hsdp hfsdp_param_gather_overlap overlap_outer_communication megatron_fsdp_version=
+        """use_tp_pp_dp_mapping num_distributed_optimizer_instances=
+        expert_num_distributed_optimizer_instances= expert_data_parallel_sharding_strategy=
+        outer_dp_sharding_strategy= expert_outer_dp_sharding_strategy= enable_full_sharding_in_hsdp
+        hfsdp_param_gather_overlap overlap_outer_communication megatron_fsdp_version=
         tensor_parallel_num_weight_shards= tensor_parallel_num_sequence_shards= gtp_remat_nccl_ub*
         expert_tensor_parallel_num_weight_shards= gtp_expert_remat_nccl_ub* gtp_remat_opt_in_modules*
         tp_2d tp_x= tp_y= enable_zero3 torch_fsdp2_no_reshard_after_forward""",
@@ -70,8 +71,8 @@ def _sharding(old: Arguments, problem: Problem, strategy: Strategy) -> Iterator[
     was_fsdp = old.has("use_megatron_fsdp", "use_custom_fsdp", "use_torch_fsdp2")
     is_muon, checkpoints = training.optimizer == "muon", old.values.get("ckpt_format")
     yield (
-        """overlap_param_gather use_precision_aware_optimizer main_grads_dtype= fp8_param_gather fp4_param_gather
-        reuse_grad_buf_for_mxfp8_param_ag use_nccl_ub moe_single_grouped_weight""",
+        """overlap_param_gather use_precision_aware_optimizer main_grads_dtype= fp8_param_gather
+        fp4_param_gather reuse_grad_buf_for_mxfp8_param_ag use_nccl_ub moe_single_grouped_weight""",
         "the plan has no distributed optimizer",
         not has_distributed_optimizer(problem, layout),
     )
@@ -79,7 +80,8 @@ def _sharding(old: Arguments, problem: Problem, strategy: Strategy) -> Iterator[
     yield (
         "fp8_param_gather fp4_param_gather reuse_grad_buf_for_mxfp8_param_ag",
         "the plan does not gather weights in that precision",
-        old.has("fp8_param_gather", "fp4_param_gather"),
+        not (training.fp8_param_gather and layout.zero)
+        or (training.precision == "nvfp4") != old.has("fp4_format"),
     )
     yield (
         "overlap_grad_reduce overlap_param_gather",
@@ -154,8 +156,8 @@ def _memory(old: Arguments, problem: Problem, strategy: Strategy) -> Iterator[Ru
     )
     yield (
         """recompute_activation_function recompute_activation_function_num_layers= recompute_norm
-        recompute_norm_num_layers= recompute_mla_up_proj mhc_recompute_layer_num= mhc_recompute_attn_cuda_graph_split
-        residual_stream_recompute_num_layers=""",
+        recompute_norm_num_layers= recompute_mla_up_proj mhc_recompute_layer_num=
+        mhc_recompute_attn_cuda_graph_split residual_stream_recompute_num_layers=""",
         "the plan has its own recompute",
         True,
     )
@@ -166,8 +168,8 @@ def _memory(old: Arguments, problem: Problem, strategy: Strategy) -> Iterator[Ru
         any(strategy.recompute_counts) or layout.selective,
     )
     yield (
-        """optimizer_cpu_offload overlap_cpu_optimizer_d2h_h2d use_torch_optimizer_for_cpu_offload swap_optimizer
-        swap_optimizer_times=""",
+        """optimizer_cpu_offload overlap_cpu_optimizer_d2h_h2d use_torch_optimizer_for_cpu_offload
+        swap_optimizer swap_optimizer_times=""",
         "the plan keeps the optimizer on the device",
         layout.offload != "optimizer",
     )
@@ -201,15 +203,15 @@ def _experts(old: Arguments, problem: Problem, strategy: Strategy) -> Iterator[R
         problem.profile.source == "estimated",
     )
     yield (
-        """overlap_moe_expert_parallel_comm delay_wgrad_compute ep_overlap_early_attn_memory_release moe_fb_overlap
-        moe_unperm2_mem_optim_swap mla_swap_core_attn_out""",
+        """overlap_moe_expert_parallel_comm delay_wgrad_compute ep_overlap_early_attn_memory_release
+        moe_fb_overlap moe_unperm2_mem_optim_swap mla_swap_core_attn_out""",
         "the plan does not overlap expert traffic",
         not layout.ep_overlap,
     )
     yield (
-        """moe_shared_expert_overlap overlap_dispatch_backward_with_experts_wgrad moe_virtual_expert_load_balance
-        moe_megakernel_backend= moe_megakernel_backend_config= moe_alltoall_overlap_comm moe_zero_memory_num_layers=
-        moe_hierarchical_alltoallv swap_attention""",
+        """moe_shared_expert_overlap overlap_dispatch_backward_with_experts_wgrad
+        moe_virtual_expert_load_balance moe_megakernel_backend= moe_megakernel_backend_config=
+        moe_alltoall_overlap_comm moe_zero_memory_num_layers= moe_hierarchical_alltoallv swap_attention""",
         "the plan's overlap of expert traffic rules that out",
         layout.ep_overlap,
     )

@@ -30,7 +30,7 @@ ALL_TO_ALL = (
 )
 AWKWARD = (
     f"{ALL_TO_ALL} {INTERLEAVED} --overlap-moe-expert-parallel-comm --delay-wgrad-compute",
-    f"{ALL_TO_ALL} --moe-shared-expert-overlap --recompute-granularity selective --recompute-modules moe_act mlp",
+    f"{ALL_TO_ALL} --moe-shared-expert-overlap --recompute-activations --recompute-modules moe_act mlp",
     f"{ALL_TO_ALL} --moe-expert-capacity-factor 1 --moe-pad-expert-input-to-capacity --moe-layer-recompute",
     f"{ALL_TO_ALL} --fp8-format e4m3 --fp8-recipe blockwise --fp8-param-gather --moe-router-padding-for-fp8",
     f"{ALL_TO_ALL} --cuda-graph-impl transformer_engine --cuda-graph-scope attn --attention-dropout 0",
@@ -38,7 +38,8 @@ AWKWARD = (
     f"{INTERLEAVED} --overlap-param-gather-with-optimizer-step --ckpt-format torch",
     f"{INTERLEAVED} --no-overlap-p2p-communication --microbatch-group-size-per-virtual-pipeline-stage 8",
     "--optimizer-cpu-offload --use-precision-aware-optimizer --optimizer-offload-fraction 0.5",
-    "--use-precision-aware-optimizer --main-grads-dtype bf16 --check-weight-hash-across-dp-replicas-interval 9",
+    "--use-precision-aware-optimizer --main-grads-dtype bf16 "
+    "--check-weight-hash-across-dp-replicas-interval 9",
     "--cpu-offloading-num-layers 8 --num-distributed-optimizer-instances 2",
     "--context-parallel-size 4 --cp-comm-type a2a+p2p --hierarchical-context-parallel-sizes 2 2",
     "--tensor-model-parallel-size 2 --recompute-granularity full --recompute-method block "

@@ -12,7 +12,7 @@ from pipeline.frameworks.megatron import layout_string
 from pipeline.frameworks.registry import launchable
 from pipeline.launch import per_stage
 from pipeline.launch.flags import flags_line
-from pipeline.launch.launcher import launcher_script
+from pipeline.launch.recipe import launch_recipe
 from pipeline.spec.strategy import Layout, Strategy
 from pipeline.workflows.script import read_script
 from tests.launch.plans import TARGETS, problem_for, random_plan
@@ -29,7 +29,7 @@ def test_random_plans_read_back_the_same_with_each_layer_once(target, tmp_path):
         layers = problem.profile.layers
         experts = f"--num-experts 8 --first-k-dense-replace {dense}" if dense else ""
         model = f"pretrain_gpt.py --num-layers {layers} {WIDTHS} {experts}"
-        path.write_text(launcher_script(problem, strategy, {}).replace('"$@"', model))
+        path.write_text(launch_recipe(problem, strategy).launcher.replace('"$@"', model))
 
         job = read_script(path)
 

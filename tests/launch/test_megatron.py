@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from pipeline.launch.flags import launch_flags
-from pipeline.launch.launcher import launcher_script
+from pipeline.launch.recipe import launch_recipe
 from pipeline.spec.strategy import Layout, Strategy
 from tests.launch.plans import problem_for, random_plan
 
@@ -46,7 +46,7 @@ def reports(tmp_path_factory):
         json.dumps({"run": run, "accept": [plan for _, plan in random_exports()]})
     )
     (folder / "launch.sh").write_text(
-        launcher_script(problem_for(PLANS["per_stage"]), PLANS["per_stage"], {})
+        launch_recipe(problem_for(PLANS["per_stage"]), PLANS["per_stage"]).launcher
     )
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -1,4 +1,4 @@
-"""Megatron-LM's own parser and checks, at the oldest and the newest wheel that ship them, take our exports."""
+"""Megatron-LM's own checks, at the oldest and the newest wheel that ship them, take our exports."""
 
 import json
 import subprocess

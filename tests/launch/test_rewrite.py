@@ -8,7 +8,6 @@ import pytest
 
 from pipeline.frameworks.megatron_family import words_of
 from pipeline.frameworks.registry import launchable
-from pipeline.launch.flags import launch_settings
 from pipeline.launch.rewrite import rewrite_script
 from pipeline.launch.script import parse_script
 from pipeline.spec.errors import InputError
@@ -20,7 +19,7 @@ NAMES = sorted(path.name for path in SCRIPTS.iterdir())
 TODAY = Strategy(Layout(tp=2, sp=True, etp=2, pp=4, dp=2, micro_batch=2, zero=1), (7, 9, 9, 7), (0,) * 4)
 PLANNED = re.compile(
     r"--(.*parallel.*|.*batch-size(?<!rampup-batch-size)|recompute.*|overlap.*|tp-comm-overlap|.*-layers.*|num-layer-list"
-    r"|use-ascend-mc2|no-gradient-accumulation-fusion|init-model-with-meta-device"
+    r"|cp-comm-type|megatron-fsdp-main-grads-dtype|use-ascend-mc2|no-gradient-accumulation-fusion|init-model-with-meta-device"
     r"|num-virtual.*|use-distributed-optimizer|use-megatron-fsdp|ckpt-format|nnodes|nproc.per.node|num_(nodes|gpus))"
 )
 
@@ -43,9 +42,8 @@ def others(words):
 
 def rewritten(code, strategy, target="megatron", variables=None, problem=None):
     problem = problem or problem_for(strategy, target, global_batch=256)
-    environment = launchable(problem.job.target).environment(problem, strategy.layout)
     script = parse_script(code, "train.sh", variables or {})
-    return rewrite_script(script, variables or {}, problem, strategy, environment)
+    return rewrite_script(script, variables or {}, problem, strategy)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -54,7 +52,7 @@ def test_reads_what_bash_passes(name, tmp_path):
     words, _ = run_bash(SCRIPTS / name, tmp_path, SLURM_NNODES="2")
     entry = next(index for index, word in enumerate(words) if word.endswith("pretrain_gpt.py"))
     assert list(job.arguments) == words[entry + 1 :]
-    assert replace(job.strategy, layout=job.strategy.layout._replace(overlap=False)) == TODAY
+    assert replace(job.strategy, layout=job.strategy.layout._replace(overlap=False, tp_overlap=None)) == TODAY
     assert (job.nodes, job.devices_per_node, job.recipe.global_batch, job.recipe.seq_len) == (2, 8, 256, 4096)
     assert (
         job.recipe.model.layers,
@@ -77,7 +75,7 @@ def test_bash_shows_each_planned_flag_once_and_all_else_as_before(name, tmp_path
         after, connections = run_bash(new, tmp_path, SLURM_NNODES=slurm_nodes)
 
         passed = by_flag(after)
-        for flag, values in by_flag(words_of(launch_settings(problem, strategy)))[1:]:
+        for flag, values in by_flag(words_of(launchable(problem.job.target).settings(problem, strategy)))[1:]:
             assert {tuple(found) for other, found in passed if other == flag} == {tuple(values)}, (
                 new.read_text()
             )
@@ -90,7 +88,9 @@ def test_bash_shows_each_planned_flag_once_and_all_else_as_before(name, tmp_path
         assert "--overlap-param-gather" not in after or strategy.layout.zero
 
         back = read_script(new).strategy
-        assert back.layout._replace(overlap=False) == strategy.layout._replace(overlap=False)
+        assert back.layout._replace(overlap=False, tp_overlap=None) == strategy.layout._replace(
+            overlap=False, tp_overlap=None
+        )
         assert (back.layers_per_chunk, back.recompute_layers) == (
             strategy.layers_per_chunk,
             strategy.recompute_layers,

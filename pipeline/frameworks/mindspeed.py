@@ -204,8 +204,9 @@ class MindSpeed(MegatronFamily):
         return super().recompute_settings(problem, strategy)
 
     def overlap_settings(self, problem: Problem, layout: Layout) -> Settings:
-        fuses_traffic = layout.overlaps_tp and layout.sp and not has_experts(problem)
-        own = switches(use_ascend_mc2=fuses_traffic, moe_fb_overlap=layout.ep_overlap)
+        # MC2 is for dense models. MindSpeed-LLM's own DeepSeek-V3 script takes CoC.
+        beside_tp = "use_ascend_coc" if has_experts(problem) else "use_ascend_mc2"
+        own = switches(**{beside_tp: layout.overlaps_tp and layout.sp}, moe_fb_overlap=layout.ep_overlap)
         return super().overlap_settings(problem, layout) | own
 
     def training_settings(self, problem: Problem, layout: Layout) -> Settings:
@@ -235,12 +236,10 @@ class MindSpeed(MegatronFamily):
         return settings
 
     def launch_notes(self, problem: Problem, strategy: Strategy) -> Iterator[str]:
-        if strategy.layout.overlaps_tp and strategy.layout.sp and has_experts(problem):
-            yield "The plan counts on overlapped tp traffic: switch on MindSpeed's own feature for that."
         if problem.job.training.fused_cross_entropy:
             yield "The price assumes a fused loss, for which no flag of MindSpeed's is known."
         if self._plain_flags_only and problem.profile.source == "estimated":
-            yield "The price assumes flash attention and fused kernels: add this version's flags for them."
+            yield "Add this version's flags for what was priced: flash attention, fused kernels, the dispatcher."
 
 
 def _interleaves(layout: Layout) -> bool:

@@ -34,6 +34,7 @@ _CHOICE_FLAGS = {
     "dispatcher": "moe_token_dispatcher_type= moe_enable_deepep moe_flex_dispatcher_backend=",
 }
 """The flags that spell each choice. Where a choice stays, they stay as they are."""
+_TP_OVERLAPS = ("use_ascend_mc2", "use_ascend_coc", "use_mc2")
 _ADDED_ONLY = ("moe_router_dtype", "megatron_fsdp_main_grads_dtype")
 """A script's own value for these is as good."""
 
@@ -161,7 +162,7 @@ def _in_the_scripts_terms(old: Arguments, settings: Settings) -> Iterator[tuple[
         own_mtp = (old.text("hybrid_layer_pattern", "hybrid_override_pattern") or "").partition("/")[1:]
         if name == "hybrid_layer_pattern" and value:
             yield name, value.partition("/")[0] + "".join(own_mtp)
-        elif name == "use_ascend_mc2" and old.has("use_ascend_coc", "use_mc2"):
+        elif name in _TP_OVERLAPS and old.has(*_TP_OVERLAPS) and not old.has(name):
             continue  # It overlaps tp traffic in another way already.
         elif name == "global_batch_size" and old.has("step_batch_size_schedule"):
             continue  # Megatron refuses the two together.

@@ -57,6 +57,12 @@ def pricing_notes(script: Script, args: Arguments) -> list[str]:
         unpriced += unpriced_values(args)
     if unpriced:
         notes.append(f"The script is priced as if it did not pass {', '.join(unpriced)}.")
+    if (
+        args.has("overlap_grad_reduce")
+        and args.has("use_distributed_optimizer")
+        and not args.has("overlap_param_gather")
+    ):
+        notes.append("The script overlaps its gradients, and is priced as if it overlapped its weights too.")
     if args.has("interleave_sliding_window"):
         notes.append("MindSpeed applies --interleave-sliding-window as a mask, so it may save less time.")
     if args.has("enable_dsa_indexer") and not args.has("use_sparse_flash_attn"):

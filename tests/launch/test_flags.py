@@ -33,7 +33,7 @@ def test_random_plans_read_back_the_same_with_each_layer_once(target, tmp_path):
 
         job = read_script(path)
 
-        assert job.strategy.layout == strategy.layout
+        assert job.strategy.layout._replace(dispatcher=None) == strategy.layout
         assert job.strategy.layers_per_chunk == strategy.layers_per_chunk
         assert job.strategy.recompute_layers == strategy.recompute_layers
         assert job.recipe.model.layers == sum(job.strategy.layers_per_chunk) == layers

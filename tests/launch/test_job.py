@@ -152,9 +152,9 @@ def test_guards_that_end_the_script_are_passed(read):
 
 
 def test_defaults_and_flags_that_are_not_priced_are_said(read):
-    job = read(f"{START} {LLAMA} --vocab-size 9 --global-batch-size ${{GBS:-64}} --fp8-format hybrid")
+    job = read(f"{START} {LLAMA} --vocab-size 9 --global-batch-size ${{GBS:-64}} --swap-attention")
     assert "GBS=64" in job.notes[0]
-    assert "--fp8-format" in job.notes[1]
+    assert "--swap-attention" in job.notes[1]
 
 
 def test_a_conversion_before_the_training_is_not_the_job(read):

@@ -77,9 +77,9 @@ def test_exports_read_back_as_the_same_model_training_and_plan(tmp_path):
 
 
 def test_a_model_that_no_flags_can_build_is_refused():
-    problem = problem_of(find_model("gemma2-9b"), Training(), "megatron", 8, "hopper")
-    with pytest.raises(InputError, match="cannot build gemma2-9b"):
-        launch_recipe(problem, plan(42), with_model=True)
+    problem = problem_of(find_model("gemma3-4b"), Training(), "megatron", 8, "hopper")
+    with pytest.raises(InputError, match="cannot build gemma3-4b"):
+        launch_recipe(problem, plan(34), with_model=True)
 
 
 def test_export_with_the_model_gives_a_whole_command(cli, tmp_path):

@@ -28,7 +28,8 @@ def test_each_flag_has_one_class_and_the_modelled_ones_are_read():
     table = flags()
     classes = (table.modelled, table.unpriced, table.other_model, table.refused, table.harmless)
     assert not [name for one, other in combinations(classes, 2) for name in set(one) & set(other)]
-    readers = [*files("pipeline.ingest.megatron").iterdir(), *files("pipeline.launch").iterdir()]
+    packages = ("pipeline.ingest.megatron", "pipeline.launch", "pipeline.frameworks")
+    readers = [file for package in packages for file in files(package).iterdir()]
     source = "".join(file.read_text() for file in readers if file.name.endswith(".py"))
     assert not [name for name in table.modelled if f'"{name}"' not in source]
 

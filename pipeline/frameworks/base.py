@@ -131,6 +131,10 @@ class Launchable(Framework, ABC):
         """Why whole layers cannot be recomputed under this layout; None if they can."""
         return None
 
+    def unsearchable(self, problem: Problem, layout: Layout) -> str | None:
+        """Why the layout launches with only some of the splits that `split_rule` allows; None for most."""
+        return None
+
     def advice_against(self, problem: Problem, layout: Layout) -> str | None:
         """Why a layout that does launch is better left out of a search; None for most."""
         return None

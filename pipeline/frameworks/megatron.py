@@ -214,7 +214,13 @@ class Megatron(MegatronFamily):
             yield "Megatron FSDP needs its own checkpoint format, so older checkpoints must be converted."
         if library := _LIBRARIES.get(str(strategy.layout.dispatcher)):
             yield f"The dispatcher needs {library} to be installed."
-        training = problem.job.training
+        training, shape = problem.job.training, problem.profile.shape
+        if shape and shape.indexer and not shape.compression:
+            # Not exported: Megatron refuses a backend whose packages are not installed.
+            yield (
+                "Warning: the price is that of a fused sparse attention, and Megatron's default computes every "
+                "score. From core 0.19, add --dsa-kernel-backend cudnn or tilelang, whichever is installed."
+            )
         if training.cuda_graphs == "full" and has_experts(problem) and not training.padded_experts:
             yield (
                 "Warning: a graph of the whole step needs experts of a fixed size. Add "

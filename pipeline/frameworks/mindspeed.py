@@ -157,9 +157,9 @@ class MindSpeed(MegatronFamily):
             return "--moe-fb-overlap is known to recompute whole layers only under dualpipev"
         return None
 
-    def advice_against(self, problem: Problem, layout: Layout) -> str | None:
+    def unsearchable(self, problem: Problem, layout: Layout) -> str | None:
         if layout.ep_overlap and _interleaves(layout):
-            return "with --moe-fb-overlap, only the last chunk may be shorter than the others"
+            return "with --moe-fb-overlap only the last chunk may be short, which the search cannot keep to"
         return None
 
     def split_rule(self, problem: Problem, pp: int, vpp: int) -> SplitRule:
@@ -239,7 +239,7 @@ class MindSpeed(MegatronFamily):
         if problem.job.training.fused_cross_entropy:
             yield "The price assumes a fused loss, for which no flag of MindSpeed's is known."
         if self._plain_flags_only and problem.profile.source == "estimated":
-            yield "Add this version's flags for what was priced: flash attention, fused kernels, the dispatcher."
+            yield "Add this version's flags for the flash attention, fusions and dispatcher that were priced."
 
 
 def _interleaves(layout: Layout) -> bool:

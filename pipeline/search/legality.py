@@ -136,7 +136,13 @@ def option_rejections(problem: Problem, layout: Layout, has_experts: bool) -> It
 
 
 def layout_rejections(problem: Problem, layout: Layout) -> Iterator[Rejection]:
-    """The rules that need the whole layout."""
+    """The rules that need the whole layout, for a search that has still to choose its split."""
+    yield from _layout_rules(problem, layout)
+    if detail := launchable(problem.job.target).unsearchable(problem, layout):
+        yield Rejection(TARGET, detail)
+
+
+def _layout_rules(problem: Problem, layout: Layout) -> Iterator[Rejection]:
     for axis, allowed, cause in problem.job.training.limits or ():
         if axis == "batch_unit":
             unit = layout.micro_batch * layout.dp * (layout.pp if layout.vpp > 1 else 1)
@@ -178,7 +184,7 @@ def rejections(problem: Problem, strategy: Strategy, has_experts: bool) -> list[
         *schedule_rejections(problem, layout),
         *option_rejections(problem, layout, has_experts),
         *zero_rejections(target, layout.pp, layout.zero, layout.overlap),
-        *layout_rejections(problem, layout),
+        *_layout_rules(problem, layout),
     ]
     if any(strategy.recompute_counts) and (rejection := recompute_rejection(problem, layout)):
         found.append(rejection)

@@ -218,7 +218,7 @@ class Megatron(MegatronFamily):
         if shape and shape.indexer and not shape.compression:
             # Not exported: Megatron refuses a backend whose packages are not installed.
             yield (
-                "Warning: the price is that of a fused sparse attention, and Megatron's default computes every "
+                "Warning: a fused sparse attention is priced, and Megatron's default computes every "
                 "score. From core 0.19, add --dsa-kernel-backend cudnn or tilelang, whichever is installed."
             )
         if training.cuda_graphs == "full" and has_experts(problem) and not training.padded_experts:

@@ -22,6 +22,7 @@ _MXFP4_TILE = (128, 256)
 """vLLM's Marlin kernel pads an expert's inner and outer width to multiples of these."""
 
 
+_FP8_BLOCK = 128
 PEAK_OF = {"fp8-block": "fp8", "mxfp8": "fp8", "nvfp4": "fp4"}
 _MATRIX_OF = {
     "attention_projections": "attention",
@@ -146,6 +147,18 @@ def products(deployment: Deployment, op: Op) -> list[Product]:
         Product(1 - narrow, deployment.dtype, is_flat_narrow),
     )
     return [product for product in both if product.share]
+
+
+def cuts_scale_blocks(deployment: Deployment) -> bool:
+    """vLLM and SGLang refuse to load an expert whose split falls inside a block that shares one FP8 scale."""
+    quantization, experts = deployment.quantization, deployment.model.experts
+    if not (quantization and experts) or quantization.format_of("routed_experts").matmul_dtype != "fp8-block":
+        return False
+    splits = (
+        (experts.ffn_hidden, deployment.stage_devices // deployment.ep),
+        (experts.shared_ffn_hidden, deployment.tp),
+    )
+    return any(ranks > 1 and width % (ranks * _FP8_BLOCK) for width, ranks in splits)
 
 
 def least_weight_bytes(deployment: Deployment) -> float:

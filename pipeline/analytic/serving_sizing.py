@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pipeline.analytic.inference import check_deployment
 from pipeline.analytic.inference_memory import CachePool
-from pipeline.analytic.inference_weights import least_weight_bytes
+from pipeline.analytic.inference_weights import cuts_scale_blocks, least_weight_bytes
 from pipeline.analytic.serving import Replica, steady_state
 from pipeline.analytic.shardings import tp_sizes
 from pipeline.spec.errors import InputError
@@ -82,11 +82,12 @@ def _expert_groups(pattern: Deployment, budget: int, ep: int | None) -> set[int]
 
 
 def _is_legal(pattern: Deployment, layout: Layout) -> bool:
+    deployment = replace(pattern, dp=1, **layout._asdict())
     try:
-        check_deployment(replace(pattern, dp=1, **layout._asdict()))
+        check_deployment(deployment)
     except InputError:
         return False
-    return True
+    return not cuts_scale_blocks(deployment)
 
 
 def fitting_replica(service: Service, layout: Layout) -> Replica | None:
@@ -104,14 +105,17 @@ def smallest_layout(service: Service) -> Layout | None:
     return next((layout for layout in layouts if fitting_replica(service, layout)), None)
 
 
-def fitting_tps(service: Service) -> dict[int, int]:
+def fitting_tps(service: Service) -> dict[Layout, int]:
     """Each tp that holds the model without attention dp, in order, and the sequences that it has room for."""
     pattern, capacities = service.deployment, {}
     for tp in tp_sizes(pattern.model):
-        if _is_legal(pattern, layout := Layout(tp, pattern.pp)):
-            pool = CachePool(replace(pattern, **layout._asdict()), service.step_tokens)
-            capacities[tp] = pool.sequences
-    return {tp: sequences for tp, sequences in capacities.items() if sequences}
+        # Experts that cannot be split so many ways are dealt out instead.
+        layouts = (Layout(tp, pattern.pp, ep) for ep in (1, tp))
+        if layout := next((each for each in layouts if _is_legal(pattern, each)), None):
+            capacities[layout] = CachePool(
+                replace(pattern, **layout._asdict()), service.step_tokens
+            ).sequences
+    return {layout: sequences for layout, sequences in capacities.items() if sequences}
 
 
 def _counts(most: int) -> NDArray[np.int64]:

@@ -148,7 +148,7 @@ def _add_operation(costs: dict[str, float], deployment: Deployment, op: Op, coun
         costs[moved] += moved_s
     elif op.kind == "attention":
         queries, head_dim = op.shape.products * op.shape.m, op.shape.k
-        keys = op.flops / (4 * queries * head_dim)
+        keys = max(0.5, op.flops / (4 * queries * head_dim))
         time_us = rates.attention_us(_attention_dtype(deployment), queries, keys, head_dim, head_dim)
         costs["attention_prompt_token_s"] += count * time_us / 1e6 / tokens
     else:

@@ -45,15 +45,19 @@ def _read_beside(
     folder: Path, notices: list[str], name: str | None
 ) -> tuple[Model | None, Quantization | None]:
     """A model that cannot be read leaves its own rows unpriced, and the others as they are."""
+    model = None
     try:
         if name and (folder / name / CONFIG_NAME).is_file():
             model = read_config(folder / name, name)
             return model, read_quantization(folder / name, model)
     except InputError as error:
-        notices.append(f"Warning: the folder {name} is not used. {error}")
+        unused = (
+            f"the quantisation of {name}, so its rows need a weight_dtype" if model else f"the folder {name}"
+        )
+        notices.append(f"Warning: could not read {unused}. {error}")
     except (OSError, ValueError):
         pass  # No folder can have such a name.
-    return None, None
+    return model, None
 
 
 def _read_run(row: Row, shape: Model | None, checkpoint: Quantization | None) -> InferenceRun:
@@ -62,7 +66,7 @@ def _read_run(row: Row, shape: Model | None, checkpoint: Quantization | None) ->
     is_continuous = "concurrency" in row.table.columns and not row.has("batch")
     cells = {
         **{column: row.optional_text(column) for column in _TEXTS},
-        **{column: keyword(row.cell(column)) or None if row.has(column) else None for column in _WORDS},
+        **{column: _read_format(row, column) for column in _WORDS},
         **{column: _read_count(row, column, is_continuous) for column in _COUNTS},
     }
     setup = InferenceSetup(
@@ -74,6 +78,12 @@ def _read_run(row: Row, shape: Model | None, checkpoint: Quantization | None) ->
     measured = Latencies(*(_read_measurement(row, column) for column in Latencies._fields))
     source, note = row.optional_text("source"), row.optional_text("note")
     return InferenceRun(setup, measured, source, note, _read_measurement(row, _THROUGHPUT))
+
+
+def _read_format(row: Row, column: str) -> str | None:
+    """The engines' word auto leaves it to the checkpoint, as an empty cell does."""
+    word = keyword(row.cell(column)) if row.has(column) else ""
+    return None if word in ("", "auto") else word
 
 
 def _read_count(row: Row, column: str, is_continuous: bool) -> int | None:

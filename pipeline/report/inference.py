@@ -323,12 +323,14 @@ def _parts(result: Result) -> Section:
 
 
 def _operations(result: Result) -> Section:
-    def cells(op: Result) -> tuple[str, str | None, str]:
-        intensity = f"{op['flops'] / op['moved_bytes']:,.1f}" if op["flops"] else None
+    def cells(op: Result | None) -> tuple[str | None, ...]:
+        if op is None:
+            return None, None, None  # A recurrent layer runs other operations on a prompt than on one token.
+        intensity = f"{op['flops'] / op['moved_bytes']:,.1f}" if op["flops"] and op["moved_bytes"] else None
         return f"{op['time_ms']:,.3f}", intensity, op["bound"]
 
-    pairs = zip(*(result[phase]["operations"] for phase in _PHASES), strict=True)
-    rows = [(_words(first["name"]), *cells(first), *cells(later)) for first, later in pairs]
+    first, later = ({(op["name"], op["part"]): op for op in result[phase]["operations"]} for phase in _PHASES)
+    rows = [(_words(key[0]), *cells(first.get(key)), *cells(later.get(key))) for key in first | later]
     headers = (
         "operation",
         "first token ms",

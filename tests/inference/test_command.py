@@ -89,3 +89,11 @@ def test_training_inputs_take_effect(cli, option, value, key):
 def test_a_tp_that_follows_from_sp_is_announced(cli):
     assert any(note.startswith("tp is 2,") for note in cli("infer", "--sp", 2, "--json").json["notes"])
     assert not any("tp is" in note for note in cli("infer", "--sp", 2, "--tp", 2, "--json").json["notes"])
+
+
+@pytest.mark.parametrize("load", [(), ("--concurrency", 2)])
+@pytest.mark.parametrize("model", ["qwen3.5-27b", "glm-5", "deepseek-v4-flash"])
+def test_hybrid_and_sparse_models_are_shown_and_drawn(cli, tmp_path, model, load):
+    for seq_len in (1, 9000):
+        arguments = ("--model", model, "--device", "b300-sxm", "--seq-len", seq_len, *load)
+        assert "It fits" in cli("infer", *arguments, "--plot", tmp_path / "plots.html").out

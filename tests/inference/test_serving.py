@@ -269,6 +269,15 @@ def test_a_layout_that_the_engine_lacks_gets_a_reason_and_no_command(cli):
     assert any("vLLM's ep is 1 or" in note for note in result["notes"])
 
 
+def test_no_ranked_layout_cuts_a_block_of_fp8_scales(cli):
+    """Each of this model's experts is 12 blocks wide."""
+    arguments = ("qwen3-235b-a22b", "h100-sxm-80gb", "--weight-dtype", "fp8", "--concurrency", 512)
+    rows = infer(cli, *arguments, "--devices", 8, "--top", 99)["ranking"]
+    assert {row["ep"] for row in rows if row["tp"] == 8} == {8}
+    assert infer(cli, *arguments)["ep"] == 8
+    assert any("Give --ep 8" in note for note in infer(cli, *arguments, "--tp", 8)["notes"])
+
+
 def test_every_ranked_layout_is_one_that_vllm_launches():
     layouts = serving_layouts(deployment("deepseek-v3", "b200-sxm-180gb"), 64)
     assert {Layout(8), Layout(8, ep=8), Layout(1, ep=64, attention_dp=64), Layout(8, pp=2)} <= set(layouts)

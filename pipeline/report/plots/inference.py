@@ -25,7 +25,7 @@ _LOG = {"type": "log", "tickformat": "~g"}
 
 
 def _operations(name: str, phase: Phase, color: str) -> Trace:
-    operations = [op for op in phase.operations if op.flops]
+    operations = [op for op in phase.operations if op.flops and op.moved_bytes]
     return {
         "type": "scatter",
         "mode": "markers",

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pipeline.analytic.inference_weights import PEAK_OF, matmul_dtype, matrix_of_part
+from pipeline.analytic.inference_weights import PEAK_OF, cuts_scale_blocks, matmul_dtype, matrix_of_part
 from pipeline.analytic.parameters import count_parameters
 from pipeline.spec.device import PEAK_KEYS, Device
 from pipeline.spec.inference import Deployment
@@ -90,6 +90,11 @@ def model_notes(deployment: Deployment, uses_kernel_rates: bool = False) -> Iter
     model, device = deployment.model, deployment.device
     if model.position == "rope" and deployment.total_len > model.max_positions > 0:
         yield f"Warning: {model.name} was built for only {model.max_positions:,} tokens."
+    if cuts_scale_blocks(deployment):
+        yield (
+            "Warning: this splits each expert inside a block of FP8 scales, which vLLM and SGLang refuse to "
+            "load. " + (f"Give --ep {deployment.stage_devices}." if deployment.ep == 1 else "Lower --tp.")
+        )
     if model.vision:
         yield "The vision tower's weights are counted, but no images are priced."
     if deployment.tp > model.kv_heads and not model.mla:

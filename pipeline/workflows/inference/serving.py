@@ -51,13 +51,13 @@ def price_serving(
     if request.devices:
         ranked = _rank(request, request.devices, service, constants)
     else:
-        if tps and not request.tp and pattern.stage_devices == pattern.tp and pattern.ep == 1:
-            service = replace(service, deployment=replace(pattern, tp=_default_tp(service, tps)))
+        if tps and not (request.tp or request.ep) and pattern.attention_dp == 1:
+            service = replace(service, deployment=replace(pattern, **_default_layout(service, tps)._asdict()))
         ranked = [best_load(Replica(service), constants, targets, range(pattern.dp, pattern.dp + 1), True)]
     best, price = ranked[0], request.device_hour_price
     remedies = [] if best.fits else _remedies(best.service, constants)
     result = serving_json(best, engine, constants, remedies, price)
-    result["smallest_tp"] = min(tps, default=None)
+    result["smallest_tp"] = min(tps).tp if tps else None
     if request.devices:
         rows = [{"rank": rank, **serving_headline_json(each, price)} for rank, each in enumerate(ranked, 1)]
         result |= {"rank_by": request.ranked_by, "ranking": rows}
@@ -77,11 +77,11 @@ def price_serving(
     return {**result, "notes": notes}, figures
 
 
-def _default_tp(service: Service, capacities: dict[int, int]) -> int:
-    """The least that holds every request without leaving the fast link, or else the nearest to that."""
-    deployment = service.deployment
-    near = [tp for tp in capacities if tp <= deployment.device.domain()] or [min(capacities)]
-    return next((tp for tp in near if capacities[tp] * deployment.dp >= (service.concurrency or 1)), near[-1])
+def _default_layout(service: Service, capacities: dict[Layout, int]) -> Layout:
+    """The least tp that holds every request without leaving the fast link, or else the nearest to that."""
+    deployment, requests = service.deployment, service.concurrency or 1
+    near = [each for each in capacities if each.tp <= deployment.device.domain()] or [min(capacities)]
+    return next((each for each in near if capacities[each] * deployment.dp >= requests), near[-1])
 
 
 def _serve_command(request: InferRequest, estimate: ServingEstimate, found: Found) -> str:
@@ -155,8 +155,11 @@ def _notes(request: InferRequest, ranked: list[ServingEstimate]) -> Iterator[str
     deployment, device = best.deployment, best.deployment.device
     if request.engine is None:
         yield f"The engine is taken to be {request.engine_name}. Give yours with --engine."
-    if not (request.tp or request.devices or deployment.ep > 1):
-        yield f"tp is {deployment.tp}. Give --tp, or --devices to rank the layouts within a budget."
+    if not (request.tp or request.devices or request.ep or deployment.attention_dp > 1):
+        yield (
+            f"The layout is {layout_words(vars(deployment))}. Give --tp, or --devices to rank the "
+            "layouts within a budget."
+        )
     if best.queue_s and best.fits:
         limit = "its cache holds" if best.running == best.capacity else "its steps can read prompts for"
         yield (

@@ -90,8 +90,19 @@ def test_inference_equals_the_command_line(cli, page, site):
     press(page, "Rank layouts", "infer-summary", "Rank 1")
     expect(page.locator("#infer-summary h4").first).to_be_in_viewport()
     best = repeated(cli, page, "infer-summary", site[1])["ranking"][0]
+    assert (best["tp"], best["batch"]) == (2, 16), "what was typed stays fixed"
     assert best["tpot_ms"] <= 20
     assert tile(page, "Throughput") == f"{best['tokens_per_s']:,.1f} tokens/s"
+    label = page.locator("#infer-max_tpot_ms [data-testid=block-info]").bounding_box()
+    field = page.locator("#infer-max_tpot_ms").bounding_box()
+    assert label["x"] + label["width"] <= field["x"] + field["width"]
+
+    fill(page, "infer", batch="", tp="", kv_bytes="", concurrency="max")
+    press(page, "Rank layouts", "infer-summary", "vllm serve")
+    served = repeated(cli, page, "infer-summary", site[1])
+    assert tile(page, "Cost per million") == f"{served['cost_per_million_tokens']:,.3f}"
+    assert page.locator("#infer-summary pre.flags").text_content() == served["serve_command"]
+    expect(page.locator(".js-plotly-plot").first).to_contain_text("tokens/s a user")
 
 
 def test_bad_input_shows_a_message_beside_the_form_and_uploads_work(cli, page, site, tmp_path):

@@ -153,8 +153,10 @@ def _tradeoff_figure(shown: Sequence[tuple[ServingEstimate, Curve]], targets: Ta
     if targets.tpot_ms:
         top = max(max(trace["y"]) for trace in traces)
         traces.append(_target_line("TPOT target", [1e3 / targets.tpot_ms] * 2, [0, top]))
+    x, y = axis("tokens/s a user", rangemode="tozero"), axis("tokens/s a device", rangemode="tozero")
+    # The curves leave the upper right corner empty.
     return figure(
-        traces, axis("tokens/s a user", rangemode="tozero"), axis("tokens/s a device", rangemode="tozero")
+        traces, x, y, legend={"x": 1, "xanchor": "right", "y": 1, "font": {"size": 11}, "tracegroupgap": 0}
     )
 
 

@@ -243,8 +243,10 @@ def _operation(deployment: Deployment, op: Op, count: float, step: Pass) -> Task
     device, model = deployment.device, deployment.model
     cache_bytes = cache_read_bytes(deployment, op)
     moved_bytes = op.moved_bytes + op.parameters_read * weight_width(deployment, op) + cache_bytes
-    # Attention stays in 16 bits when the weights' products are narrower.
-    if op.kind != "matmul" and deployment.dtype not in DTYPE_BYTES:
+    if not op.flops:
+        flop_s = 0.0
+    elif op.kind != "matmul" and deployment.dtype not in DTYPE_BYTES:
+        # Attention stays in 16 bits when the weights' products are narrower.
         flop_s = 1 / device.peak_flops_per_s(device.default_dtype)
     else:
         flop_s = sum(

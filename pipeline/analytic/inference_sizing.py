@@ -77,14 +77,17 @@ def remedies(estimate: InferenceEstimate) -> list[Remedy]:
     return [alone] if alone else []
 
 
+def _may_fit(deployment: Deployment) -> bool:
+    """Most layouts that do not fit fail even with the weights spread perfectly, which is quick to see."""
+    holders = deployment.devices if deployment.shards_weights else deployment.replica_devices
+    return least_weight_bytes(deployment) <= holders * deployment.memory_limit_bytes
+
+
 def _fitting(deployment: Deployment, tries: Sequence[dict[str, Any]]) -> Iterator[Remedy]:
     for changes in tries:
         changed = replace(deployment, **changes)
-        # Most tries fail even with the weights spread perfectly, which is far quicker to see.
-        holders = changed.devices if changed.shards_weights else changed.replica_devices
-        if changed.model.experts and changed.ep > changed.model.experts.count:
-            continue
-        if least_weight_bytes(changed) > holders * deployment.memory_limit_bytes:
+        experts = changed.model.experts
+        if not _may_fit(changed) or (experts and changed.ep > experts.count):
             continue
         peak_bytes = max(stage.total_bytes for stage in Footprint(changed).stages(changed.batch))
         if peak_bytes <= deployment.memory_limit_bytes:
@@ -97,8 +100,8 @@ def size_deployments(
     """`options` are the layouts, each at its least batch. With `open_batch` that may be raised."""
     best, too_slow, too_large = [], [], 0
     for option in options:
-        least = estimate_inference(option, constants)
-        if not least.fits:
+        least = estimate_inference(option, constants) if _may_fit(option) else None
+        if least is None or not least.fits:
             too_large += 1
         elif targets.missed_by(least.latencies_s):
             too_slow.append(least)

@@ -12,6 +12,7 @@ from pipeline.ingest.hf import hub as hf_hub
 from tests.analytic.tiny_configs import tiny_config
 
 CONFIG = json.dumps(tiny_config("llama")).encode()
+MODELOPT = b'{"quantization": {"quant_algo": "NVFP4"}}'
 REFUSALS = {"gated": (403, "GatedRepo"), "absent": (404, "RepoNotFound"), "no-config": (404, "EntryNotFound")}
 
 
@@ -20,16 +21,19 @@ class Hub(BaseHTTPRequestHandler):
         self.server.paths.append(self.path)
         name = self.path.split("/")[2]
         status, code = REFUSALS.get(name, (200, ""))
+        if self.path.endswith("hf_quant_config.json") and name != "modelopt":
+            status, code = REFUSALS["no-config"]
+        self.body = MODELOPT if self.path.endswith("hf_quant_config.json") else CONFIG
         self.send_response(status)
         self.send_header("X-Error-Code", code)
         self.send_header("X-Repo-Commit", "a" * 40)
-        self.send_header("ETag", '"1"')
-        self.send_header("Content-Length", str(2**30 if name == "huge" else len(CONFIG)))
+        self.send_header("ETag", f'"{len(self.body)}"')
+        self.send_header("Content-Length", str(2**30 if name == "huge" else len(self.body)))
         self.end_headers()
 
     def do_GET(self):
         self.do_HEAD()
-        self.wfile.write(CONFIG)
+        self.wfile.write(self.body)
 
     def log_message(self, *_):
         pass
@@ -104,3 +108,12 @@ def test_presets_and_mistyped_paths_never_reach_the_network(cli, hub, tmp_path, 
     (tmp_path / "folder").mkdir()
     cli("models", text, code=0 if text == "llama3-70b" else 2)
     assert hub.paths == []
+
+
+def test_infer_also_fetches_modelopts_file(cli, hub, point_at, dead_port):
+    for _ in ("from the Hub", "from its cache"):
+        for name, dtype in (("acme/modelopt", "nvfp4"), ("acme/small", "bf16")):
+            result = cli("infer", "--model", name, "--concurrency", 1, "--json").json
+            assert result["weight_dtype"] == dtype
+            assert f"vllm serve {name} " in result["serve_command"]
+        point_at(dead_port.getsockname()[1])

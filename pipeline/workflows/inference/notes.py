@@ -79,7 +79,7 @@ def format_notes(deployment: Deployment, checkpoint: Found) -> Iterator[str]:
         + (f" The routed experts are narrower still: {used.expert_dtype}." if used.expert_dtype else "")
         + f" The KV cache is {deployment.kv_dtype or f'{deployment.kv_bytes:g} byte(s) wide'}."
         + (
-            " Give your checkpoint's folder as --model for its own list of modules."
+            " Your checkpoint's own config, as --model, would give the exact modules."
             if checkpoint.path is None
             else ""
         )

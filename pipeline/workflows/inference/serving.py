@@ -172,6 +172,8 @@ def _notes(request: InferRequest, ranked: list[ServingEstimate]) -> Iterator[str
             "With no latency target this is offline throughput, and the first token's time "
             "leaves out the queue."
         )
+    elif request.fixed_concurrency is None:
+        yield "The load is raised until it just meets the targets. For a margin, give tighter ones."
     costs = [each.deployment.devices / each.tokens_per_s for each in ranked]
     if request.ranked_by == "cost" and (
         close := sum(abs(cost / costs[0] - 1) < _CLOSE for cost in costs[1:])

@@ -6,13 +6,12 @@ import gradio as gr
 
 from pipeline.accuracy.inference_engines import GENERIC, engine_presets
 from pipeline.report import inference as words
-from pipeline.report.html.page import Html, join, tag, tiles
+from pipeline.report.html.page import Html, code_html, join, tag, tiles
 from pipeline.spec.quantization import FORMATS, KV_BYTES
 from pipeline.spec.serving import DEFAULT_STEP_TOKENS
 from pipeline.store.inference import list_inference_calibrations
 from pipeline.web.form import FORM_WIDTH, NOT_GIVEN, Form, Options, Updates
 from pipeline.web.results import (
-    code_html,
     command_html,
     hidden_plot,
     hint_html,

@@ -4,8 +4,9 @@ import shlex
 
 import pytest
 
+from pipeline.store.inference import list_inferences
 from pipeline.store.store import Store
-from pipeline.tracking.inference import stored_records
+from pipeline.tracking.inference import inference_record
 
 
 def test_the_command_that_a_result_shows_repeats_it(cli):
@@ -42,7 +43,7 @@ def test_a_result_is_stored_once_and_can_be_logged_again(cli):
     ).json
     expected = {key: result[key] for key in ("inference_id", "total_ms", "kv_cache_bytes", "fits")}
     assert rows == [{**expected, "tags": {"team": "a"}}]
-    (record,) = stored_records(Store())
+    (record,) = map(inference_record, list_inferences(Store()))
     assert (record.key, record.metrics["ttft_ms"]) == (result["inference_id"], result["ttft_ms"])
 
 
@@ -95,5 +96,5 @@ def test_a_tp_that_follows_from_sp_is_announced(cli):
 @pytest.mark.parametrize("model", ["qwen3.5-27b", "glm-5", "deepseek-v4-flash"])
 def test_hybrid_and_sparse_models_are_shown_and_drawn(cli, tmp_path, model, load):
     for seq_len in (1, 9000):
-        arguments = ("--model", model, "--device", "b300-sxm", "--seq-len", seq_len, *load)
+        arguments = ("--model", model, "--device", "b300-sxm", "--tp", 8, "--seq-len", seq_len, *load)
         assert "It fits" in cli("infer", *arguments, "--plot", tmp_path / "plots.html").out

@@ -15,8 +15,9 @@ from pipeline.analytic.serving import Replica, estimate_serving
 from pipeline.analytic.serving_sizing import Layout, fitting_replica, serving_layouts
 from pipeline.analytic.serving_steps import StepCosts, experts_reached, step_costs, step_parts
 from pipeline.spec.serving import Service, ServingConstants
+from pipeline.store.inference import list_inferences
 from pipeline.store.store import Store
-from pipeline.tracking.inference import stored_records
+from pipeline.tracking.inference import inference_record
 from pipeline.workflows.catalog import find_device
 from tests.inference.deployments import deployment_for
 
@@ -304,6 +305,6 @@ def test_a_ranking_is_shown_stored_logged_and_repeated(cli, tmp_path):
     (row,) = cli("sql", f"SELECT {', '.join(keys)} FROM inferences", "--json").json
     result = cli(*shlex.split(row["command"])[1:], "--json").json
     assert row == {key: result[key] for key in keys}
-    (record,) = stored_records(Store())
+    (record,) = map(inference_record, list_inferences(Store()))
     assert record.metrics["cost_per_million_tokens"] == result["cost_per_million_tokens"]
     assert record.artifacts["serve.sh"]().strip() == result["serve_command"]

@@ -124,7 +124,8 @@ def _notes(model: Model, device: Device, work: Work, dtype: str) -> tuple[str, .
     notes = [
         f"These figures are estimates for {device.name} ({work.kernels.precision if low else dtype}, "
         f"{work.kernels.attention} attention), not measurements. `stagewise profile` measures them.",
-        rates_note(device),
+        # Whoever gave the device its own rates says where they came from.
+        *([] if device.measured_rates else [rates_note(device)]),
     ]
     if device.inter_node_assumed:
         notes.append(

@@ -11,6 +11,10 @@ from pipeline.spec.result import Rejection
 
 def select_points(curves: Curves, block: str | None, tp: int | None) -> Curves:
     names = {point.block for point in curves.blocks}
+    if not names:
+        raise InputError(
+            "This profile times kernels, not blocks. Read it with stagewise sql 'FROM kernel_samples'."
+        )
     if block is not None and block not in names:
         raise InputError(f"The profile has no block {block!r}. It has {', '.join(sorted(names))}.")
     points = [point for point in curves.blocks if block in (None, point.block)]

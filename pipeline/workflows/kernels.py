@@ -25,14 +25,14 @@ def with_stored_kernels(store: Store, device: Device, cluster: str | None, notes
     found = load_kernels(store, device.name, cluster or device.cluster)
     if found is None:
         return device
-    notes.append(f"The kernel rates of {device.name} are those of {found.origin}.")
+    notes.append(f"Kernel rates are your own, from {found.origin}.")
     return replace(device, measured_rates=measured_rates(found.samples))
 
 
 def device_of_kernels(profile: Profile, known: Device | None, notes: list[str]) -> Device:
     """`known` is the spec sheet. Without one, the timings are all that is known of the device."""
     info, rates = profile.info, measured_rates(profile.kernels)
-    notes.append(f"The kernel rates are those of {info.name}.")
+    notes.append(f"Kernel rates are your own, from {info.name}.")
     if known:
         if info.device and info.device.lower() not in (known.name.lower(), known.base):
             notes.append(f"Warning: {known.name} is priced with kernels that were timed on {info.device}.")

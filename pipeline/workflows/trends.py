@@ -69,7 +69,7 @@ def trends(
 def _matching(store: Store, filters: Filters) -> tuple[list[StoredProfile], list[SearchSummary]]:
     """With the profiles of matching searches, since a search has a cluster, date and tags of its own."""
     searches = [each for each in list_searches(store, filters) if each.best_strategy]
-    profiles = list_profiles(store, filters)
+    profiles = [each for each in list_profiles(store, filters) if each.info.blocks]
     if others := {each.profile_id for each in searches} - {each.profile_id for each in profiles}:
         of_model = list_profiles(store, Filters(model=filters.model))
         profiles += [each for each in of_model if each.profile_id in others]

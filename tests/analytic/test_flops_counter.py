@@ -104,3 +104,38 @@ def test_models_with_images(family, trained):
         pixels, inputs["mm_token_type_ids"] = pixels.flatten(1), (tokens == IMAGE_TOKEN).int()
     expected = counted(real, pixel_values=pixels, **inputs)
     assert with_masked_half(count_flops(model, {length: 1}, images)) == expected
+
+
+@pytest.mark.parametrize("family", ["gemma4", "llama4"])
+def test_towers_that_pool_or_shuffle_their_patches(family):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    config = tiny_config(family)
+    model, real = model_from_config(config, family), eager(config)
+    side, patch = 6 if family == "gemma4" else 4, model.vision.patch
+    images = Images(1, side * patch, side * patch, max_pixels=(side * patch) ** 2)
+    with FlopCounterMode(display=False, depth=None) as counter:
+        if family == "gemma4":
+            places = torch.cartesian_prod(torch.arange(side), torch.arange(side))[None]
+            pooled = real.model.vision_tower(torch.rand(1, side**2, 3 * patch**2), places).last_hidden_state
+            real.model.embed_vision(pooled)
+        else:
+            pixels = torch.rand(1, 3, side * patch, side * patch)
+            real.multi_modal_projector(real.vision_model(pixels).last_hidden_state)
+    # Gemma's reference code looks positions up, rotates and pools by products that have no weights.
+    no_weights = sum(
+        sum(counts.values()) - counts.get(torch.ops.aten.mm, 0) * name.endswith("patch_embedder")
+        for name, counts in counter.get_flop_counts().items()
+        if name.endswith(("rotary_emb", "pooler", "patch_embedder"))
+    )
+    forward = count_flops(model, {8: 1}, images).forward
+    assert forward["vision"] + forward["projector"] == counter.get_total_flops() - no_weights
+
+
+@pytest.mark.parametrize("size", [(1024, 1024), (800, 600), (37, 4000), (5000, 9), (60, 50)])
+def test_gemma4_cuts_an_image_as_its_processor_does(size):
+    from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
+
+    grid = patch_grid(model_from_config(tiny_config("gemma4"), "m").vision, Images(1, *size))
+    height, width = get_aspect_ratio_preserving_size(size[1], size[0], 16, 280 * 9, 3)
+    assert (grid.rows, grid.columns) == (height // 16, width // 16)

@@ -80,6 +80,8 @@ def test_misuse_is_refused_with_the_fix(cli, tmp_path):
     assert "Leave out --model" in cli("profile", "--kernels", "--model", "gpt2", code=2).err
     assert "Add --model" in cli("search", "--profile", "card", *JOB[2:], code=2).err
     assert "profile of kernels" in cli("compare", "card", "tiny", code=2).err
+    assert "kernel_samples" in cli("curves", "card", code=2).err
+    assert "card" not in cli("trends").out
 
 
 def test_a_damaged_table_is_read_or_refused(tmp_path):

@@ -122,6 +122,7 @@ def _family_name(values: Mapping[str, Any], known: tuple[str, ...]) -> str:
         (f"The model_type {stated!r} is not a known family" if stated else "The config has no model_type")
         + ", and an architecture is never guessed. "
         + (f"Beyond a Llama's shape, it asks for: {lacked}. " if lacked else "")
-        + "If it is built like a known family, set model_type to that in a copy; a warning then names each "
-        f"key that the family lacks. Known: {', '.join(sorted(known))}."
+        + "If it is built like a known family, set model_type to that in a copy of it or its text_config; "
+        "a warning then names each key that the family lacks. "
+        f"Known: {', '.join(sorted(known))}."
     )

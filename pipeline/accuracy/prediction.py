@@ -99,8 +99,12 @@ def build_case(
     stated = stated_plan(setup, assumed)
     layout = Layout(**stated.axes)
     cluster = _cluster(setup, basis, layout.devices, limit_bytes, assumed)
-    if setup.task == "lora" or setup.lora_rank:
-        raise InputError("LoRA is not modelled.")
+    if setup.task == "lora" and not setup.lora_rank:  # As in NVIDIA's benchmarks, which seldom say.
+        rank, targets = (
+            assumed.fill("lora_rank", None, 16),
+            assumed.fill("lora_targets", setup.lora_targets, "qkv"),
+        )
+        setup = setup._replace(lora_rank=rank, lora_targets=targets)
     lengths = {point.seq_len for point in profile.curves.blocks} if profile else set()
     recipe = Recipe(
         **training_of(setup),

@@ -121,6 +121,9 @@ def _add_causal_core(table: Table, model: Model, layer: Layer, heads: Heads) -> 
     work, masks = table.work, layer_masks(model, layer)
     length = work.cached_tokens + work.tokens
     half_pairs = sum(mask.half_pairs(length) - mask.half_pairs(work.cached_tokens) for mask in masks)
+    if (packed := work.kernels.packed_len) and work.kernels.attention == "flash":
+        whole, rest = divmod(length, packed)
+        half_pairs = sum(whole * mask.half_pairs(packed) + mask.half_pairs(rest) for mask in masks)
     kept, read = sum(mask.keys_kept(length) for mask in masks), sum(mask.keys_read(length) for mask in masks)
     if layer.mixer == "shared_kv":
         kept = 0

@@ -36,14 +36,16 @@ class Flops(NamedTuple):
         return self.forward.get("attention_core", 0)
 
 
-def count_flops(model: Model, sequences: Mapping[int, int], images: Images | None = None) -> Flops:
+def count_flops(
+    model: Model, sequences: Mapping[int, int], images: Images | None = None, packed_len: int | None = None
+) -> Flops:
     """`sequences` says how many there are of each length. Each one holds `images`."""
     forward: Counter[str] = Counter()
     backward: Counter[str] = Counter()
     layers = 0
     blocks = distinct_blocks(model.blocks(images))
     for length, batch in sequences.items():
-        work = Work(batch, length, kernels=UNPADDED, images=images)
+        work = Work(batch, length, kernels=UNPADDED._replace(packed_len=packed_len), images=images)
         for block in blocks:
             for op in block_table(model, block, work).operations:
                 if op.flops and op.in_model_flops:
@@ -54,9 +56,11 @@ def count_flops(model: Model, sequences: Mapping[int, int], images: Images | Non
     return Flops(dict(forward), dict(backward), layers)
 
 
-def step_flops(model: Model, seq_len: int, global_batch: int, images: Images | None = None) -> int:
+def step_flops(
+    model: Model, seq_len: int, global_batch: int, images: Images | None = None, packed_len: int | None = None
+) -> int:
     """The model FLOPs of one training step, for MFU. Recomputation is not in them."""
-    return count_flops(model, {seq_len: global_batch}, images).total
+    return count_flops(model, {seq_len: global_batch}, images, packed_len).total
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ class _Kernels(TypedDict, total=False):
     grad_dtype: str
     optimizer: str
     cuda_graphs: str
+    packed_mean_len: int | str
 
 
 class _Job(_Home, _Axes, total=False):
@@ -50,7 +51,7 @@ class _Job(_Home, _Axes, total=False):
     nodes: Sizes
     devices_per_node: int
     global_batch: int
-    seq_len: int
+    seq_len: int | str
     memory_limit: str
     target: str
     pp: Sizes
@@ -70,6 +71,9 @@ class _Job(_Home, _Axes, total=False):
 
 
 class _ProfiledJob(_Job, _Kernels, _Images, total=False):
+    lora_rank: int
+    lora_targets: str | Sequence[str]
+    qlora: bool
     profile: str
     model: File
     vocab_size: int

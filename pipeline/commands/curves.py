@@ -5,6 +5,12 @@ from typing import Annotated
 import typer
 
 from pipeline.commands import options
+from pipeline.spec.checks import check_size, parse_length
+
+
+def _length(text: str) -> int:
+    check_size("--seq-len", length := parse_length(text))
+    return length
 
 
 def curves(
@@ -16,7 +22,7 @@ def curves(
         typer.Option(min=1, max=2**20, help="Read the curves at this micro-batch, measured or not."),
     ] = None,
     seq_len: Annotated[
-        int | None, typer.Option(min=1, max=2**30, help="Likewise for a sequence length.")
+        int | None, typer.Option(parser=_length, metavar="N", help="Likewise for a sequence length.")
     ] = None,
     extrapolate: Annotated[
         bool, typer.Option("--extrapolate", help="Read beyond the measured range.")

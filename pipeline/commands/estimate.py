@@ -9,10 +9,16 @@ from pipeline.commands import options, plan_options
 from pipeline.commands.options import sizes_option
 from pipeline.planning.options import IMAGE_OPTIONS
 from pipeline.spec.option import options_of
-from pipeline.spec.recipe import Training
+from pipeline.spec.recipe import LORA_OPTIONS, Training
 
 
-@plan_options.takes(*options_of(Training), *IMAGE_OPTIONS, "devices_per_node", "cluster", "tags")
+@plan_options.takes(
+    *(name for name in options_of(Training) if name not in LORA_OPTIONS),
+    *IMAGE_OPTIONS,
+    "devices_per_node",
+    "cluster",
+    "tags",
+)
 def estimate(
     model: options.Model,
     device: options.Device,

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from pipeline.commands import options
+from pipeline.spec.checks import parse_length
 
 
 def _share(of: str) -> object:
@@ -41,7 +42,9 @@ def infer(
         ),
     ] = None,
     batch: Annotated[int | None, typer.Option(help="The static batch of each replica. Default: 2.")] = None,
-    seq_len: Annotated[int, typer.Option("--seq-len", "--input-len", help="Prompt tokens.")] = 300,
+    seq_len: Annotated[
+        int, typer.Option("--seq-len", "--input-len", parser=parse_length, metavar="N", help="Prompt tokens.")
+    ] = 300,
     generate_len: Annotated[int, typer.Option("--generate-len", "--output-len", help="New tokens.")] = 40,
     tp: Annotated[
         int | None,

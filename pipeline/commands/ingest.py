@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from pipeline.commands import options
+from pipeline.spec.checks import parse_length
 
 
 def _of_a_log(help_: str, *flag: str, metavar: str | None = None) -> Any:
@@ -40,7 +41,10 @@ def ingest(
     tags: options.Tags = None,
     layers: Annotated[int | None, typer.Option(help="The model's decoder layers.")] = None,
     seq_len: Annotated[
-        int | None, typer.Option(help="Tokens per sequence, where the files leave it open.")
+        int | None,
+        typer.Option(
+            parser=parse_length, metavar="N", help="Tokens per sequence, where the files leave it open."
+        ),
     ] = None,
     devices_per_node: Annotated[int | None, typer.Option(help="Devices in one node.")] = None,
     collective: Annotated[

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from pipeline.commands import filters, options
+from pipeline.spec.checks import parse_length
 
 
 def trends(
@@ -22,7 +23,10 @@ def trends(
     micro_batch: Annotated[
         int | None, typer.Option("--micro-batch", help="At this micro-batch size.")
     ] = None,
-    seq_len: Annotated[int | None, typer.Option("--seq-len", help="At this sequence length.")] = None,
+    seq_len: Annotated[
+        int | None,
+        typer.Option("--seq-len", parser=parse_length, metavar="N", help="At this sequence length."),
+    ] = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FILE.html", help="Also write an HTML page of charts."),

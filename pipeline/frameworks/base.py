@@ -70,6 +70,7 @@ class Launchable(Framework, ABC):
     target_name: ClassVar[str]
     usage: ClassVar[str]
     """How `--target` spells it."""
+    has_qlora: ClassVar[bool] = False
     usual_memory_limit_bytes: ClassVar[int | None] = None
     """For a profile whose device is unknown."""
 

@@ -215,6 +215,11 @@ class Megatron(MegatronFamily):
         if library := _LIBRARIES.get(str(strategy.layout.dispatcher)):
             yield f"The dispatcher needs {library} to be installed."
         training, shape = problem.job.training, problem.profile.shape
+        if training.lora_rank:
+            yield (
+                "Warning: Megatron-LM has no flags for LoRA, so your entry point must add the adapters. "
+                "--target megatron-bridge and mindspeed have their own."
+            )
         if shape and shape.indexer and not shape.compression:
             # Not exported: Megatron refuses a backend whose packages are not installed.
             yield (

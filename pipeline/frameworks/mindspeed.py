@@ -17,8 +17,10 @@ from pipeline.frameworks.megatron_family import (
 )
 from pipeline.frameworks.megatron_options import FLEX_DISPATCHERS
 from pipeline.spec.errors import InputError
+from pipeline.spec.lora import megatron_names
 from pipeline.spec.problem import Problem
 from pipeline.spec.profile import Sharding
+from pipeline.spec.recipe import Training
 from pipeline.spec.strategy import Layout, Strategy
 from pipeline.spec.units import MIB
 
@@ -49,6 +51,7 @@ class MindSpeed(MegatronFamily):
     name = target_name = "mindspeed"
     names = r".*(?:mindspeed|modellink).*"
     usage = "mindspeed[@VERSION]"
+    has_qlora = True
     usual_memory_limit_bytes = 57000 * MIB  # Tinker's default
 
     @classmethod
@@ -211,7 +214,7 @@ class MindSpeed(MegatronFamily):
 
     def training_settings(self, problem: Problem, layout: Layout) -> Settings:
         muon: Settings = {"optimizer": "muon"} if problem.job.training.optimizer == "muon" else {}
-        return super().training_settings(problem, layout) | muon
+        return super().training_settings(problem, layout) | muon | _lora_settings(problem.job.training)
 
     def kernel_settings(self, problem: Problem, layout: Layout) -> Settings:
         training, shape = problem.job.training, problem.profile.shape
@@ -262,3 +265,11 @@ def _is_patterned(problem: Problem) -> bool:
     """Whether the layers after the leading dense ones are of several kinds."""
     shape = problem.profile.shape
     return shape is not None and len(set(shape.stack[problem.profile.leading_dense_layers :])) > 1
+
+
+def _lora_settings(training: Training) -> Settings:
+    if not training.lora_rank:
+        return {}
+    modules = " ".join(megatron_names(str(training.lora_targets)))
+    settings: Settings = {"lora_r": str(training.lora_rank), "lora_target_modules": modules}
+    return settings | ({"qlora": None} if training.qlora else {})

@@ -32,6 +32,7 @@ _COUNTS = (
     "micro_batch",
     "nvlink_domain",
     "lora_rank",
+    "packed_mean_len",
 )
 _DEGREES = ("tp", "cp", "ep", "etp", "pp", "vpp", "dp")
 _SWITCHES = (
@@ -45,6 +46,7 @@ _SWITCHES = (
     "fp8_attention",
     "grouped_gemm",
     "compile",
+    "qlora",
 )
 _WIDTH_SWITCHES = ("gated_mlp", "tied_embeddings")
 _ZERO_MEANS_ABSENT = Widths._fields[Widths._fields.index("experts") :]

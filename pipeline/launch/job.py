@@ -85,6 +85,10 @@ def describe_job(
         global_batch=attempt("global_batch", lambda: args.need("global_batch_size")),
         target=parse_target("mindspeed") if mindspeed else None,
     )
+    if packs := next(
+        (name for name in ("reset_attention_mask", "neat_pack", "packing") if args.is_on(name)), None
+    ):
+        notes.append(f"The script packs documents ({flag_of(packs)}): give their --packed-mean-len.")
     strategy = attempt("strategy", lambda: _strategy(script, args, (nodes or 0) * (per_node or 0)))
     # Another model in its place does not make up for frozen weights, or for a tower.
     refused = [f"{flag_of(name)} ({feature})" for name, feature in refused_features(args).items()]

@@ -129,6 +129,7 @@ def kernels_of(training: Training, framework: type[Framework]) -> Kernels:
         fp8_attention=bool(training.fp8_attention),
         grad_bytes=GRAD_BYTES[str(training.grad_dtype)],
         optimizer=str(training.optimizer),
+        packed_len=training.packed_mean_len,
         graphed=graphed_scopes(training.cuda_graphs),
         grouped_gemm=bool(training.grouped_gemm),
         padded_experts=bool(training.padded_experts),

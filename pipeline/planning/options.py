@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from pipeline.spec.budget import Budget, parse_days, parse_goodput, parse_prices, parse_tokens
-from pipeline.spec.checks import check_size, parse_sizes
+from pipeline.spec.checks import check_size, parse_length, parse_sizes
 from pipeline.spec.errors import InputError, did_you_mean
 from pipeline.spec.limits import MAX_BLOCKS, MAX_DEVICES, check_limit
 from pipeline.spec.option import COMPARE, PLANNING, SEARCH, SIMULATE, Option, option_name, options_of
@@ -58,7 +58,9 @@ class PlanRequest(Training):
             one="A device preset, or a TOML file.",
         ),
     ] = None
-    seq_len: Annotated[int | None, Option("Tokens per sequence.")] = None
+    seq_len: Annotated[int | None, Option("Tokens per sequence, as 8192 or 8k.", "N", read=parse_length)] = (
+        None
+    )
     script: Annotated[Path | str | None, Option("A launch script. It is read, never run.", "FILE")] = None
     variables: Annotated[
         Pairs, Option("A value that the script takes from outside.", "NAME=VALUE", "--set")

@@ -11,6 +11,7 @@ from pipeline.planning.cluster import Cluster
 from pipeline.planning.constants import Constants, shipped_constants
 from pipeline.planning.defaults import with_defaults, with_state_bytes, with_state_defaults
 from pipeline.planning.estimate import Points, curves_of, estimate_recipe
+from pipeline.planning.finetuning import with_lora, with_lora_defaults, with_packing
 from pipeline.planning.links import as_measured, placed, with_cluster, with_spec_sheet
 from pipeline.spec.curves import Curves
 from pipeline.spec.device import Device
@@ -71,9 +72,15 @@ def build_problem(
     check_limit("The cluster", job.devices, MAX_DEVICES, "devices")
     framework = framework_for(recipe, basis.info if isinstance(basis, Profiled) else None)
 
+    tuning = Assumed()
+    recipe = with_lora_defaults(recipe, tuning)
+    if recipe.qlora and not recipe.framework and not launchable(target).has_qlora:
+        raise InputError(f"{target} has no 4-bit base for LoRA. Use another --target, or drop --qlora.")
+
     if isinstance(basis, Profiled):
         info, curves, assumed, estimate = basis.info, basis.curves, Assumed(), None
         links = with_cluster(curves.links, cluster.links, elsewhere=cluster.name != info.cluster)
+        curves = with_packing(info, curves, recipe.packed_mean_len) if recipe.packed_mean_len else curves
         recipe = Recipe(**training_of(info)).over(recipe)
         efficiency = constants.efficiency(device, framework_of(None)) if device else None
         links = with_spec_sheet(links, device, efficiency, job)
@@ -106,10 +113,24 @@ def build_problem(
     job = replace(job, memory_limit_bytes=limit_bytes, training=Training(**training_of(recipe)))
     if info.shape and recipe.images is None and any(block.role == "vision_layer" for block in info.blocks):
         notes.append("MFU counts the text model alone: give --images and --image-size to add the tower.")
-    flops = step_flops(info.shape, job.seq_len, job.global_batch, recipe.images) if info.shape else None
+    flops = (
+        step_flops(info.shape, job.seq_len, job.global_batch, recipe.images, recipe.packed_mean_len)
+        if info.shape
+        else None
+    )
     peak = dict(device.peaks).get(info.dtype) if device else None
     problem = Problem(info, replace(curves, links=links.points), job, runtime, flops and float(flops), peak)
-    return Built(problem, framework, recipe, device, assumed, tuple(warnings), tuple(notes), estimate)
+    assumed |= tuning
+    return Built(
+        with_lora(problem, device),
+        framework,
+        recipe,
+        device,
+        assumed,
+        tuple(warnings),
+        tuple(notes),
+        estimate,
+    )
 
 
 def framework_for(recipe: Recipe, profile: ProfileInfo | None) -> type[Framework]:

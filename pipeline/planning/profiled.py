@@ -12,7 +12,7 @@ from pipeline.spec.errors import InputError
 from pipeline.spec.model import Model
 from pipeline.spec.option import option_name, options_of
 from pipeline.spec.profile import LAYER_ROLES, ProfileInfo
-from pipeline.spec.recipe import Recipe, Training
+from pipeline.spec.recipe import LORA_OPTIONS, Recipe, Training
 from pipeline.spec.run import Widths, widths_of
 from pipeline.spec.target import Target
 from pipeline.spec.units import DTYPE_BYTES
@@ -30,7 +30,7 @@ def recipe_on_profile(
     asked: Recipe, script: Recipe, info: ProfileInfo, curves: Curves, notes: list[str]
 ) -> Recipe:
     """Options win over the script, and the script over the profile, but for the target."""
-    for name in sorted(options_of(Training).keys() - _OF_STATE):
+    for name in sorted(options_of(Training).keys() - _OF_STATE - {*LORA_OPTIONS, "packed_mean_len"}):
         wanted, had = getattr(asked, name), getattr(info, name, None)
         if name == "precision" and wanted in ("bf16", "fp8"):
             wanted = None if (wanted == "fp8") == ("fp8" in (had or "")) and had != "nvfp4" else wanted

@@ -7,6 +7,7 @@ from pipeline.report.plan_json import rejection_counts
 from pipeline.report.plan_words import about, choice_words, headline, layout_words, whole_gib
 from pipeline.report.terminal import WIDTH, print_notes, print_table, say, short_id
 from pipeline.search.recommend import best_of_families
+from pipeline.spec.recipe import Training
 from pipeline.spec.result import Candidate, Search
 
 _FAMILIES = 5
@@ -87,6 +88,8 @@ def assumed_words(search: Search) -> str:
     )
     assumed = (
         job.training.precision if job.training.precision not in (None, "bf16") else profile.dtype,
+        _lora_words(job.training),
+        f"documents of {job.training.packed_mean_len} tokens" * bool(job.training.packed_mean_len),
         str(job.target),
         f"a network of {network.partition(': ')[2].partition('. ')[0]}" * (bool(network) and job.domains > 1),
         f"the measured links of {search.cluster}"
@@ -96,6 +99,11 @@ def assumed_words(search: Search) -> str:
         goodput_words(search),
     )
     return f"{basis}. Assumed: {', '.join(filter(None, assumed))}."
+
+
+def _lora_words(training: Training) -> str:
+    kind = "QLoRA" if training.qlora else "LoRA"
+    return f"{kind} of rank {training.lora_rank} on {training.lora_targets}" if training.lora_rank else ""
 
 
 def goodput_words(search: Search) -> str:

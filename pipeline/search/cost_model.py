@@ -67,6 +67,7 @@ class CostModel:
         points = problem.curves.blocks
         self.curves = BlockCurves(points, moe, image_lengths(problem.profile.blocks, points))
         self.has_experts = any(kind.name in self.curves.expert_blocks for kind in self.chain.kinds)
+        self._updated = [shares.tolist() for shares in terms.updated_shares(problem, self.chain)]
         self.traffic = Traffic(problem)
         self.point = cache(self._point)
         self._tied_s_per_byte = cache(self.traffic.tied_s_per_byte)
@@ -97,19 +98,19 @@ class CostModel:
                 return found
             readings.append(found)
         costs = tuple(reading.cost for reading in readings)
-        trained = [
-            (kind.count, cost) for kind, cost in zip(self.chain.kinds, costs, strict=True) if not kind.frozen
-        ]
         weight, gradient, _ = terms.state_bytes(self.problem.profile.dtype, self.problem.runtime)
-        everything = sum(count * cost.weight_bytes for count, cost in trained) * gradient / weight
-        expert = sum(count * (cost.expert_weight_bytes or 0) for count, cost in trained) * gradient / weight
+        dense = expert = 0.0
+        for kind, cost, *updated in zip(self.chain.kinds, costs, *self._updated, strict=True):
+            routed_bytes = cost.expert_weight_bytes or 0
+            dense += kind.count * (cost.weight_bytes - routed_bytes) * updated[0] * gradient / weight
+            expert += kind.count * routed_bytes * updated[1] * gradient / weight
         layers = costs[: self.chain.layer_kinds]
         return Point(
             costs,
             np.array(costs, dtype=np.float64),
             weakest(*{reading.label for reading in readings}),
             max(cost.output_bytes for cost in layers),
-            everything - expert,
+            dense,
             expert,
             all(cost.selective_us is not None and cost.selective_bytes is not None for cost in layers),
         )

@@ -178,11 +178,12 @@ def _state(problem: Problem, chain: Chain) -> State:
     weight, gradient, optimizer = state_bytes(problem.profile.dtype, runtime)
     is_layer = np.array([kind.role in (*LAYER_ROLES, "mtp") for kind in chain.kinds])
     replaces = is_layer & (runtime.low_gather_bytes is not None)
+    held = np.where(is_layer, runtime.frozen_weight_bytes or weight, float(weight))
     return State(
-        np.full(len(is_layer), float(weight)),
+        held,
         is_layer * runtime.low_weight_bytes,
         replaces,
-        np.where(replaces, runtime.low_gather_bytes or 0, weight),
+        np.where(replaces, runtime.low_gather_bytes or 0, held),
         gradient,
         np.where(is_layer, optimizer, runtime.table_optimizer_bytes or optimizer),
     )
@@ -222,21 +223,35 @@ def block_terms(
     expert = _given(blocks.expert_weight_bytes) / DTYPE_BYTES[problem.profile.dtype]
     expert = np.minimum(expert, parameters)
     state = _state(problem, chain)
-    for share, replicas in ((parameters - expert, grids.dense), (expert, grids.expert)):
-        _add_state(terms, problem, blocks, layouts, share, replicas, trained, state)
+    dense_updated, expert_updated = updated_shares(problem, chain)
+    for share, replicas, updated in (
+        (parameters - expert, grids.dense, dense_updated),
+        (expert, grids.expert, expert_updated),
+    ):
+        _add_state(terms, problem, blocks, layouts, share, replicas, updated, state)
         terms[..., CostTerm.SYNC_S] += _sync_s(
-            problem, layouts, share * trained, replicas, micro_batches, state
+            problem, layouts, share * trained, updated, replicas, micro_batches, state
         )
     _hide_sync(terms, problem.runtime, layouts, micro_batches)
     _add_replica_wait(terms, problem, layouts, micro_batches)
-    _add_shared_table(terms, problem, chain, parameters * trained, grids)
-    _add_gathered(terms, problem, layouts, parameters, trained)
+    _add_shared_table(terms, problem, chain, parameters * dense_updated, grids)
+    _add_gathered(terms, problem, layouts, parameters, dense_updated)
     _add_expert_buffers(terms, chain, blocks, layouts)
     if problem.runtime.placeholder_gradients and problem.profile.source == "estimated":
         _add_placeholders(terms, chain, blocks)
     terms[..., CostTerm.WEIGHT_GRADIENT_S] = terms[..., CostTerm.BACKWARD_S] * _weight_gradient_share(blocks)
     terms[..., BYTE_TERMS] = np.rint(terms[..., BYTE_TERMS])
     return terms
+
+
+def updated_shares(problem: Problem, chain: Chain) -> tuple[Floats, Floats]:
+    """For each kind of block, the parameters that learn over those that it holds: dense, and of experts."""
+    runtime = problem.runtime
+    if runtime.adapter_share is None:
+        trained = np.array([float(not kind.frozen) for kind in chain.kinds])
+        return trained, trained
+    is_layer = np.array([float(kind.role in (*LAYER_ROLES, "mtp")) for kind in chain.kinds])
+    return is_layer * runtime.adapter_share, is_layer * runtime.expert_adapter_share
 
 
 def _given(values: Floats) -> Floats:
@@ -400,6 +415,7 @@ def _sync_s(
     problem: Problem,
     layouts: Layouts,
     parameters: Floats,
+    updated: Floats,
     replicas: Replicas,
     micro_batches: Floats,
     state: State,
@@ -408,11 +424,11 @@ def _sync_s(
     runtime = problem.runtime
     scatters = np.where(layouts.zero >= 2, micro_batches, 1)
     gathers = np.where(layouts.zero == 3, 2 * micro_batches, 1)
-    sharded = (
-        scatters * state.gradient * replicas.reduce_scatter + gathers * state.gathered * replicas.all_gather
-    )
+    # Frozen weights have no gradients, and are gathered only where they are sharded.
+    gradient, gathered = state.gradient * updated, state.gathered * np.where(layouts.zero == 3, 1, updated)
+    sharded = scatters * gradient * replicas.reduce_scatter + gathers * gathered * replicas.all_gather
     sharded = sharded * np.where(layouts.zero == 1, runtime.sharded_sync_scale, 1)
-    per_parameter = np.where(layouts.zero == 0, state.gradient * replicas.all_reduce, sharded)
+    per_parameter = np.where(layouts.zero == 0, gradient * replicas.all_reduce, sharded)
     # Each block is then a collective of its own, and a ring takes a step for each rank however small it is.
     rings = (layouts.zero >= 2) * (scatters + gathers) * (parameters > _LEAST_SHARDED_PARAMETERS)
     latency_s = rings * replicas.ring_hops * runtime.ring_hop_s

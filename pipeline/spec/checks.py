@@ -56,6 +56,8 @@ def parse_sizes(text: str | None, option: str, least: int = 1) -> tuple[int, ...
     if text is None:
         return ()
     words = text.replace(",", " ").split()
+    if option.endswith("-len"):
+        words = list(map(_in_tokens, words))
     if not words or not all(re.fullmatch(r"[-+]?[0-9]{1,18}", word) for word in words):
         raise InputError(f"{option} {text!r} is not a whole number, or a list of them such as 2,4,8.")
     if any(re.fullmatch(r"0[0-9]+", word) for word in words):
@@ -63,3 +65,17 @@ def parse_sizes(text: str | None, option: str, least: int = 1) -> tuple[int, ...
     for word in words:
         check_size(option, int(word), least)
     return tuple(map(int, words))
+
+
+def _in_tokens(word: str) -> str:
+    """Lengths are spoken of in powers of two: 128k is 131,072, and 1M is 1,048,576."""
+    match = re.fullmatch(r"([0-9]{1,9})([km])", word.lower())
+    return str(int(match[1]) * 1024 ** (1 + (match[2] == "m"))) if match else word
+
+
+def parse_length(text: object) -> int:
+    """One number of tokens, as 8192 or 8k."""
+    word = _in_tokens(str(text).strip())
+    if not re.fullmatch(r"[-+]?[0-9]{1,18}", word):
+        raise InputError(f"The length {str(text)[:40]!r} is not a number of tokens. Write it as 8192 or 8k.")
+    return int(word)

@@ -31,3 +31,5 @@ class Kernels(NamedTuple):
     """Without it, each expert is a module of its own."""
     padded_experts: bool = False
     """Tokens are dropped or padded to a capacity, so the host need not wait for their counts."""
+    packed_len: int | None = None
+    """Flash attention stays within documents of this length."""

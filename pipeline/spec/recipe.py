@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
+from pipeline.spec.checks import parse_length
 from pipeline.spec.model import Model
 from pipeline.spec.option import PLANNING, Option
 from pipeline.spec.precision import GRAD_BYTES, MOMENT_BYTES, PRECISIONS
@@ -10,6 +11,10 @@ from pipeline.spec.target import Target
 from pipeline.spec.vision import Images
 
 Value = TypeVar("Value")
+
+
+LORA_OPTIONS = ("lora_rank", "lora_targets", "qlora")
+"""A profile is of full training, and `planning/finetuning.py` applies these to it."""
 
 
 class Limit(NamedTuple):
@@ -69,6 +74,23 @@ class Training:
         Option("What replays a CUDA graph. Default: none.", "none|partial|full", commands=PLANNING),
     ] = None
     """`partial` may name Megatron's scopes, as partial:attn+moe_router."""
+    lora_rank: Annotated[
+        int | None, Option("Train LoRA adapters of this rank on frozen weights.", commands=PLANNING)
+    ] = None
+    lora_targets: Annotated[
+        str | None,
+        Option("The adapted matrices: qkv, all-linear (the default), or a list.", "NAMES", commands=PLANNING),
+    ] = None
+    qlora: Annotated[bool | None, Option("Hold LoRA's frozen layers in 4 bits.", commands=PLANNING)] = None
+    packed_mean_len: Annotated[
+        int | None,
+        Option(
+            "Attention stays within packed documents of this mean length.",
+            "N",
+            commands=PLANNING,
+            read=parse_length,
+        ),
+    ] = None
     fp8_param_gather: bool | None = None
     """The layers' weights are held and gathered in low precision, with no 16-bit copy."""
     fp8_attention: bool | None = None

@@ -56,6 +56,11 @@ class Runtime:
     replica_buffer_bytes: float = 0.0
     shard_buffer_bytes: float = 0.0
     """Per parameter: further copies made for data-parallel traffic, at ZeRO 0 and at ZeRO 1."""
+    adapter_share: float | None = None
+    expert_adapter_share: float = 0.0
+    """With LoRA, the adapters' parameters over those of the layers: dense, and of the routed experts."""
+    frozen_weight_bytes: float | None = None
+    """Per parameter of the layers, where LoRA's frozen weights are quantised."""
     placeholder_gradients: bool = False
     """Transformer Engine keeps a stand-in gradient for each shape of weight. A measured profile has them."""
     activation_scale: float = 1.0

@@ -42,6 +42,7 @@ _LABELS = {
     "cuda_graphs": "CUDA graphs",
     "lora_rank": "LoRA rank",
     "lora_targets": "LoRA targets",
+    "qlora": "4-bit base (QLoRA)",
     "packed_mean_len": "Packed mean length",
     "fused_cross_entropy": "Fused loss",
     "images": "Images per sequence",

@@ -10,7 +10,6 @@ from pipeline.frameworks.megatron import Megatron
 from pipeline.planning.constants import default_efficiency
 from pipeline.planning.defaults import with_defaults
 from pipeline.planning.estimate import Points, estimate_recipe
-from pipeline.planning.options import PlanRequest
 from pipeline.spec.checks import parse_sizes
 from pipeline.spec.profile import Profile, Sharding
 from pipeline.spec.recipe import Recipe, training_of
@@ -18,12 +17,13 @@ from pipeline.store.labels import Labels
 from pipeline.store.profiles import Saved, find_profile, save_profile
 from pipeline.store.store import Store
 from pipeline.workflows.catalog import find_device, find_model, images_from_options
+from pipeline.workflows.job_file import request_from
 from pipeline.workflows.kernels import with_stored_kernels
 
 
 def estimate_from_options(store: Store, options: Mapping[str, Any]) -> tuple[Saved, Profile]:
     """From the options of `stagewise estimate`, by name. The profile comes back with its labels as stored."""
-    request = PlanRequest(**{name: options[name] for name in options.keys() - {"seq_len", "output"}})
+    request = request_from({name: options[name] for name in options.keys() - {"seq_len", "output"}})
     lengths = sorted(set(parse_sizes(options["seq_len"], "--seq-len")))
     model, device = find_model(options["model"]), find_device(options["device"], store.home)
     notes: list[str] = []

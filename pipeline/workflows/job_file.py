@@ -19,6 +19,8 @@ def request_from(options: Mapping[str, Any], job_file: Path | None = None) -> Pl
 
 def _read_texts(values: Mapping[str, Any]) -> dict[str, Any]:
     readers = {name: option.read for name, (_, option) in options_of(PlanRequest).items() if option.read}
+    if isinstance(listed := values.get("lora_targets"), list | tuple):
+        values = {**values, "lora_targets": ",".join(map(str, listed))}
     return {
         name: readers[name](value) if name in readers and isinstance(value, str) else value
         for name, value in values.items()

@@ -55,7 +55,9 @@ def _options(request: PlanRequest, problem: Problem, space: Space) -> Iterator[t
         training = problem.job.training
         if not training.fused_cross_entropy:
             yield "--fused-cross-entropy", {"fused_cross_entropy": True}
-        if training.optimizer in (None, "adam"):
+        if training.lora_rank:
+            yield "--qlora, which changes training", {"qlora": True}
+        elif training.optimizer in (None, "adam"):
             yield "--optimizer adam-bf16, which changes training", {"optimizer": "adam-bf16"}
 
 

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterator
 from math import gcd
+from typing import Any
 
 from pipeline.frameworks.megatron_options import FP8_RECIPES
 from pipeline.ingest.megatron.arguments import Arguments, flag_of
 from pipeline.spec.checks import divisors
 from pipeline.spec.kernels import GRAPH_SCOPES
 from pipeline.spec.limits import MAX_DEVICES
+from pipeline.spec.lora import ALL_LINEAR
 from pipeline.spec.recipe import Limit, Training
 
 _SIXTEEN_BITS, _EIGHT_BITS = ("bf16", "bfloat16", "fp16", "float16"), ("fp8", "uint8")
@@ -40,6 +42,7 @@ def read_training(args: Arguments) -> Training:
         optimizer=_optimizer(args),
         cuda_graphs=_cuda_graphs(args),
         padded_experts=args.is_on("moe_pad_expert_input_to_capacity") or None,
+        **_lora(args),
         dtype=read_dtype(args),
         attention=read_attention(args),
         fused_cross_entropy=fused_loss,
@@ -49,6 +52,17 @@ def read_training(args: Arguments) -> Training:
         transformer_engine=False if args.text("transformer_impl") == "local" else None,
         limits=tuple(_limits(args)) or None,
     )
+
+
+def _lora(args: Arguments) -> dict[str, Any]:
+    """MindSpeed-LLM adapts nothing without target modules. ms-swift has flags and defaults of its own."""
+    if "lora" in (args.text("train_type"), args.text("tuner_type")):
+        rank, targets = args.number("lora_rank") or 8, args.words("target_modules") or (ALL_LINEAR,)
+    elif targets := tuple(re.findall(r"[\w-]+", " ".join(args.words("lora_target_modules")))):
+        rank = args.number("lora_r") or 16
+    else:
+        return {}
+    return {"lora_rank": rank, "lora_targets": ",".join(targets), "qlora": args.is_on("qlora") or None}
 
 
 def read_dtype(args: Arguments) -> str:

@@ -50,7 +50,14 @@ class Batch:
         built, problem, strategy = self.case.built, self.case.problem, self.case.strategy
         sets, job = len(values["matmul"]), problem.job
         efficiency = efficiency_of(values, built.device, self.framework)
-        pricer = BlockPricer(built.device, built.recipe.dtype, self.kernels, efficiency, job.devices_per_node)
+        pricer = BlockPricer(
+            built.device,
+            built.recipe.dtype,
+            self.kernels,
+            efficiency,
+            job.devices_per_node,
+            bool(built.recipe.model.experts),
+        )
         costs = [pricer.block_cost(table) for table in self.tables]
         figures = np.empty((sets, len(costs), len(costs[0])))
         for kind, cost in enumerate(costs):
@@ -61,6 +68,8 @@ class Batch:
         runtime = replace(
             problem.runtime, **{name: values[name][:, None] for name in _RUNTIME & values.keys()}
         )
+        if "inter_node_gbit_per_node" in built.assumed:
+            runtime = replace(runtime, sync_scale=runtime.sync_scale * values["unstated_network"][:, None])
         self.model.problem = self.model.traffic.problem = replace(problem, job=job, runtime=runtime)
         layouts = self.model.costs([strategy.layout] * sets, figures)
         return [Prediction(self.case, one) for one in price_all(self.model, layouts, [strategy] * sets)]

@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 
 import numpy as np
 from batch import Batch
@@ -12,6 +13,7 @@ from scipy.special import expit
 
 from pipeline.accuracy.prediction import Prediction
 from pipeline.accuracy.scoring import RANKED_LAYOUTS
+from pipeline.frameworks.base import Framework
 from pipeline.planning.constants import BASE, UNFUSED, tables_of
 from pipeline.spec.run import MeasuredRun
 from pipeline.spec.runtime import Runtime
@@ -20,10 +22,11 @@ Tables = dict[str, dict[str, float]]
 
 NOISY = ("nanotron", "ascend-modellink")
 """One timed step, and assumed layouts: their times count little in the fit, and not in the means."""
-NOISE, MOE_NOISE, NOISY_NOISE = 0.03, 0.06, 0.09
+NOISE, MOE_NOISE, NOISY_NOISE = 0.03, 0.06, 0.06
 """The error of a run that is predicted well."""
-FULL_WEIGHT_RUNS, MODEL_RUNS = 40, 6
-"""Runs share their errors, so a source counts as at most so many, and one model on one device as so many."""
+FULL_WEIGHT_RUNS, REPEATS = 40, 2
+"""Runs share their errors. So a source counts as at most so many on each device, and a set-up that is
+repeated on other releases or sizes as so many."""
 REGRET_WEIGHT = 30.0
 PICK_SOFTNESS = 0.02
 VERDICT_SOFTNESS = 0.04
@@ -49,7 +52,7 @@ class Fit(ABC):
             | {
                 table: "unfused" if table == UNFUSED else "framework"
                 for table in tables_of(batch.framework)
-                if not batch.framework.fused_kernels
+                if not batch.framework.fused_kernels and table != Framework.name
             }
             for batch in batches
         ]
@@ -117,14 +120,20 @@ class Fit(ABC):
 
     def weights(self, used: np.ndarray) -> np.ndarray:
         runs = [run for run, keep in zip(self.runs, used, strict=True) if keep]
-        alike = Counter((run.source, family(run), run.setup.device) for run in runs)
-        own = np.array(
-            [min(1, MODEL_RUNS / alike[run.source, family(run), run.setup.device]) for run in runs]
-        )
-        _, source = np.unique([run.source for run in runs], return_inverse=True)
+        setups = [
+            (
+                run.source,
+                family(run),
+                *attrgetter("device", "seq_len", "precision", "tp", "pp", "micro_batch")(run.setup),
+            )
+            for run in runs
+        ]
+        repeats = Counter(setups)
+        own = np.array([min(1, REPEATS / repeats[setup]) for setup in setups])
+        _, source = np.unique([run.source + run.setup.device for run in runs], return_inverse=True)
         totals = np.bincount(source, own)
-        # A small source counts for more than its runs, but no run more than twice.
-        return own * np.clip(FULL_WEIGHT_RUNS / totals, 0, 2)[source]
+        # A small source counts for more than its runs, but only by half as much again.
+        return own * np.clip(FULL_WEIGHT_RUNS / totals, 0, 1.5)[source]
 
 
 def cauchy(errors: np.ndarray, noise: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:

@@ -127,6 +127,7 @@ def table(device: Device, rates: list[Rate]) -> str:
         f"peak_flops_per_s = {device.peak_flops_per_s('bf16'):g}",
         f"memory_bytes_per_s = {device.memory_bytes_per_s:g}",
         f"intra_node_bytes_per_s = {device.intra_node_bytes_per_s:g}",
+        f"power_w = {device.power_w:g}",
         "rates = [",
         *(f"  {json.dumps(rate[:3])[:-1]}, {', '.join(f'{x:g}' for x in rate[3:])}]," for rate in rates),
         "]",

@@ -1,13 +1,15 @@
 """Fills in what a run does not state, and says what was assumed."""
 
-from typing import TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from pipeline.frameworks.base import Framework
 from pipeline.planning.strategy import StatedPlan
 from pipeline.search.chain import level_split
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_BLOCKS, MAX_DEVICES, check_limit
-from pipeline.spec.model import Experts, LatentAttention, Model, Window
+from pipeline.spec.mixers import Mamba
+from pipeline.spec.model import pattern_fields, Experts, LatentAttention, Model, Window
 from pipeline.spec.recipe import Assumed
 from pipeline.spec.run import RunSetup, Widths
 from pipeline.spec.schedule import INTERLEAVED, ONE_F_ONE_B, parse_schedule, ranks_by_chunk, usual_vpp
@@ -42,10 +44,8 @@ def assume_model(widths: Widths, framework: type[Framework], assumed: Assumed) -
     head_dim = widths.head_dim or max(hidden // heads, 1)
     usual_vocab = _LLAMA_2_VOCAB if widths.kv_heads in (None, heads) and not mla else _LLAMA_3_VOCAB
     dropout = framework.dropout and not gated
-    if widths.layer_pattern:
-        raise InputError("A hybrid's layer_pattern is not modelled.")
     odd_layers = tuple(range(1, min(widths.layers, MAX_BLOCKS), 2))
-    return Model(
+    model = Model(
         name=f"L{widths.layers}-h{hidden}",
         layers=widths.layers,
         hidden=hidden,
@@ -67,6 +67,31 @@ def assume_model(widths: Widths, framework: type[Framework], assumed: Assumed) -
         mlp_bias=not gated,
         hidden_dropout=dropout,
         attention_dropout=dropout,
+    )
+    return _as_hybrid(model, widths, assumed) if widths.layer_pattern else model
+
+
+def _as_hybrid(model: Model, widths: Widths, assumed: Assumed) -> Model:
+    """As Nemotron-H: RMSNorm, and no biases or positions."""
+    pattern, mamba = str(widths.layer_pattern).upper(), None
+    if len(pattern) != model.layers or "G" in pattern:
+        raise InputError(
+            f"layer_pattern must have one of M, *, - and E for each of the {model.layers} layers. "
+            "For other mixers, give --model."
+        )
+    if "M" in pattern:
+        head_dim = assumed.fill("mamba_head_dim", widths.mamba_head_dim, 64)
+        mamba = Mamba(
+            heads=assumed.fill(
+                "mamba_heads", widths.mamba_heads, 2 * model.hidden // head_dim, "twice hidden in all"
+            ),
+            head_dim=head_dim,
+            state=assumed.fill("mamba_state", widths.mamba_state, 128),
+            groups=assumed.fill("mamba_groups", widths.mamba_groups, 8),
+        )
+    plain: dict[str, Any] = dict.fromkeys(("qkv_bias", "output_bias", "mlp_bias"), False)
+    return replace(
+        model, **pattern_fields(pattern, model.experts), **plain, mamba=mamba, norm="rmsnorm", position="none"
     )
 
 
@@ -90,6 +115,7 @@ def _experts(widths: Widths, ffn_hidden: int, assumed: Assumed) -> Experts | Non
         top_k=assumed.fill("top_k", widths.top_k, 2),
         ffn_hidden=assumed.fill("expert_ffn_hidden", widths.expert_ffn_hidden, ffn_hidden, "ffn_hidden"),
         shared_ffn_hidden=widths.shared_expert_ffn_hidden or 0,
+        latent=widths.moe_latent or 0,
         dense_layers=tuple(range(min(widths.dense_layers or 0, MAX_BLOCKS))),
     )
 
@@ -130,8 +156,6 @@ def stated_plan(setup: RunSetup, assumed: Assumed) -> StatedPlan:
     if setup.recompute_modules == "per-op":
         # torchtitan keeps attention and every second product, and reruns the rest: about an MLP's worth.
         axes["recompute_modules"] = "mlp,moe"
-    if ep > 1:
-        assumed.fill("dispatcher", setup.dispatcher, "alltoall")
     recompute = parse_recompute(assumed.fill("recompute", setup.recompute, "none"))
     assumed.fill("overlap", setup.overlap, False)
     split = setup.layers_per_stage or ()

@@ -1,6 +1,7 @@
 """From a block's table to its cost: its operations, their traffic, and the host that issues both."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import NamedTuple
 
 from pipeline.analytic.attention import selective_bytes
@@ -23,8 +24,6 @@ _SCOPES = {
     "expert_projections": "moe",
 }  # fmt: skip
 """The CUDA graph that each part of a layer is captured in."""
-_ROUTING_SCOPES = {"moe_router": 0.3, "moe_preprocess": 0.2, "moe": 0.5}
-"""How routing's calls divide between the router, the dispatcher's preparation, and the exchange itself."""
 _UNFUSED_NORM_READERS = ("router", "q_down")
 """Transformer Engine fuses every other norm into the matrix behind it, where it cannot be recomputed."""
 
@@ -65,8 +64,16 @@ def _shorter(first: float, second: float) -> float:
 
 class BlockPricer:
     def __init__(
-        self, device: Device, dtype: str, kernels: Kernels, efficiency: Efficiency, devices_per_node: int
+        self,
+        device: Device,
+        dtype: str,
+        kernels: Kernels,
+        efficiency: Efficiency,
+        devices_per_node: int,
+        has_experts: bool,
     ) -> None:
+        if has_experts:
+            efficiency = replace(efficiency, throttling=efficiency.throttling * efficiency.moe_throttling)
         self.kernels, self.efficiency = kernels, efficiency
         self.roofline = Roofline(device, dtype, kernels, efficiency)
         self.fabric = Fabric(device, devices_per_node, efficiency)
@@ -104,7 +111,8 @@ class BlockPricer:
                 other = plain.plus(self._dispatch(table, routed, name))
                 parts[f"{name}_us"] = self._with_host(other, calls, routed, name).both_us
             unsent = plain.plus(self._permutation(table, routed, "hybridep"))
-            parts["dispatch_us"] = time.both_us - self._with_host(unsent, calls, routed, "hybridep").both_us
+            more_calls = calls + self.efficiency.ep_overlap_launch * (not self._is_graphed("full"))
+            parts["ep_overlap_us"] = self._with_host(unsent, more_calls, routed, "hybridep").both_us
         return BlockCost(
             forward_us=time.forward_us,
             backward_us=time.backward_us,
@@ -159,7 +167,7 @@ class BlockPricer:
                 ring_forward_us = ring_forward_us + transfer.forward * each
             elif not is_tp:
                 experts = experts.plus(runs, each)
-            elif sp and product and not transfer.concurrent and not transfer.name.startswith("shared"):
+            elif sp and product and not transfer.name.startswith("shared"):
                 hidden = hidden.plus(runs, efficiency.overlap_hidden * _shorter(each, beside_us))
         return Traffic(exposed, hidden, ring_forward_us, experts)
 
@@ -210,7 +218,8 @@ class BlockPricer:
         efficiency, kernels = self.efficiency, self.kernels
         sharpness = efficiency.host_sharpness
         if routed and not self._is_graphed("moe"):
-            routing = sum(part for scope, part in _ROUTING_SCOPES.items() if not self._is_graphed(scope))
+            captured = (self._is_graphed("moe_router") + self._is_graphed("moe_preprocess")) / 2
+            routing = 1 - efficiency.graphed_routing * captured
             if dispatcher in ("deepep", "hybridep"):
                 routing = routing * efficiency.fused_routing_launch
             each = efficiency.expert_launch if kernels.grouped_gemm else 3

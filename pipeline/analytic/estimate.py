@@ -79,7 +79,12 @@ def estimate_profile(
     blocks = model.blocks(images)
     work = Work(1, seq_len, Sharding(), DTYPE_BYTES[dtype], kernels, images)
     samples = _samples(
-        model, blocks, chosen, batches, work, BlockPricer(device, dtype, kernels, efficiency, per_node)
+        model,
+        blocks,
+        chosen,
+        batches,
+        work,
+        BlockPricer(device, dtype, kernels, efficiency, per_node, bool(model.experts)),
     )
     info = ProfileInfo(
         name=f"{model.name}-{device.name}-s{seq_len}"

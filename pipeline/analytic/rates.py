@@ -97,6 +97,15 @@ def _with_every_dtype(device: Device, rates: list[Rate]) -> list[Rate]:
     return rates + added
 
 
+@lru_cache(maxsize=256)
+def power_w(device: Device) -> float:
+    """A device whose limit is not known is taken to be as hard pressed as its relative."""
+    rates = device_rates(device)
+    relative = next(filter(_is_main, _published(rates.relative))).per_s
+    usual_w: float = published_tables()[str(rates.relative)]["power_w"]
+    return device.power_w or usual_w * rates.rate("matmul").per_s / relative
+
+
 def rates_note(device: Device) -> str:
     """Where the device's rates come from, as a sentence."""
     rates = device_rates(device)

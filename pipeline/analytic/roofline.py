@@ -6,18 +6,17 @@ branches. The fit relies on that: it passes arrays, and so prices many sets of c
 
 from typing import NamedTuple
 
-from pipeline.analytic.rates import device_rates
+from pipeline.analytic.rates import device_rates, power_w
 from pipeline.analytic.table import FP32_BYTES, Op
 from pipeline.spec.device import Device
 from pipeline.spec.efficiency import Efficiency
 from pipeline.spec.kernels import Kernels
 from pipeline.spec.precision import LOW_PRECISIONS, MOMENT_BYTES
-from pipeline.spec.rates import ELEMENT_BYTES, joined_us
+from pipeline.spec.rates import ELEMENT_BYTES, Kernel, joined_us
 from pipeline.spec.units import DTYPE_BYTES
 
 _ALIGNMENT = 8
 """Tensor cores' fast paths need the sides of a 16-bit matrix to be multiples of this."""
-_POWER_LIMITED = ("hopper", "blackwell", "cdna3")
 _LOW_PARTS = (
     "attention_projections", "mlp", "routed_experts", "shared_experts", "mtp_projection", "recurrent",
     "expert_projections",
@@ -37,13 +36,20 @@ class OpCost(NamedTuple):
     is_low: bool
 
 
+def _sustained(device: Device, kernel: Kernel, efficiency: Efficiency) -> float:
+    """Kernels are timed in short bursts. In a long run the clock falls until the power limit holds."""
+    tflops_per_w = device_rates(device).rate(kernel, "bf16", 128).per_s / 1e12 / power_w(device)
+    return 1 / (1 + efficiency.throttling * tflops_per_w**efficiency.throttling_exponent)  # type: ignore[no-any-return]
+
+
 class Roofline:
     def __init__(self, device: Device, dtype: str, kernels: Kernels, efficiency: Efficiency) -> None:
         self.dtype, self.kernels, self.efficiency = dtype, kernels, efficiency
         self.rates, self.low = device_rates(device), LOW_PRECISIONS.get(kernels.precision)
         self.weight_bytes = DTYPE_BYTES[dtype]
         self.bytes_per_us = self.rates.memory_bytes_per_s * efficiency.memory / 1e6
-        self.sustained = 1 / (1 + efficiency.throttling * (device.generation in _POWER_LIMITED))
+        self.sustained = _sustained(device, "matmul", efficiency)
+        self._attention_sustained = _sustained(device, "attention", efficiency)
         # Most operations recur from one sharding to the next.
         self._costs: dict[Op, OpCost] = {}
 
@@ -88,9 +94,8 @@ class Roofline:
             reached = reached * efficiency.misaligned
         if low:
             dtype = low.dtype
-            reached = (
-                reached * efficiency.fp8_matmul * (efficiency.block_matmul if low.scaled_by_block else 1)
-            )
+            relief = 1 / (self.sustained + efficiency.low_throttling * (1 - self.sustained))
+            reached = reached * relief * efficiency.fp8_matmul * efficiency.block_matmul**low.scaled_by_block
         product_us = self._experts_us if op.part == "routed_experts" else self.rates.matmul_us
         sides = (m, k, n), (m, n, k), (k, m, n)
         forward, input_us, weight_us = (product_us(dtype, a, b, c, count) / reached for a, b, c in sides)
@@ -115,7 +120,7 @@ class Roofline:
         grouping_us = rates.grouped_us(self.dtype, experts, m, k, n) - rates.matmul_us(
             self.dtype, m, k, n, experts
         )
-        return (rates.matmul_us(dtype, m, k, n, experts) + max(grouping_us, 0.0)) / self.efficiency.grouped
+        return rates.matmul_us(dtype, m, k, n, experts) + max(grouping_us, 0.0) * self.efficiency.grouping
 
     def _attention_us(self, op: Op) -> tuple[float, float]:
         assert op.shape
@@ -123,7 +128,7 @@ class Roofline:
         dtype = "fp8" if self.kernels.fp8_attention and self.low else self.dtype
         # As many keys as give the operation's FLOPs: that takes in masks, windows and narrower values.
         sizes = count * length, max(op.flops / (4 * count * length * head_dim), 1), head_dim, head_dim
-        reached = self.efficiency.attention * self.sustained
+        reached = self.efficiency.attention * self._attention_sustained
         backward_us = (
             self.rates.attention_us(dtype, *sizes, backward=True) / self.efficiency.attention_backward
         )
@@ -134,6 +139,8 @@ class Roofline:
     def _streaming_us(self, op: Op) -> tuple[float, float]:
         efficiency = self.efficiency
         passes = efficiency.loss_passes if op.name == "loss" else efficiency.elementwise_passes
+        if op.part == "recurrent":
+            passes = passes * efficiency.scan_passes
         if op.name in ("dispatch", "combine"):
             passes = efficiency.permute_passes
         weights = op.parameters_read * self.weight_bytes

@@ -16,6 +16,7 @@ _QUADRATIC = (
     "activation_bytes",
     "selective_us",
     "selective_bytes",
+    "ep_overlap_us",
     "allgather_us",
     "deepep_us",
     "hybridep_us",

@@ -44,7 +44,7 @@ _TERMS_OF_FIELDS: dict[tuple[str, ...], tuple[Term, ...]] = {
         "shared_experts_us",
         "feed_forward_us",
     ): ("recompute",),
-    ("expert_us", "overlap_us", "dispatch_us", "allgather_us", "deepep_us", "hybridep_us"): (
+    ("expert_us", "overlap_us", "ep_overlap_us", "allgather_us", "deepep_us", "hybridep_us"): (
         "forward",
         "backward",
     ),

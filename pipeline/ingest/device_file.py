@@ -13,11 +13,14 @@ _REQUIRED = ("memory_gib", "memory_gb_per_s", "intra_node_gb_per_s")
 _ASSUMED_LINK = "assumed_inter_node_gbit_per_device"
 _LINKS = ("inter_node_gbit_per_device", "inter_node_gbit_per_node", _ASSUMED_LINK)
 _OPTIONAL = (
-    "usable_memory_gib", "host_gb_per_s", "sustained_tflops", "intra_node_latency_us", "inter_node_latency_us"
+    "usable_memory_gib", "host_gb_per_s", "sustained_tflops", "power_w", "intra_node_latency_us",
+    "inter_node_latency_us"
 )  # fmt: skip
 _FIGURES = (*_REQUIRED, *PEAK_KEYS.values(), *_LINKS, *_OPTIONAL)
 _TEXTS = ("name", "base", "cluster", "generation", "link", "note")
 _KEYS = (*_FIGURES, *_TEXTS, "devices_per_node", "nvlink_domain", "mesh", "doubtful")
+_FOLLOWS = {"usable_memory_gib": "memory_gib", "sustained_tflops": "bf16_tflops", "power_w": "bf16_tflops"}
+"""A preset's figures that do not hold once another is changed."""
 _LEAST_FIGURE, _GREATEST_FIGURE = 1e-3, 1e6
 
 
@@ -62,8 +65,7 @@ def over_base(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, 
     """A figure that the user gives is no longer assumed or doubtful."""
     own_link = any(key in changes for key in _LINKS)
     kept = {key: value for key, value in base.items() if not (own_link and key in _LINKS)}
-    # These two follow from figures of the preset, and do not hold once those are changed.
-    for key, follows in (("usable_memory_gib", "memory_gib"), ("sustained_tflops", "bf16_tflops")):
+    for key, follows in _FOLLOWS.items():
         if changes.get(follows, base.get(follows)) != base.get(follows):
             kept.pop(key, None)
     kept["doubtful"] = [key for key in base.get("doubtful", ()) if key in kept and key not in changes]
@@ -111,5 +113,6 @@ def build_device(name: str, values: Mapping[str, Any]) -> Device:
         visible_memory_bytes=round(usable_gib * GIB) if usable_gib else None,
         host_bytes_per_s=values.get("host_gb_per_s", Device.host_bytes_per_s / 1e9) * 1e9,
         sustained_flops_per_s=values["sustained_tflops"] * 1e12 if "sustained_tflops" in values else None,
+        power_w=values.get("power_w"),
         base=values.get("base"),
     )

@@ -147,7 +147,8 @@ class PlanRequest(Training):
         Option(
             f"Try only these ways to send tokens to experts: {', '.join(DISPATCHERS)}.",
             "NAME[,NAME...]",
-            one=f"How tokens reach their experts: {', '.join(DISPATCHERS)}. Default: alltoall.",
+            one=f"How tokens reach their experts: {', '.join(DISPATCHERS)}. Default: alltoall in one "
+            "host, hybridep in one NVLink domain, else deepep.",
             choices=DISPATCHERS,
         ),
     ] = None

@@ -93,6 +93,8 @@ def build_problem(
 
     has_experts = any(block.role == "moe_layer" for block in info.blocks)
     runtime, warnings = constants.runtime(device, framework, info.source, has_experts), list(links.notes)
+    if "inter_node_gbit_per_node" in assumed:
+        runtime = replace(runtime, sync_scale=constants.values(framework)["unstated_network"])
     runtime = with_state_bytes(runtime, recipe, framework, device)
     if calibrator:
         calibration = calibrator(framework)

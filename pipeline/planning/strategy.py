@@ -42,6 +42,14 @@ def build_strategy(
     """What is stated, over `base` (a script's plan), over the defaults. `assumed` gains a guessed split."""
     assumed, layers = Assumed() if assumed is None else assumed, model.chain.layers
     layout = _layout(model, stated, base.layout if base else None)
+    if (
+        layout.ep > 1
+        and layout.dispatcher is None
+        and not base
+        and model.problem.profile.source == "estimated"
+    ):
+        layout = layout._replace(dispatcher=_usual_dispatcher(model, layout, framework))
+        assumed["dispatcher"] = str(layout.dispatcher)
     split = stated.layers_per_stage
     if not split and base and (sum(kept := base.layers_per_chunk), len(kept)) == (layers, layout.chunks):
         split = kept
@@ -51,6 +59,16 @@ def build_strategy(
         split = _default_split(layout, layers, framework, model.problem.profile.shape, assumed)
     strategy = Strategy(layout, split, ())
     return replace(strategy, recompute_counts=_recompute_counts(stated, strategy, base))
+
+
+def _usual_dispatcher(model: CostModel, layout: Layout, framework: type[Framework]) -> str:
+    """Published Megatron recipes leave the all-to-all once experts span hosts."""
+    job, width = model.problem.job, layout.ep * layout.etp
+    name = "alltoall" if width <= job.devices_per_node else "hybridep" if width <= job.domain else "deepep"
+    chosen = layout._replace(dispatcher=name)
+    if not framework.fused_kernels or any(model.lacks(chosen)):
+        return "alltoall"
+    return name
 
 
 def with_stated_mode(model: CostModel, strategy: Strategy, recompute: Recompute | None) -> Strategy:

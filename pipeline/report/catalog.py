@@ -213,6 +213,7 @@ def print_device(device: Device) -> None:
         "nvlink_domain": device.nvlink_domain,
         "usable_memory_gib": f"{device.usable_memory_bytes / GIB:.4g}",
         "host_gb_per_s": f"{device.host_bytes_per_s / 1e9:g}{'?' * ('host_gb_per_s' in device.doubtful)}",
+        "power_w": device.power_w,
         "sustained_tflops": device.sustained_flops_per_s and f"{device.sustained_flops_per_s / 1e12:g}",
         "link": device.link,
         "mesh": "true" if device.mesh else None,

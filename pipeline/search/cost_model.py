@@ -128,7 +128,7 @@ class CostModel:
         needs = [
             (f"recompute of {name}", f"{terms.MODULE_FIGURES[name]}_us", costs) for name in layout.modules
         ]
-        needs += [("ep overlap", "dispatch_us", routed)] * layout.ep_overlap
+        needs += [("ep overlap", "ep_overlap_us", routed)] * layout.ep_overlap
         needs += [("offload by module", "moe_act_bytes", costs)] * bool(layout.offloaded_modules)
         if layout.dispatcher not in (None, "alltoall"):
             needs.append((f"the dispatcher {layout.dispatcher}", f"{layout.dispatcher}_us", routed))

@@ -59,7 +59,7 @@ class Blocks(NamedTuple):
     shared_experts_bytes: Floats
     feed_forward_us: Floats
     feed_forward_bytes: Floats
-    dispatch_us: Floats
+    ep_overlap_us: Floats
     allgather_us: Floats
     deepep_us: Floats
     hybridep_us: Floats
@@ -286,12 +286,15 @@ def _dispatch_change_us(
     for name, used in layouts.dispatchers.items():
         if name != "alltoall":
             change_us += used * _given(getattr(blocks, f"{name}_us") - both_us)
-    dispatch_us = _given(blocks.dispatch_us)
-    traffic_us = np.maximum(dispatch_us + change_us, 0)
+    # Below 0 where the host is the limit: overlap then costs time.
+    traffic_us = _given(both_us + change_us - blocks.ep_overlap_us)
     # A forward pass is paired with another micro-batch's backward pass, so the warm-up has no partner.
     alone = np.where(layouts.pp > 1, layouts.pp * (1 + 1 / layouts.vpp), 1)
     paired = np.maximum(1 - alone / np.maximum(micro_batches, 1), 0)
-    hidden_us = problem.runtime.ep_overlap_hidden * paired * np.minimum(traffic_us, both_us - dispatch_us)
+    hidden_us = (
+        problem.runtime.ep_overlap_hidden * paired * np.minimum(traffic_us, _given(blocks.ep_overlap_us))
+    )
+    hidden_us = np.minimum(hidden_us, traffic_us)
     return change_us, layouts.ep_overlap * hidden_us
 
 
@@ -351,7 +354,9 @@ def _add_offload(
     for term in (CostTerm.FORWARD_S, CostTerm.BACKWARD_S):
         compute_s = terms[..., term]
         terms[..., term] = np.maximum(compute_s, copy_s) + _OFFLOAD_DRAG * np.minimum(compute_s, copy_s)
-    return offloaded, 2 * ((layouts.offloaded_layers > 0) * whole + by_module)
+    # Layers come back into the room that the others leave, but two are always on the device.
+    short = np.maximum(2 - chain.layers * (1 - layouts.offloaded_layers), 0) * (layouts.offloaded_layers > 0)
+    return offloaded, short * whole + 2 * by_module
 
 
 def _add_expert_buffers(terms: Floats, chain: Chain, blocks: Blocks, layouts: Layouts) -> None:

@@ -50,6 +50,8 @@ class Device:
     """One way, between one device and its host's memory."""
     sustained_flops_per_s: float | None = None
     """What large 16-bit matrix products reach, if known. Borrowed kernel rates are scaled to it."""
+    power_w: float | None = None
+    """Its power limit, which sets its clock in a long run."""
     base: str | None = None
     """The preset that a device file starts from."""
     measured_rates: tuple[Rate, ...] = ()

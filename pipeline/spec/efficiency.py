@@ -10,17 +10,23 @@ class Efficiency:
     matmul: float = 0.95
     """The share of its rate that a matrix product keeps in a long run."""
     throttling: float = 0.1
-    """The further share that it loses on Hopper and later, whose clocks the power limit sets."""
+    throttling_exponent: float = 2.0
+    """The power limit adds `throttling` to a kernel's time at 1 TFLOP/s a watt, and more by this power."""
+    low_throttling: float = 0.7
+    moe_throttling: float = 0.7
+    """The part of that which low-precision products pay, and a model with experts, whose steps draw less."""
     fp8_matmul: float = 1.0
     block_matmul: float = 1.0
-    """Multiply that share for all low-precision products, and again for those with block scales."""
+    """Multiply `matmul` for all low-precision products, and again for those with block scales."""
     misaligned: float = 0.15
     """The share that is left when a side is not a multiple of 8."""
-    grouped: float = 1.0
-    """Multiplies it for the experts' products."""
+    grouping: float = 0.7
+    """The share that training pays of what grouped products lose to single ones in the kernel timings."""
     attention: float = 1.0
     attention_backward: float = 1.0
     """The share of its rate that flash attention keeps, and the share of that in the backward pass."""
+    scan_passes: float = 1.5
+    """Bytes really moved by a recurrent layer's convolution and scan, over those counted."""
     memory: float = 1.0
     """The share of a plain copy's speed that other kernels reach. It is for users to set, and not fitted."""
     elementwise_passes: float = 1.2
@@ -48,6 +54,10 @@ class Efficiency:
     """As multiples of that: the backward pass, a transfer, a product's casts, routing, and each expert."""
     fused_routing_launch: float = 0.7
     """The share of routing's calls that is left with DeepEP or HybridEP."""
+    graphed_routing: float = 0.4
+    """The share of them that graphs of the router and the dispatcher's preparation save."""
+    ep_overlap_launch: float = 8.0
+    """The calls that expert overlap adds, as it schedules each layer in several parts."""
     host_sharpness: float = 6.0
     """The exponent of the norm that joins the host's time and the device's: if large, their maximum."""
     synced_sharpness: float = 2.5

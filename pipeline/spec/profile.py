@@ -105,8 +105,8 @@ class BlockCost(NamedTuple):
     feed_forward_us: float | None = None
     feed_forward_bytes: float | None = None
     """What recomputing each of Megatron's other modules reruns and drops. The last is `mlp`, or `moe`."""
-    dispatch_us: float | None = None
-    """The part of forward plus backward that goes when tokens need not be sent to their experts."""
+    ep_overlap_us: float | None = None
+    """Forward plus backward if expert overlap hid all the experts' traffic."""
     allgather_us: float | None = None
     deepep_us: float | None = None
     hybridep_us: float | None = None

@@ -23,6 +23,10 @@ _BACKWARD_SHARE = 0.75
 """Of attention's forward rate, where the backward pass was not timed: it does 2.5 products for 2 counted."""
 _HEAD_PADDING = 32
 """Flash attention pads a head to a multiple of this."""
+_NARROWEST_HEAD = 64
+"""Below this the softmax is the limit, and it does not shrink with the head."""
+_NARROW_HEAD_LOSS = 0.2
+"""For heads narrower than any that was timed: on the H100, 64 reaches 2 ** -0.2 of the rate of 128."""
 
 
 class KernelSample(NamedTuple):
@@ -164,8 +168,8 @@ class KernelRates:
         kernel: Kernel = "attention_backward" if timed else "attention"
         padded = -(-head_dim // _HEAD_PADDING) * _HEAD_PADDING
         rate, least = self.rate(kernel, dtype, padded), self._by_kind[kernel, dtype][0].size
-        # Below the smallest head that was timed, the softmax is the limit, and it does not shrink.
-        flops = 2 * queries * keys * (head_dim + v_head_dim) * max(padded, least) / head_dim
+        flops = 2 * queries * keys * (head_dim + v_head_dim) * max(padded, _NARROWEST_HEAD) / head_dim
+        flops *= max(least / max(padded, _NARROWEST_HEAD), 1) ** _NARROW_HEAD_LOSS
         if backward:
             flops *= 2 if timed else 2 / _BACKWARD_SHARE
         return rate.start_us + rate.compute_us(flops, 2 * keys, queries)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from pipeline.analytic.parameters import count_parameters
+from pipeline.frameworks.registry import framework_of
 from pipeline.planning.options import PlanRequest
 from pipeline.planning.strategy import StatedPlan, build_strategy, checked, with_stated_mode
 from pipeline.search.advice import assumptions, impossible_mfu
@@ -61,7 +62,9 @@ def stated_strategy(resolved: Resolved, model: CostModel, stated: StatedPlan, no
     if script and script.strategy is None:
         raise InputError(script.missing["strategy"])
     base = script.strategy if script else None
-    strategy = build_strategy(model, stated, base=base, assumed=assumed)
+    strategy = build_strategy(
+        model, stated, framework_of(model.problem.job.target.framework), base=base, assumed=assumed
+    )
     if base and not isinstance(model.point(strategy.layout.sharding, strategy.layout.micro_batch), Rejection):
         strategy = _as_far_as_measured(model, strategy, stated, notes)
     if base and (had := sum(base.layers_per_chunk)) != layers:

@@ -33,7 +33,7 @@ SELECT
     shared_experts_bytes,  -- As selective_bytes, for that module.
     feed_forward_us,  -- As selective_us, for that module.
     feed_forward_bytes,  -- As selective_bytes, for that module.
-    dispatch_us,  -- The part of both passes that sends tokens to experts.
+    ep_overlap_us,  -- Both passes, were all expert traffic hidden.
     allgather_us,  -- Both passes with that dispatcher.
     deepep_us,  -- Both passes with that dispatcher.
     hybridep_us,  -- Both passes with that dispatcher.

@@ -2,25 +2,23 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import combinations
+from math import log1p
 from statistics import fmean, median
 
 import numpy as np
-from fitting import FULL_WEIGHT_RUNS, Tables
+from fitting import FULL_WEIGHT_RUNS, NOISY, Tables, family
 
 from pipeline.accuracy.calibration import Observation, fit_corrections
 from pipeline.accuracy.prediction import predict
 from pipeline.accuracy.scoring import RANKED_LAYOUTS, Scored, mean_regret, score_sources, summarise
 from pipeline.frameworks.base import Framework
-from pipeline.frameworks.registry import framework_of
 from pipeline.planning.calibrated import corrected
-from pipeline.planning.constants import MEASURED
+from pipeline.planning.constants import MEASURED, error_kind
 from pipeline.report.terminal import percent
 from pipeline.spec.runtime import Runtime
 
-NOISY = ("nanotron", "ascend-modellink")
-"""One timed step, and assumed layouts: their times count little in the fit, and not in the means."""
 RANGE_COVERS = 0.8
 NEAR = 1.1
 CALIBRATED_ON, DRAWS, MOST_CHECKED, LEAST_RUNS = 8, 10, 60, 15
@@ -31,6 +29,52 @@ def by_source(scored: Iterable[Scored]) -> dict[str, list[Scored]]:
     for one in scored:
         grouped[one.run.source].append(one)
     return grouped
+
+
+def kind_of(one: Scored) -> str:
+    return error_kind(one.prediction.case.framework, bool(one.run.setup.widths.experts))
+
+
+def is_modern(one: Scored) -> bool:
+    return one.run.origin.startswith("modern")
+
+
+def group_of(one: Scored) -> str:
+    """The row of the table for modern.csv. The first two are pretraining on Megatron core, no hybrids."""
+    setup, framework = one.run.setup, one.prediction.case.framework
+    if not framework.fused_kernels:
+        return framework.name
+    if setup.task not in (None, "pretrain"):
+        return "fine-tuning"
+    return "hybrid" if setup.widths.layer_pattern else kind_of(one)
+
+
+def in_range(one: Scored, error: float) -> bool:
+    return abs(log1p(one.time_error)) <= log1p(error)
+
+
+def print_modern(scored: Mapping[str, Sequence[Scored]], ranges: Mapping[str, float]) -> None:
+    timed = {by: [one for one in runs if is_modern(one) and one.time_error is not None] for by, runs in scored.items()}
+
+    def row(name: str, is_in: Callable[[Scored], bool]) -> tuple[object, ...]:
+        own = {by: list(filter(is_in, runs)) for by, runs in timed.items()}
+        errors = {by: summarise(one.time_error for one in runs) for by, runs in own.items()}
+        held = [fmean(in_range(one, ranges[kind_of(one)]) for one in own[by]) for by in ("model", "device")]
+        models = len({family(one.run) for one in own["model"]})
+        shares = [*(error.median for error in errors.values()), errors["model"].p90, *held]
+        return name, errors["model"].runs, models, *map(percent, shares)
+
+    def is_main(one: Scored) -> bool:
+        return group_of(one) in ("dense", "moe")
+
+    rows = [row(name, lambda one, name=name: group_of(one) == name) for name in sorted(set(map(group_of, timed["model"])))]
+    for device in sorted({one.run.setup.device for one in timed["model"] if is_main(one)}):
+        rows.append(row(device, lambda one, device=device: is_main(one) and one.run.setup.device == device))
+    rows.append(row("dense and moe", is_main))
+    print_table(("modern.csv", "runs", "models", *scored, "90th (model)", "in range (model)", "(device)"), rows)
+    for name, runs in (("modern.csv", filter(is_modern, scored["model"])), ("both files", scored["model"])):
+        fits = [one.prediction.fits for one in runs if one.run.measured.status == "ok"]
+        print(f"\n{name}: {sum(fits)} of the {len(fits)} runs that ran are said to fit.")
 
 
 def calibrated_error(scored: Sequence[Scored], runs: int) -> float:
@@ -60,7 +104,9 @@ def print_shares(headers: Sequence[str], by_name: Mapping[str, Sequence[float]])
     print_table(headers, rows)
 
 
-def print_figures(scored: Mapping[str, Sequence[Scored]], profiled: Sequence[Scored]) -> None:
+def print_figures(scored: Mapping[str, Sequence[Scored]], profiled: Sequence[Scored], ranges: Tables) -> None:
+    print_modern(scored, ranges["time_error"])
+    scored = {by: [one for one in runs if not is_modern(one)] for by, runs in scored.items() if by != "device"}
     scores = {by: {score.source: score for score in score_sources(runs)} for by, runs in scored.items()}
     sources = list(scores["nothing"])
     print_shares(
@@ -71,7 +117,7 @@ def print_figures(scored: Mapping[str, Sequence[Scored]], profiled: Sequence[Sco
         },
     )
     large = [name for name in sources if scores["model"][name].time.runs >= LEAST_RUNS]
-    trials = (("nothing", CALIBRATED_ON), ("model", CALIBRATED_ON), ("source", 3), ("source", CALIBRATED_ON))
+    trials = (("model", CALIBRATED_ON), ("source", 3), ("source", CALIBRATED_ON))
     print_shares(
         ("calibrated", *(f"{by} left out, {runs} runs" for by, runs in trials)),
         {
@@ -151,23 +197,39 @@ def tie_error(scored: Iterable[Scored]) -> float:
     return median(median(values) for values in misses.values() if values)
 
 
-def error_tables(scored: Mapping[str, Sequence[Scored]], profiled: Sequence[Scored]) -> Tables:
-    """A known framework's range is from models of another width; an unknown one's from another source."""
-    by_framework = defaultdict(list)
-    for one in scored["width"]:
-        by_framework[framework_of(one.run.setup.framework).name].append(one)
-    unknown = covering(scored["source"], "time_error")
-    # One source says little about the next cluster, so no range is narrower than that of all together.
-    least = covering([one for one in scored["width"] if one.run.source not in NOISY], "time_error")
-    time = {name: max(covering(runs, "time_error"), least) for name, runs in sorted(by_framework.items())}
-    counted = [one for one in scored["width"] if one.memory_kind == "allocated"]
-    # Allocated bytes are predicted closely, but the allocator may need twice its usual slack.
-    usual = summarise(one.memory_error for one in counted).p90 + Runtime().allocator_slack
-    memory = {
-        framework_of(one.run.setup.framework).name: usual for one in counted if one.memory_error is not None
+def time_range(scored: Iterable[Scored]) -> float:
+    """The factor, less 1, that most runs lie within."""
+    errors = [abs(log1p(one.time_error)) for one in scored if one.time_error is not None]
+    return float(np.expm1(np.quantile(errors, RANGE_COVERS)))
+
+
+def error_tables(
+    scored: Mapping[str, Sequence[Scored]], profiled: Sequence[Scored], borrowed: Sequence[Scored]
+) -> Tables:
+    """Megatron's ranges are from models and devices left out; an unknown framework's from sources left out."""
+    by_kind = defaultdict(list)
+    for one in scored["model"] + [one for one in scored["device"] if one.prediction.case.framework.fused_kernels]:
+        by_kind[kind_of(one)].append(one)
+    # A framework's few sources say little about the next cluster, so none is narrower than all together.
+    others = [one for one in scored["model"] if not one.prediction.case.framework.fused_kernels]
+    least = covering([one for one in others if one.run.source not in NOISY], "time_error")
+    time = {
+        kind: time_range(runs) if kind in ("dense", "moe") else max(time_range(runs), least)
+        for kind, runs in sorted(by_kind.items())
     }
+    unfused = [one for one in scored["source"] if not one.prediction.case.framework.fused_kernels]
+    time |= {
+        MEASURED: covering(profiled, "time_error"),
+        Framework.name: covering(unfused, "time_error"),
+        "borrowed": max(time_range(borrowed) ** 2 - time["dense"] ** 2, 0) ** 0.5,
+    }
+    # Modern runs do not state their optimizer, so they say nothing of how well bytes are counted.
+    older = [one for one in scored["model"] if not is_modern(one)]
+    counted = summarise(one.memory_error for one in older if one.memory_kind == "allocated")
+    # Allocated bytes are predicted closely, but the allocator may need twice its usual slack.
+    memory = dict.fromkeys(("dense", "moe", MEASURED), counted.p90 + Runtime().allocator_slack)
     return {
-        "time_error": time | {MEASURED: covering(profiled, "time_error"), Framework.name: unknown},
-        "tie_error": {Framework.name: tie_error(scored["model"])},
-        "memory_error": memory | {MEASURED: usual, Framework.name: covering(scored["width"], "memory_error")},
+        "time_error": time,
+        "tie_error": {Framework.name: tie_error(older)},
+        "memory_error": memory | {Framework.name: covering(older, "memory_error")},
     }

@@ -104,7 +104,7 @@ class Fit(ABC):
         # A factor acts as its base value does, so one trial serves all.
         return logs[..., 0], by_name[..., self.name_of] * self.applies[:, None, :]
 
-    def step(self, x: np.ndarray, at: tuple[np.ndarray, np.ndarray], used: np.ndarray) -> np.ndarray:
+    def step(self, x: np.ndarray, at: tuple[np.ndarray, np.ndarray], used: np.ndarray, longest: float = LONGEST_STEP) -> np.ndarray:
         """The best constants for the `used` runs, if their logarithms were linear about `x`."""
         logs, slopes = at[0][used], at[1][used]
         flat, found = slopes.reshape(-1, len(x)), x.copy()
@@ -116,7 +116,8 @@ class Fit(ABC):
             found[free] -= np.linalg.solve(hessian[np.ix_(free, free)], gradient[free])
             found = np.minimum(found, self.most)
         # What only the other runs showed goes back to its prior at once.
-        return np.clip(found, x - LONGEST_STEP, x + LONGEST_STEP) * self.applies[used].any(axis=0)
+        shown = np.abs(flat).max(axis=0) > 1e-9
+        return np.clip(found, x - longest, x + longest) * shown
 
     def weights(self, used: np.ndarray) -> np.ndarray:
         runs = [run for run, keep in zip(self.runs, used, strict=True) if keep]

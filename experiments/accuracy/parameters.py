@@ -44,6 +44,7 @@ TIME = {
     "routing_us": Prior(0.6),
     "expert_kernel_us": Prior(0.7),
     "launch_us": Prior(0.25, unfused=0.2, framework=0.25),
+    "bare_launch": Prior(0.4),
     "backward_launch": Prior(0.15),
     "transfer_launch": Prior(0.5, unfused=0.5),
     "cast_launch": Prior(0.5),

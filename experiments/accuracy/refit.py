@@ -10,11 +10,12 @@ It prints the tables of docs/accuracy.md.
 import argparse
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from batch import Batch, device_of
-from figures import error_tables, print_figures
+from figures import error_tables, group_of, is_modern, print_figures
 from fitting import Fit, MemoryFit, Tables, TimeFit, family
 from parameters import CENTRES
 
@@ -62,7 +63,7 @@ class Solved:
         used = ~np.array(list(map(is_left_out, self.fit.runs)))
         if used.all():
             return self.fit.tables(self.x)
-        x = self.fit.step(self.x, self.at, used) if used.any() else 0 * self.x
+        x = self.fit.step(self.x, self.at, used, np.inf) if used.any() else 0 * self.x
         for _ in range((rounds - 1) * used.any()):
             x = self.fit.step(x, self.fit.linearise(x), used)
         return self.fit.tables(x)
@@ -129,6 +130,16 @@ def held_out(runs: Sequence[MeasuredRun], solved: Sequence[Solved], by: str, rou
         yield from scored_with([run for run in runs if group(run) in own], tables)
 
 
+def with_borrowed_rates(scored: Sequence[Scored], tables: Tables) -> list[Scored]:
+    """Dense runs on Hopper and Blackwell, as if only the spec sheet were known: they borrow the A100's rates."""
+    found = []
+    for one in scored:
+        if is_modern(one) and group_of(one) == "dense":
+            device = replace(device_of(one.run.setup.device), name="unknown", generation="unknown", power_w=None)
+            found.append(Scored(one.run, predict(build_case(one.run.setup, Basis(device), Constants(tables)))))
+    return found
+
+
 def from_profile(folder: Path, tables: Tables) -> list[Scored]:
     profile = read_folder(folder)
     basis = Basis(device_of(profile.info.device), Profiled("", profile.info, derive_curves(profile)))
@@ -169,7 +180,7 @@ def main() -> None:
     scored = {"nothing": scored_with(runs, tables)}
     scored |= {by: list(held_out(runs, solved, by, options.fold_rounds)) for by in HOLD_OUT}
     profiled = from_profile(options.data / "native" / "opt350m-gh200", tables)
-    errors = error_tables(scored, profiled)
+    errors = error_tables(scored, profiled, with_borrowed_rates(scored["nothing"], tables))
     print_figures(scored, profiled, errors)
     if options.write:
         write_constants(tables | errors)

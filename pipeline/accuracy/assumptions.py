@@ -9,7 +9,7 @@ from pipeline.search.chain import level_split
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_BLOCKS, MAX_DEVICES, check_limit
 from pipeline.spec.mixers import Mamba
-from pipeline.spec.model import pattern_fields, Experts, LatentAttention, Model, Window
+from pipeline.spec.model import Experts, LatentAttention, Model, Window, pattern_fields
 from pipeline.spec.recipe import Assumed
 from pipeline.spec.run import RunSetup, Widths
 from pipeline.spec.schedule import INTERLEAVED, ONE_F_ONE_B, parse_schedule, ranks_by_chunk, usual_vpp
@@ -120,7 +120,7 @@ def _experts(widths: Widths, ffn_hidden: int, assumed: Assumed) -> Experts | Non
     )
 
 
-def stated_plan(setup: RunSetup, assumed: Assumed) -> StatedPlan:
+def stated_plan(setup: RunSetup, framework: type[Framework], assumed: Assumed) -> StatedPlan:
     """A degree of parallelism that is not stated is 1, and a switch is off. Neither is worth a mention."""
     tp, cp, ep, pp = (size or 1 for size in (setup.tp, setup.cp, setup.ep, setup.pp))
     schedule = parse_schedule(setup.schedule) if setup.schedule and pp > 1 else ONE_F_ONE_B
@@ -131,6 +131,9 @@ def stated_plan(setup: RunSetup, assumed: Assumed) -> StatedPlan:
     dp, rest = divmod(devices, tp * cp * pp)
     if rest or setup.dp not in (None, dp):
         raise InputError(f"tp {tp} x cp {cp} x pp {pp} x dp {setup.dp or 'any'} is not {devices} devices.")
+    if ep > tp * cp * dp and ep % (tp * cp * dp) == 0:
+        # Published tables hold such slips. The run took place, so its experts lay on the stage's devices.
+        ep = assumed.fill("ep", None, tp * cp * dp, "all of a stage's devices, as the stated ep is more")
     # The experts of a run that took place had room, so where the default etp leaves none, they were whole.
     etp = assumed.fill("etp", setup.etp, 1) if tp > 1 and devices % (tp * ep * pp) else setup.etp
     if devices % ((etp or tp) * ep * pp):
@@ -151,13 +154,13 @@ def stated_plan(setup: RunSetup, assumed: Assumed) -> StatedPlan:
         "schedule": schedule,
         "dp": dp,
         "micro_batch": micro_batch,
-        "zero": assumed.fill("zero", setup.zero, 0) if dp * cp > 1 else setup.zero or 0,
+        "zero": assumed.fill("zero", setup.zero, framework.zero) if dp * cp > 1 else setup.zero or 0,
     }
     if setup.recompute_modules == "per-op":
         # torchtitan keeps attention and every second product, and reruns the rest: about an MLP's worth.
         axes["recompute_modules"] = "mlp,moe"
     recompute = parse_recompute(assumed.fill("recompute", setup.recompute, "none"))
-    assumed.fill("overlap", setup.overlap, False)
+    axes["overlap"] = assumed.fill("overlap", setup.overlap, framework.overlap)
     split = setup.layers_per_stage or ()
     if len(split) == pp:  # A runs file may give the layers of each rank, which its chunks then share.
         by_stage = [level_split(count, axes["vpp"]) for count in split]

@@ -96,7 +96,7 @@ def build_case(
     assumed.fill(
         "framework", setup.framework or (profile.info.framework if profile else None), framework.name
     )
-    stated = stated_plan(setup, assumed)
+    stated = stated_plan(setup, framework, assumed)
     layout = Layout(**stated.axes)
     cluster = _cluster(setup, basis, layout.devices, limit_bytes, assumed)
     if setup.task == "lora" and not setup.lora_rank:  # As in NVIDIA's benchmarks, which seldom say.

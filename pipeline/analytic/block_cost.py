@@ -199,19 +199,20 @@ class BlockPricer:
         efficiency, kernels = self.efficiency, self.kernels
         if "full" in kernels.graphed:
             return 1e-3
-        counts: dict[str | None, list[float]] = defaultdict(lambda: [0, 0, 0])
+        counts: dict[str | None, list[float]] = defaultdict(lambda: [0, 0, 0, 0])
         scopes, scope = {}, None
         # Norms belong to the part behind them.
         for op, cost in reversed(priced):
             scope = scopes[op.name] = _SCOPES.get(op.part, scope)
-            counts[scope][0] += 1
+            is_module = op.kind != "elementwise" and (op.kind != "matmul" or op.parameters)
+            counts[scope][0 if is_module else 3] += 1
             counts[scope][1] += cost.is_low
         for transfer in table.transfers:
             counts[scopes.get(transfer.name)][2] += 1
         eager = [count for scope, count in counts.items() if not self._is_graphed(scope)]
-        operations, casts, transfers = (sum(count[index] for count in eager) for index in range(3))
-        replays = len(counts) - len(eager)
-        return operations + replays + efficiency.cast_launch * casts + efficiency.transfer_launch * transfers
+        modules, casts, transfers, bare = (sum(count[index] for count in eager) for index in range(4))
+        calls = modules + len(counts) - len(eager) + efficiency.bare_launch * bare
+        return calls + efficiency.cast_launch * casts + efficiency.transfer_launch * transfers
 
     def _with_host(self, device: Passes, calls: float, routed: Priced, dispatcher: str) -> Passes:
         """A pass is never quicker than the host can issue it. Near the crossing, each waits for the other."""

@@ -46,6 +46,9 @@ class Framework:
     optimizer: ClassVar[str] = "adam"
     copies_gradients: ClassVar[bool] = True
     """Its plain optimizer keeps an fp32 copy of 16-bit gradients."""
+    zero: ClassVar[int] = 0
+    overlap: ClassVar[bool] = False
+    """For a measured run that does not state them."""
     older_attention: ClassVar[bool] = False
     """Its flash attention predates Hopper, and leaves that generation's new instructions unused."""
     dropout: ClassVar[bool] = False

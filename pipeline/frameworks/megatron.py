@@ -43,7 +43,7 @@ _WITHOUT_MULTICAST = ("volta", "turing", "ampere", "ada")
 class Megatron(MegatronFamily):
     name = "megatron-core"
     names = r"megatron(?:[-_ ]?(?:core|lm|llm))?|mcore"
-    relatives = r"megatron|mcore|nemo|primus"
+    relatives = r"megatron|mcore|primus"
     fused_kernels = True
     runtime = MappingProxyType({"placeholder_gradients": True})
     target_name = "megatron"

@@ -27,6 +27,21 @@ class MegatronDeepSpeed(MegatronLegacy):
     replicas_wait = True
 
 
+class Nemo(Framework):
+    """NVIDIA's recipes over Megatron core, with the settings that its performance scripts share."""
+
+    name = "nemo"
+    names = relatives = r"nemo(?![-_ ]?automodel)|megatron[-_ ]?bridge"
+    fused_kernels = True
+    kernels = Kernels(fused_cross_entropy=True)
+    grad_dtype = "bf16"
+    # The fp32 copy of the gradients lasts only for the optimizer's step, when no activations are left.
+    copies_gradients = False
+    zero = 1
+    overlap = True
+    runtime = MappingProxyType({"placeholder_gradients": True})
+
+
 class Composer(Framework):
     name = names = "composer"
     relatives = r"composer|foundry|mosaic"

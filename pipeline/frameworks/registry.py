@@ -6,7 +6,7 @@ from functools import cache
 from pipeline.frameworks.base import Framework, Launchable
 from pipeline.frameworks.megatron import Megatron
 from pipeline.frameworks.mindspeed import MindSpeed
-from pipeline.frameworks.priced_only import Composer, MegatronDeepSpeed, MegatronLegacy, Nanotron
+from pipeline.frameworks.priced_only import Composer, MegatronDeepSpeed, MegatronLegacy, Nanotron, Nemo
 from pipeline.spec.errors import InputError
 from pipeline.spec.target import Target
 
@@ -14,6 +14,7 @@ FRAMEWORKS: tuple[type[Framework], ...] = (
     MegatronDeepSpeed,
     MindSpeed,
     MegatronLegacy,
+    Nemo,
     Megatron,
     Composer,
     Nanotron,

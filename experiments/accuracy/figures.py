@@ -54,7 +54,10 @@ def in_range(one: Scored, error: float) -> bool:
 
 
 def print_modern(scored: Mapping[str, Sequence[Scored]], ranges: Mapping[str, float]) -> None:
-    timed = {by: [one for one in runs if is_modern(one) and one.time_error is not None] for by, runs in scored.items()}
+    timed = {
+        by: [one for one in runs if is_modern(one) and one.time_error is not None]
+        for by, runs in scored.items()
+    }
 
     def row(name: str, is_in: Callable[[Scored], bool]) -> tuple[object, ...]:
         own = {by: list(filter(is_in, runs)) for by, runs in timed.items()}
@@ -67,11 +70,16 @@ def print_modern(scored: Mapping[str, Sequence[Scored]], ranges: Mapping[str, fl
     def is_main(one: Scored) -> bool:
         return group_of(one) in ("dense", "moe")
 
-    rows = [row(name, lambda one, name=name: group_of(one) == name) for name in sorted(set(map(group_of, timed["model"])))]
+    rows = [
+        row(name, lambda one, name=name: group_of(one) == name)
+        for name in sorted(set(map(group_of, timed["model"])))
+    ]
     for device in sorted({one.run.setup.device for one in timed["model"] if is_main(one)}):
         rows.append(row(device, lambda one, device=device: is_main(one) and one.run.setup.device == device))
     rows.append(row("dense and moe", is_main))
-    print_table(("modern.csv", "runs", "models", *scored, "90th (model)", "in range (model)", "(device)"), rows)
+    print_table(
+        ("modern.csv", "runs", "models", *scored, "90th (model)", "in range (model)", "(device)"), rows
+    )
     for name, runs in (("modern.csv", filter(is_modern, scored["model"])), ("both files", scored["model"])):
         fits = [one.prediction.fits for one in runs if one.run.measured.status == "ok"]
         print(f"\n{name}: {sum(fits)} of the {len(fits)} runs that ran are said to fit.")
@@ -106,7 +114,9 @@ def print_shares(headers: Sequence[str], by_name: Mapping[str, Sequence[float]])
 
 def print_figures(scored: Mapping[str, Sequence[Scored]], profiled: Sequence[Scored], ranges: Tables) -> None:
     print_modern(scored, ranges["time_error"])
-    scored = {by: [one for one in runs if not is_modern(one)] for by, runs in scored.items() if by != "device"}
+    scored = {
+        by: [one for one in runs if not is_modern(one)] for by, runs in scored.items() if by != "device"
+    }
     scores = {by: {score.source: score for score in score_sources(runs)} for by, runs in scored.items()}
     sources = list(scores["nothing"])
     print_shares(
@@ -206,9 +216,11 @@ def time_range(scored: Iterable[Scored]) -> float:
 def error_tables(
     scored: Mapping[str, Sequence[Scored]], profiled: Sequence[Scored], borrowed: Sequence[Scored]
 ) -> Tables:
-    """Megatron's ranges are from models and devices left out; an unknown framework's from sources left out."""
+    """Megatron's ranges are from models and devices left out, an unknown framework's from sources."""
     by_kind = defaultdict(list)
-    for one in scored["model"] + [one for one in scored["device"] if one.prediction.case.framework.fused_kernels]:
+    for one in scored["model"] + [
+        one for one in scored["device"] if one.prediction.case.framework.fused_kernels
+    ]:
         by_kind[kind_of(one)].append(one)
     # A framework's few sources say little about the next cluster, so none is narrower than all together.
     others = [one for one in scored["model"] if not one.prediction.case.framework.fused_kernels]

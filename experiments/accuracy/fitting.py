@@ -104,7 +104,13 @@ class Fit(ABC):
         # A factor acts as its base value does, so one trial serves all.
         return logs[..., 0], by_name[..., self.name_of] * self.applies[:, None, :]
 
-    def step(self, x: np.ndarray, at: tuple[np.ndarray, np.ndarray], used: np.ndarray, longest: float = LONGEST_STEP) -> np.ndarray:
+    def step(
+        self,
+        x: np.ndarray,
+        at: tuple[np.ndarray, np.ndarray],
+        used: np.ndarray,
+        longest: float = LONGEST_STEP,
+    ) -> np.ndarray:
         """The best constants for the `used` runs, if their logarithms were linear about `x`."""
         logs, slopes = at[0][used], at[1][used]
         flat, found = slopes.reshape(-1, len(x)), x.copy()

@@ -131,12 +131,16 @@ def held_out(runs: Sequence[MeasuredRun], solved: Sequence[Solved], by: str, rou
 
 
 def with_borrowed_rates(scored: Sequence[Scored], tables: Tables) -> list[Scored]:
-    """Dense runs on Hopper and Blackwell, as if only the spec sheet were known: they borrow the A100's rates."""
+    """Dense runs on Hopper and Blackwell as if only the spec sheet were known, with the A100's rates."""
     found = []
     for one in scored:
         if is_modern(one) and group_of(one) == "dense":
-            device = replace(device_of(one.run.setup.device), name="unknown", generation="unknown", power_w=None)
-            found.append(Scored(one.run, predict(build_case(one.run.setup, Basis(device), Constants(tables)))))
+            device = replace(
+                device_of(one.run.setup.device), name="unknown", generation="unknown", power_w=None
+            )
+            found.append(
+                Scored(one.run, predict(build_case(one.run.setup, Basis(device), Constants(tables))))
+            )
     return found
 
 

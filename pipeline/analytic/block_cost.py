@@ -208,7 +208,7 @@ class BlockPricer:
             counts[scope][0 if is_module else 3] += 1
             counts[scope][1] += cost.is_low
         for transfer in table.transfers:
-            counts[scopes.get(transfer.name)][2] += 1
+            counts[scopes.get(transfer.name)][2] += transfer.forward > 0
         eager = [count for scope, count in counts.items() if not self._is_graphed(scope)]
         modules, casts, transfers, bare = (sum(count[index] for count in eager) for index in range(4))
         calls = modules + len(counts) - len(eager) + efficiency.bare_launch * bare

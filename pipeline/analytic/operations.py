@@ -150,7 +150,9 @@ def _add_head(table: Table, model: Model, owns_table: bool = True) -> None:
     else:
         # The logits are copied to fp32, and passed over for the maximum, shift, exponent, sum and quotient.
         wide = logits * FP32_BYTES / work.element_bytes
-        table.elementwise("loss", "head", logits + 9 * wide, logits + 3 * wide, wide)
+        # Compiling joins those five passes into three.
+        forward, backward = (5, 2) if work.kernels.compiled_loss else (9, 3)
+        table.elementwise("loss", "head", logits + forward * wide, logits + backward * wide, wide)
         table.amend(workspace_bytes=logits * (work.element_bytes + FP32_BYTES * work.kernels.compiled_loss))
     table.transfer(Transfer("loss", "tp", "all_reduce", work.sharding.tp, 1, table.rows * FP32_BYTES, 3, 0))
 

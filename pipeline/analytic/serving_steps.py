@@ -19,7 +19,7 @@ from pipeline.analytic.inference_passes import (
     served_blocks,
 )
 from pipeline.analytic.inference_weights import matmul_dtype, products, weight_width
-from pipeline.analytic.links import nodes_spanned
+from pipeline.analytic.links import nodes_spanned, reached
 from pipeline.analytic.rates import device_rates
 from pipeline.analytic.table import Op, Transfer, share
 from pipeline.spec.device import Device
@@ -27,7 +27,7 @@ from pipeline.spec.efficiency import Efficiency
 from pipeline.spec.inference import Deployment
 from pipeline.spec.profile import LAYER_ROLES
 from pipeline.spec.rates import bus_share
-from pipeline.spec.serving import ServingConstants
+from pipeline.spec.serving import WIDEST_UNBALANCED_EP, ServingConstants
 
 Numbers = Any
 """A number, or an array with one for each case."""
@@ -80,6 +80,8 @@ class StepCosts(NamedTuple):
     pp: Numbers = 1.0
     stage_stretch: Numbers = 1.0
     """The longest stage over the mean one."""
+    prompt_network_share: Numbers = 1.0
+    """In a step of prompts alone, a token crosses the network once for each node and not for each rank."""
 
 
 def with_shares_of_peak(
@@ -128,6 +130,10 @@ def step_costs(deployment: Deployment) -> StepCosts:
     _add_sends(costs, deployment)
     if model.experts:
         costs.update(experts=model.experts.count, top_k=model.experts.top_k)
+        nodes = nodes_spanned(deployment.stage_devices, 1, deployment.device.domain())
+        costs["prompt_network_share"] = min(
+            1, reached(nodes, model.experts.top_k) / reached(deployment.ep, model.experts.top_k)
+        )
     costs["stage_stretch"] = share(model.layers, deployment.pp) * deployment.pp / model.layers
     return StepCosts(**costs, ep=deployment.ep, attention_dp=deployment.attention_dp, pp=deployment.pp)
 
@@ -227,14 +233,18 @@ def experts_reached(costs: StepCosts, tokens: Numbers, evenness: Numbers) -> Num
     return 1 - (1 - chance) * (1 + np.maximum(tokens - 1, 0) * chance / evenness) ** -evenness
 
 
+def _busiest(ranks: Numbers) -> Numbers:
+    """The largest of so many normal draws lies about this many deviations above their mean."""
+    return np.sqrt(1.1 * np.log(ranks) * (1 - 1 / ranks))
+
+
 def _expert_s(costs: StepCosts, constants: ServingConstants, all_tokens: Numbers) -> Numbers:
     """On the rank with the most work, for which the others wait."""
-    reached = experts_reached(costs, all_tokens, constants.routing_evenness)
-    held = costs.experts / costs.ep
-    # The largest of n normal draws lies about this many deviations above their mean.
-    deviations = np.sqrt(np.log(costs.ep) * 1.1 * (1 - 1 / costs.ep))
-    read = np.minimum(1, reached + deviations * np.sqrt(reached * (1 - reached) / held))
-    tokens = all_tokens / costs.attention_dp * (1 + deviations / np.sqrt(held * constants.routing_evenness))
+    hit = experts_reached(costs, all_tokens, constants.routing_evenness)
+    read = np.minimum(1, hit + _busiest(costs.ep) * np.sqrt(hit * (1 - hit) * costs.ep / costs.experts))
+    ranks = np.minimum(costs.ep, WIDEST_UNBALANCED_EP)
+    imbalance = _busiest(ranks) * np.sqrt(ranks / costs.experts / constants.routing_evenness)
+    tokens = all_tokens / costs.attention_dp * (1 + imbalance)
     tile_tokens = read * costs.experts / costs.top_k / costs.attention_dp * constants.tile_rows
     token_s = costs.expert_token_s + costs.widened_expert_token_s / constants.widening_efficiency
     return (
@@ -281,7 +291,10 @@ def step_parts(
             costs.tp_link_token_s, costs.tp_network_token_s, costs.tp_known_s, costs.tp_doublings
         ),
         "ep_traffic": traffic_s(
-            costs.ep_link_token_s, costs.ep_network_token_s, costs.ep_known_s, costs.ep_doublings
+            costs.ep_link_token_s,
+            costs.ep_network_token_s * np.where(sequences, 1, costs.prompt_network_share),
+            costs.ep_known_s,
+            costs.ep_doublings,
         ),
         "pp_traffic": tokens * costs.pp_token_s + costs.pp_known_s,
     }

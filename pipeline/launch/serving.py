@@ -10,7 +10,7 @@ from math import ceil
 from typing import NamedTuple
 
 from pipeline.spec.inference import Deployment
-from pipeline.spec.serving import POOL_SHARE, ServingEstimate
+from pipeline.spec.serving import POOL_SHARE, WIDEST_UNBALANCED_EP, ServingEstimate
 
 Flags = dict[str, object]
 _VLLM_KV = {"fp8": "fp8", "nvfp4": "nvfp4", "bf16": "bfloat16"}
@@ -88,6 +88,15 @@ def _kv_flag(deployment: Deployment, checkpoint: Checkpoint, names: dict[str, st
     return names[kv_dtype]
 
 
+def _spare_experts(deployment: Deployment) -> int:
+    """The places that are left over where ep does not divide the experts."""
+    return -deployment.model.experts.count % deployment.ep if deployment.model.experts else 0
+
+
+def _balances(deployment: Deployment) -> bool:
+    return deployment.ep > WIDEST_UNBALANCED_EP or _spare_experts(deployment) > 0
+
+
 def _node_comment(nodes: int) -> str:
     return f"# Run it on each of {nodes} nodes. NODE_RANK counts from 0, and HEAD_ADDR is node 0's address."
 
@@ -96,12 +105,15 @@ def _vllm(estimate: ServingEstimate, model: str, checkpoint: Checkpoint) -> list
     deployment, nodes = estimate.deployment, _nodes(estimate.deployment)
     if deployment.ep not in (1, deployment.stage_devices):
         raise Unlaunchable(f"vLLM's ep is 1 or tp x attention dp, which is {deployment.stage_devices}")
+    spare = _spare_experts(deployment)
     uses_network = deployment.stage_devices > deployment.device.domain()
     flags: Flags = {
         "--tensor-parallel-size": deployment.tp,
         "--pipeline-parallel-size": _above_one(deployment.pp),
         "--data-parallel-size": _above_one(deployment.attention_dp),
         "--enable-expert-parallel": deployment.ep > 1,
+        "--enable-eplb": _balances(deployment),
+        "--eplb-config": spare and shlex.quote(json.dumps({"num_redundant_experts": spare})),
         "--all2all-backend": uses_network
         and min(deployment.ep, deployment.attention_dp) > 1
         and "deepep_low_latency",
@@ -127,8 +139,7 @@ def _vllm(estimate: ServingEstimate, model: str, checkpoint: Checkpoint) -> list
 
 def _sglang(estimate: ServingEstimate, model: str, checkpoint: Checkpoint) -> list[str]:
     deployment, nodes = estimate.deployment, _nodes(estimate.deployment)
-    ranks, experts = deployment.attention_dp, deployment.model.experts
-    spare = -experts.count % deployment.ep if experts else 0
+    ranks = deployment.attention_dp
     uses_deepep = ranks > 1 and deployment.ep == deployment.stage_devices
     uses_deepep &= _running_per_rank(estimate) <= _MOST_DEEPEP_DECODE_TOKENS
     # Its tp counts every device of a stage, and it divides its limits on requests and tokens among the ranks.
@@ -141,8 +152,8 @@ def _sglang(estimate: ServingEstimate, model: str, checkpoint: Checkpoint) -> li
         "--enable-dp-lm-head": ranks > 1,
         "--moe-dense-tp-size": ranks > 1 and deployment.tp == 1 and 1,
         "--moe-a2a-backend": uses_deepep and "deepep",
-        "--ep-num-redundant-experts": spare,
-        "--enable-eplb": spare > 0,
+        "--ep-num-redundant-experts": _spare_experts(deployment),
+        "--enable-eplb": _balances(deployment),
         "--quantization": checkpoint.quantizes_on_load and "fp8",
         "--kv-cache-dtype": _kv_flag(deployment, checkpoint, _SGLANG_KV),
         "--context-length": deployment.total_len + 1,  # It refuses a request that fills the whole context.

@@ -9,6 +9,8 @@ DEFAULT_STEP_TOKENS = 8192
 """What vLLM, SGLang and TensorRT-LLM put in one step on large devices, unless told otherwise."""
 MOST_RUNNING = 2048
 """The sequences that an attention rank runs at once when the load is unlimited: TensorRT-LLM's default."""
+WIDEST_UNBALANCED_EP = 8
+"""Beyond this, engines run a load balancer for the experts (EPLB), which is taken to keep ranks this even."""
 POOL_SHARE = 0.9
 """The cache's share of the free memory. The rest is for CUDA graphs, logits and kernels' buffers."""
 

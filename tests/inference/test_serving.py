@@ -117,6 +117,15 @@ def test_the_all_to_all_takes_about_as_long_as_deepeps(ep, measured_us):
     assert layer_us == pytest.approx(measured_us, rel=0.2)
 
 
+def test_wide_expert_parallelism_decodes_about_as_fast_as_sglang_reports():
+    """Its post on 96 H100s: 22,282 tokens/s a node at ep 72, with the all-to-all overlapped with compute."""
+    costs = step_costs(deployment("deepseek-v3", ep=72, weight_dtype="fp8"))
+    parts = step_parts(costs, preset_constants(ServingConstants)["sglang"], 256, 0, 256 * 72)
+    exposed = 8 * 256 / sum(parts.values())
+    hidden = 8 * 256 / (sum(parts.values()) - parts["ep_traffic"])
+    assert 22_282 / 1.5 < exposed < 22_282 < hidden < 22_282 * 1.5
+
+
 def test_an_nvlink_domain_keeps_the_all_to_all_off_the_network():
     rack = deployment("deepseek-v3", "gb200-nvl72", ep=32)
     apart = replace(rack, device=replace(rack.device, nvlink_domain=None))

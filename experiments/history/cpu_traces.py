@@ -28,7 +28,11 @@ MODEL = {
     "num_key_value_heads": 2,
     "vocab_size": 512,
 }
-PLANS = {"dp2": {"tp": 1, "pp": 1, "dp": 2}, "tp2": {"tp": 2, "pp": 1, "dp": 1}, "pp2": {"tp": 1, "pp": 2, "dp": 1}}
+PLANS = {
+    "dp2": {"tp": 1, "pp": 1, "dp": 2},
+    "tp2": {"tp": 2, "pp": 1, "dp": 1},
+    "pp2": {"tp": 1, "pp": 2, "dp": 1},
+}
 FAULTS = {
     "again": "nothing",
     "slow-op": "every MLP sorts its output 20 times, on both ranks",
@@ -50,7 +54,9 @@ def trace_all(folder):
     rank, now = torch.distributed.get_rank(), {"fault": None}
 
     def slow_mlp(module, _, output):
-        if isinstance(module, MLP) and (now["fault"] == "slow-op" or (now["fault"], rank) == ("slow-rank", 1)):
+        if isinstance(module, MLP) and (
+            now["fault"] == "slow-op" or (now["fault"], rank) == ("slow-rank", 1)
+        ):
             for _ in range(20):
                 output[0].detach().sort()
 
@@ -79,7 +85,14 @@ def main(folder):
     if not (folder / "traces").exists():
         (folder / "model").mkdir(parents=True, exist_ok=True)
         (folder / "model" / "config.json").write_text(json.dumps(MODEL))
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+        launcher = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr",
+            "127.0.0.1",
+        ]
         quiet = {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1", "GLOO_SOCKET_IFNAME": "lo"}
         command = [*launcher, "--nproc-per-node", "2", __file__, folder]
         subprocess.run(command, env=os.environ | quiet | {"PYTHONWARNINGS": "ignore"}, check=True)
@@ -88,7 +101,8 @@ def main(folder):
     for plan in PLANS:
         for fault, planted in FAULTS.items():
             [comparison] = compare(store, [f"{plan}-base", f"{plan}-{fault}"])
-            print(f"\n{plan}, planted: {planted}. The gate at 5% {'fails' if regressions(comparison, 0.05) else 'passes'}.")
+            verdict = "fails" if regressions(comparison, 0.05) else "passes"
+            print(f"\n{plan}, planted: {planted}. The gate at 5% {verdict}.")
             print(*(f"  {sentence}" for sentence in conclusions(comparison)), sep="\n")
 
 

@@ -3,8 +3,8 @@
 python experiments/history/gate.py ../shared/data
 
 No public log has a twin, so a pair is made of two draws from one log's steady timings. A draw joins stretches
-of five timings (a moving-block bootstrap), which keeps the log's drift, its stalls and its timers. The last row
-needs no draws: it compares the two real halves of each log, both ways.
+of five timings (a moving-block bootstrap), which keeps the log's drift, its stalls and its timers. The last
+line needs no draws: it compares the two real halves of each log, both ways.
 """
 
 import argparse
@@ -56,7 +56,10 @@ def faults(size, rng):
         "one rank 10% slower": (0.1 * every, True),
         "every step 20% slower": (0.2 * every, False),
         "every fourth step 50% slower": (0.5 * (np.arange(size) % 4 == 0), False),
-        "a random tenth of the steps twice as slow": (1.0 * rng.permutation(np.arange(size) % 10 == 0), False),
+        "a random tenth of the steps twice as slow": (
+            1.0 * rng.permutation(np.arange(size) % 10 == 0),
+            False,
+        ),
         "the second half 20% slower": (0.2 * (np.arange(size) >= size / 2), False),
     }
 

@@ -30,7 +30,10 @@ def write_long(sample, path, size_bytes):
         file.write(text[:first])
         while file.tell() < size_bytes:
             later = _START.sub(lambda found, n=copies: f"{found[1]}{int(found[2]) + n * span_us}", events)
-            file.write("," * bool(copies) + _ID.sub(lambda found, n=copies: f"{found[1]}{int(found[2]) + n * 10**6}", later))
+            file.write(
+                "," * bool(copies)
+                + _ID.sub(lambda found, n=copies: f"{found[1]}{int(found[2]) + n * 10**6}", later)
+            )
             copies += 1
         file.write(text[last:])
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from math import isclose
 from statistics import geometric_mean
 from typing import get_args
 
@@ -23,6 +24,7 @@ from pipeline.spec.result import Candidate, Term
 from pipeline.spec.units import MIB
 
 _ALWAYS_ROWS = 6
+_MOST_NAMED = 3
 _WORTH_A_ROW = 0.001
 """Of the step time."""
 
@@ -91,6 +93,8 @@ def conclusions(comparison: Comparison) -> list[str]:
     if step is None:
         if comparison.kind == "runs":
             return found + changed_arguments(comparison.environment)
+        if comparison.kind == "clusters":
+            return _about_clusters(comparison)
         return [_largest_series(comparison.series)]
     if comparison.against_plan:
         return _against_plan(step, names)
@@ -113,6 +117,25 @@ def conclusions(comparison: Comparison) -> list[str]:
     if comparison.kind == "runs":
         found += changed_arguments(comparison.environment) + _about_the_model(comparison, step)
     return found + _about_rematch(comparison)
+
+
+def _about_clusters(comparison: Comparison) -> list[str]:
+    """The kernels and the links each get a sentence, since the answer is often one and not the other."""
+    found, old, new = [], comparison.before.name, comparison.after.name
+    for kind in dict.fromkeys(each.kind for each in comparison.series):
+        real = [
+            f"{each.name}{f' in {each.quantity}' * (kind == 'kernel')} {each.telling.change:+.1%}"
+            + f" ({each.telling.where})" * (each.telling is not each.overall)
+            for each in comparison.series
+            if each.kind == kind and each.real_shifts
+        ]
+        more = f", and {len(real) - _MOST_NAMED} more" * (len(real) > _MOST_NAMED)
+        found.append(
+            f"Time of {kind}s on {new}, against {old}: {', '.join(real[:_MOST_NAMED])}{more}."
+            if real
+            else f"The {kind}s of {old} and {new} are alike, within their spread."
+        )
+    return found or [_largest_series(comparison.series)]
 
 
 def _against_plan(step: StepChange, names: Sequence[str]) -> list[str]:
@@ -181,8 +204,11 @@ def _largest_change(step: StepChange) -> str:
     for change in step.changes:
         if not change.within_spread:
             real[change.block if change.block.startswith(CHANGE_OF) else cause(change)] += change.change_s
-    if not real or step.noise_s == step.total_s != 0:
+    if step.noise_s == step.total_s != 0 or (not real and isclose(step.noise_s, step.total_s)):
         return "All of that is within the spread: it is noise."
+    if not real:
+        first = step.changes[0]
+        return f"No one part stands out. The largest is {cause(first)}, {signed(first.change_s)}."
     direction = 1 if step.total_s >= 0 else -1
     leader, opponent = (pick(real, key=lambda name: direction * real[name]) for pick in (max, min))
     sentences = [f"Largest part: {leader}, {signed(real[leader])}."]
@@ -294,7 +320,8 @@ def series_table(series: Sequence[Series]) -> Table:
             _verdict_word(each) + local,
         )
 
-    subject = "kernel" if all(each.kind == "kernel" for each in series) else "block or link"
+    kinds = {each.kind for each in series}
+    subject = "kernel" if kinds == {"kernel"} else "kernel or link" if "kernel" in kinds else "block or link"
     headers = (subject, "of", "points", "before", "after", "ratio", "spread", "verdict")
     return Table(headers, [row(each) for each in series], (0, 1, 7))
 

@@ -15,6 +15,8 @@ from pipeline.spec.trace import IDLE, TracedJob
 _MOST_KERNELS = 12
 _LONGEST_NAME = 54
 _MOST_RANKS = 8
+_STANDS_OUT = 0.02
+"""Of the step time."""
 
 
 def kernel_label(kernel: str, kernel_class: str) -> str:
@@ -40,13 +42,7 @@ def awaited_sentence(late: Awaited, job: str | None = None) -> str:
 
 
 def trace_sentences(change: TraceChange, step: StepChange, names: Sequence[str]) -> list[str]:
-    leader = next((each for each in step.changes if each.change_s * step.total_s > 0), None)
-    found = []
-    for kernel in change.kernels if leader and not leader.within_spread and not step.noise_s else ():
-        assert leader is not None
-        if kernel.kernel_class == leader.term and (kernel.after_s - kernel.before_s) * step.total_s > 0:
-            found.append(f"In {leader.term}, {_describe(kernel)}.")
-            break
+    found = _about_kernels(change, step)
     if change.of_one_job:
         late = change.awaited[1]
         return [
@@ -61,6 +57,22 @@ def trace_sentences(change: TraceChange, step: StepChange, names: Sequence[str])
         sides = [_ranks(ranks) for ranks in change.ranks]
         found.append(f"The times are those of {' and of '.join(dict.fromkeys(sides))}.")
     return found
+
+
+def _about_kernels(change: TraceChange, step: StepChange) -> list[str]:
+    """The kernel behind the largest part; or one that stands out although the whole step does not."""
+    if step.noise_s:
+        slower = (
+            each for each in change.kernels if each.after_s - each.before_s > _STANDS_OUT * step.before_s
+        )
+        return [f"Beyond its own noise, though, {_describe(each)}." for each in slower][:1]
+    moved = [each for each in step.changes if each.change_s * step.total_s > 0]
+    leader = next((each.term for each in sorted(moved, key=lambda each: each.within_spread)), None)
+    return [
+        f"In {leader}, {_describe(each)}."
+        for each in change.kernels
+        if each.kernel_class == leader and (each.after_s - each.before_s) * step.total_s > 0
+    ][:1]
 
 
 def _describe(kernel: KernelChange) -> str:

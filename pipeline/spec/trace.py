@@ -13,6 +13,9 @@ COPIES, IDLE = "copies", "idle"
 CLASSES = (*COMPUTE_CLASSES, *COLLECTIVES, COPIES, IDLE)
 """Where kernels overlap, the time is exposed for the class that comes first here."""
 
+LARGE_MESSAGE_BYTES = 2**22
+"""Below this a collective shows latency, and little of bandwidth."""
+
 _SAME_JOB_S = 300
 """Ranks start their profilers at the same step, so this only has to allow for their hosts' clocks."""
 

@@ -37,14 +37,17 @@ def save_links(
     return link_run_id, Outcome("stored")
 
 
-def load_links(store: Store, cluster: str) -> tuple[LinkSample, ...]:
+def load_links(store: Store, cluster: str, least_traced_bytes: int = 0) -> tuple[LinkSample, ...]:
     """The cluster's samples that no later run has replaced; empty if it has none."""
     query = f"""
         SELECT {", ".join(LinkSample._fields)} FROM main.link_samples
-        WHERE cluster = ? AND profile_id IS NULL AND NOT superseded ORDER BY ALL
+        WHERE cluster = ? AND profile_id IS NULL AND NOT superseded AND (trace_id IS NULL OR bytes >= ?)
+        ORDER BY ALL
     """
     with store.read() as connection:
-        return tuple(map(LinkSample._make, connection.execute(query, [cluster]).fetchall()))
+        return tuple(
+            map(LinkSample._make, connection.execute(query, [cluster, least_traced_bytes]).fetchall())
+        )
 
 
 def clusters_with_links(store: Store) -> list[str]:

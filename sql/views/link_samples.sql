@@ -6,7 +6,7 @@ WITH runs AS (
     FROM runs GROUP BY ALL
 ), samples AS (
     SELECT profile_id, name AS profile, cluster, op, ranks, nodes, bytes, time_us, assumed,
-        NULL::VARCHAR AS origin, tags, stored_at, false AS superseded
+        NULL::VARCHAR AS origin, tags, stored_at, false AS superseded, NULL::VARCHAR AS trace_id
     FROM raw.profile_links JOIN raw.profiles USING (profile_id)
     UNION ALL
     SELECT NULL, NULL, cluster, op, ranks, nodes, bytes, time_us, assumed, origin, tags, stored_at, EXISTS (
@@ -14,13 +14,14 @@ WITH runs AS (
         WHERE later.cluster = runs.cluster AND later.op = runs.op AND later.ranks = runs.ranks
             AND later.nodes = runs.nodes AND later.stored_at > runs.stored_at
             AND runs.bytes BETWEEN later.least_bytes AND later.most_bytes
-    )
+    ), NULL
     FROM runs
     UNION ALL
     -- A trace's collectives share the device with the job, so they only stand in for a benchmark.
     SELECT NULL, NULL, cluster, op, ranks, nodes, bytes, time_us, assumed, origin, tags, stored_at, EXISTS (
         FROM spans WHERE (spans.cluster, spans.op, spans.ranks, spans.nodes) = (t.cluster, l.op, l.ranks, l.nodes)
-    ) OR row_number() OVER (PARTITION BY cluster, op, ranks, nodes, bytes ORDER BY started_s // 3600 DESC, time_us) > 1
+    ) OR row_number() OVER (PARTITION BY cluster, op, ranks, nodes, bytes ORDER BY started_s // 3600 DESC, time_us) > 1,
+        trace_id
     FROM raw.trace_links AS l JOIN raw.traces AS t USING (trace_id)
 )
 SELECT
@@ -36,5 +37,6 @@ SELECT
     origin,  -- The file that a cluster's links came from.
     tags,  -- The profile's tags, or those given when the links were ingested.
     stored_at,  -- When it first entered a store.
-    superseded  -- Other samples of the cluster replace it, so new searches do not use it.
+    superseded,  -- Other samples of the cluster replace it, so new searches do not use it.
+    trace_id  -- Joins traces.
 FROM samples

@@ -2,6 +2,8 @@
 
 import pytest
 
+from pipeline.history.kernels import kernel_series
+from pipeline.spec.rates import KernelSample
 from tests.ingest.traces import KERNELS_US, STEP_US, write_job
 
 MATMUL, ATTENTION, TRITON = KERNELS_US
@@ -66,3 +68,51 @@ def test_a_trace_is_set_beside_its_plan(cli, tmp_path):
     )
     assert sum(term["measured_s"] for term in terms) == pytest.approx(STEP_US / 1e6, rel=0.003)
     assert sum(term["predicted_s"] for term in terms) == pytest.approx(search["candidates"][0]["step_time_s"])
+
+
+def test_traces_give_a_cluster_its_kernel_rates_and_links(cli, tmp_path):
+    for cluster, scale in (("east", 1), ("west", 1.5)):
+        kernels_us = KERNELS_US | {MATMUL: 3200 * scale}
+        folder = write_job(tmp_path / f"on-{cluster}", [0, 1], 8, kernels_us=kernels_us, link_scale=scale**2)
+        cli("ingest", folder, "--cluster", cluster)
+    document = cli("compare", "east", "west", "--json").json
+    ratios = [(each["kernel"], each["ratio"]) for each in document["kernels"]]
+    assert ratios == [("matmul", pytest.approx(1.5, rel=0.01))]
+    assert [each["ratio"] for each in document["links"]] == [pytest.approx(2.25, rel=0.01)]
+    job = "--model llama3-8b --device h100-sxm-80gb --seq-len 4096 --nodes 1 --global-batch 8 --zero 1 --json"
+    plain, east, west = (
+        cli("simulate", *job.split(), *cluster).json
+        for cluster in ((), ("--cluster", "east"), ("--cluster", "west"))
+    )
+    assert 1.2 < west["pipeline_time_s"] / east["pipeline_time_s"] < 1.5
+    assert west["gradient_sync_s"] / east["gradient_sync_s"] == pytest.approx(2.25, rel=0.05)
+    assert not any("on-east" in note or "on-west" in note for note in plain["notes"])
+
+
+def test_products_of_other_shapes_are_compared_through_their_rates():
+    def products(sides, flops_per_s):
+        return [KernelSample("matmul", "bf16", 1, n, n, n, 2e6 * n**3 / flops_per_s) for n in sides]
+
+    [series] = kernel_series(products((4096, 8192), 700e12), products((5120, 10240), 500e12), [])
+    assert series.overall.change == pytest.approx(0.4, abs=0.02)
+
+
+def test_an_operation_planted_in_real_training_on_the_cpu_is_named(cli, tmp_path):
+    torch = pytest.importorskip("torch")
+    model = torch.nn.TransformerEncoderLayer(64, 4, 128, dropout=0.0)
+    adam, batch = torch.optim.Adam(model.parameters()), torch.randn(64, 4, 64)
+    for name in ("plain", "sorting"):
+        schedule = torch.profiler.schedule(wait=0, warmup=1, active=3, repeat=1)
+        with torch.profiler.profile(schedule=schedule, record_shapes=True) as profile:
+            for _ in range(4):
+                output = model(batch)
+                if name == "sorting":
+                    output.detach().flatten().repeat(30).sort()
+                output.sum().backward()
+                adam.step()
+                profile.step()
+        profile.export_chrome_trace(str(tmp_path / f"{name}.json"))
+        cli("ingest", tmp_path / f"{name}.json")
+    document = cli("compare", "plain", "sorting", "--json").json
+    assert "aten::sort" in [each["kernel"] for each in document["kernels"] if each["verdict"] == "appeared"]
+    assert {"matmul", "attention", "optimizer"} <= {each["kernel_class"] for each in document["classes"]}

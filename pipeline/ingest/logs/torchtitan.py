@@ -14,6 +14,7 @@ from pipeline.ingest.logs.timings import Printed, Timings, chunks_of, line_start
 from pipeline.ingest.text import UNDECODED, without_colours
 from pipeline.spec.errors import InputError
 from pipeline.spec.run import MeasuredRun, RunSetup
+from pipeline.spec.schedule import known_schedule
 from pipeline.spec.units import GIB
 
 _STEP = re.compile(
@@ -149,6 +150,7 @@ def _setup(facts: dict[str, str]) -> RunSetup:
         pp=pp,
         vpp=max(size.get("stages", pp) // pp, 1),
         dp=replicas * shards,
+        schedule=known_schedule(facts.get("schedule", "")) or facts.get("schedule"),
         zero=3 if shards * cp > 1 else 0,
         micro_batch=(global_batch or 0) // passes or None,
     )

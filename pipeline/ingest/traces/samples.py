@@ -12,12 +12,12 @@ from pipeline.ingest.traces.events import KERNEL, OPERATOR, Columns, Events, Int
 from pipeline.ingest.traces.shapes import Collective, Shape
 from pipeline.spec.profile import LinkOp, LinkSample
 from pipeline.spec.rates import KernelSample
-from pipeline.spec.units import MIB
+from pipeline.spec.trace import LARGE_MESSAGE_BYTES
 
 _MOST_SHAPES = 200
 _LEAST_SIDE = 32
-_LARGE_BYTES = 4 * MIB
-"""Below this a collective shows latency, and nothing of bandwidth."""
+_FILLING_FLOPS = 2e10
+"""Without one kernel this large, the samples do not show the rate of a full device."""
 _WAITED_BELOW = 0.6
 """A message with less than this share of a smaller one's bandwidth must have waited for a rank."""
 
@@ -39,12 +39,15 @@ def kernel_samples(events: Events, device: Columns | None) -> tuple[KernelSample
         if one_us > 0 and min(events.details[shape][3:]) >= _LEAST_SIDE:
             times[shape].append(one_us)
     leading = sorted(times, key=lambda shape: -sum(times[shape]))[:_MOST_SHAPES]
-    return tuple(
-        sorted(
-            KernelSample(*cast(Shape, events.details[shape]), round(float(np.median(times[shape])), 3))
-            for shape in leading
-        )
+    found = sorted(
+        KernelSample(*cast(Shape, events.details[shape]), round(float(np.median(times[shape])), 3))
+        for shape in leading
     )
+    if device is None:
+        return tuple(found)
+    # A GPU runs fp32 products in TF32 or not, by a switch that the trace does not show.
+    filling = {sample[:2] for sample in found if sample.work >= _FILLING_FLOPS and sample.dtype != "fp32"}
+    return tuple(sample for sample in found if sample[:2] in filling)
 
 
 def _shaped_operator(every: Columns, shaped: Columns, kernels: Columns) -> Ints:
@@ -105,5 +108,5 @@ def without_waits(samples: Iterable[LinkSample]) -> Iterator[LinkSample]:
                 one.bytes / one.time_us >= _WAITED_BELOW * less.bytes / less.time_us for less in own[:place]
             )
         ]
-        if kept and kept[-1].bytes >= _LARGE_BYTES:
+        if kept and kept[-1].bytes >= LARGE_MESSAGE_BYTES:
             yield from kept

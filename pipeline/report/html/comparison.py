@@ -45,6 +45,14 @@ def _pair(comparison: Comparison) -> Html:
 
 def _headline(comparison: Comparison, step: StepChange) -> Html:
     kind = text.step_label(comparison)
+    if comparison.against_plan:
+        return tiles(
+            (
+                ("Predicted step", duration(step.before_s), comparison.before.name),
+                ("Measured step", duration(step.after_s), comparison.after.name),
+                ("Difference", f"{step.total_s / step.before_s:+.1%}", signed(step.total_s)),
+            )
+        )
     jobs_differ = step.work_ratio != 1
     per_token = (
         "Device time per token",
@@ -83,7 +91,7 @@ def _series(comparison: Comparison) -> Html | None:
     styles = {"higher": "slower", "lower": "faster"}
     rows = [{"class_": styles.get(each.verdict, "quiet")} for each in comparison.series]
     return card(
-        "Block by block, link by link",
+        "Kernel by kernel, link by link" if comparison.kind == "clusters" else "Block by block, link by link",
         "Geometric means over the points that both sides reach. A grey band is what noise would explain.",
         chart(ratios_figure(changed), "ratios") if changed else None,
         table(*text.series_table(comparison.series), rows, "series"),

@@ -9,6 +9,8 @@ from statistics import median, quantiles
 from pipeline.history.series import Point, Series, compare_points
 from pipeline.spec.rates import KernelSample, median_samples
 
+_FIT_ERROR = 0.05
+"""About how far a fitted rate is off on a shape that it was not fitted to."""
 _BySize = dict[tuple[int, ...], list[float]]
 _Times = dict[tuple[str, str], _BySize]
 
@@ -52,7 +54,8 @@ def _by_fitted_rates(
         for one in sides[own]:
             fitted_us = rate.start_us + rate.compute_us(one.work, one.k, one.count * one.m * one.n)
             times_us = (fitted_us, one.time_us) if own else (one.time_us, fitted_us)
-            points.append(Point(" x ".join(map(str, one[2:6])), (), *times_us, on_curve=True))
+            spreads_us = [_FIT_ERROR / 2 * time_us for time_us in times_us]
+            points.append(Point(" x ".join(map(str, one[2:6])), (), *times_us, *spreads_us, True))
     series = compare_points("matmul", dtype, "kernel", points)
     # A single shape says more about the fit than about the device.
     return [replace(series, local=())] if series else []

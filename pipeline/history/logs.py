@@ -21,6 +21,8 @@ from pipeline.spec.steps import StepLog
 STALLS = "stalls"
 _NOTABLE = 0.005
 """Of the step time."""
+_PRINTED_TO_S = 1e-4
+"""Megatron rounds a step's time to this."""
 _TAIL_CHANCE = 0.05
 
 
@@ -90,7 +92,8 @@ def compare_logs(
 def _by_timer(name: str, share_s: float, timers: dict[str, TimerChange], found: LogChange) -> Change:
     if name == STEP:
         return Change(UNEXPLAINED, UNEXPLAINED, share_s, abs(share_s) <= found.usual_noise_s)
-    return Change(outer_timer(name, timers) or STEP, name, share_s, abs(share_s) <= timers[name].noise_s)
+    noise_s = max(timers[name].noise_s, _PRINTED_TO_S)
+    return Change(outer_timer(name, timers) or STEP, name, share_s, abs(share_s) <= noise_s)
 
 
 def _by_stalls(

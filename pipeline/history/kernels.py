@@ -53,9 +53,9 @@ def _by_fitted_rates(
         [rate] = fit_rates(sides[1 - own])
         for one in sides[own]:
             fitted_us = rate.start_us + rate.compute_us(one.work, one.k, one.count * one.m * one.n)
-            times_us = (fitted_us, one.time_us) if own else (one.time_us, fitted_us)
-            spreads_us = [_FIT_ERROR / 2 * time_us for time_us in times_us]
-            points.append(Point(" x ".join(map(str, one[2:6])), (), *times_us, *spreads_us, True))
+            old_us, new_us = (fitted_us, one.time_us) if own else (one.time_us, fitted_us)
+            where = " x ".join(map(str, one[2:6]))
+            points.append(Point(where, (), old_us, new_us, _FIT_ERROR / 2 * old_us, on_curve=True))
     series = compare_points("matmul", dtype, "kernel", points)
     # A single shape says more about the fit than about the device.
     return [replace(series, local=())] if series else []

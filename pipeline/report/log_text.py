@@ -11,6 +11,8 @@ from pipeline.history.timers import STEP, Reading, is_communication, outer_timer
 from pipeline.report.table import Table, signed
 from pipeline.report.terminal import duration
 
+_INDENT = "\N{NO-BREAK SPACE}" * 2
+"""HTML would drop plain spaces."""
 _MOST_NAMED = 6
 _WORTH_A_ROW = 0.001
 """Of the step time."""
@@ -107,7 +109,7 @@ def timers_table(change: LogChange) -> Table:
                 noise = "within spread" * (abs(each.most_s) <= each.noise_s)
                 rows.append(
                     (
-                        "  " * depth + each.timer,
+                        _INDENT * depth + each.timer,
                         _span(each.before),
                         _span(each.after),
                         signed(each.most_s),

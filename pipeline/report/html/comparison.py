@@ -7,7 +7,7 @@ from pipeline.history.step import StepChange
 from pipeline.report import comparison_text as text
 from pipeline.report.html.page import Html, bullets, card, chart, join, page, side_by_side, table, tag, tiles
 from pipeline.report.html.plan import block_curve_cards, link_curve_cards, memory_card, timeline_cards
-from pipeline.report.plots.changes import ratios_figure, waterfall_figure
+from pipeline.report.plots.changes import ratios_figure, steps_figure, waterfall_figure
 from pipeline.report.table import signed
 from pipeline.report.terminal import duration
 
@@ -33,6 +33,7 @@ def _pair(comparison: Comparison) -> Html:
             _headline(comparison, step) if step else None,
             card("Findings", None, bullets(findings)) if findings else None,
             _waterfall(step) if step and step.changes else None,
+            _steps(comparison),
             *(card(title, None, table(*details)) for title, details in text.detail_tables(comparison)),
             card("What differs", None, table(*environment)) if environment.rows else None,
             _series(comparison),
@@ -82,6 +83,13 @@ def _waterfall(step: StepChange) -> Html:
             "Contributions", "They sum to the total.", table(*text.changes_table(step), id_="contributions")
         ),
     )
+
+
+def _steps(comparison: Comparison) -> Html | None:
+    if not (logs := comparison.logs):
+        return None
+    drawn = steps_figure((comparison.before.name, comparison.after.name), (logs.before, logs.after))
+    return card("Step by step", "Without warm-up, checkpoints and evaluation.", chart(drawn, "steps"))
 
 
 def _series(comparison: Comparison) -> Html | None:

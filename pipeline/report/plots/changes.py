@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from pipeline.history.pace import Pace
 from pipeline.history.series import Series
 from pipeline.history.step import StepChange
 from pipeline.history.trends import Trends, both_passes_us
@@ -23,6 +24,7 @@ from pipeline.report.terminal import duration
 
 MAX_BARS = 14
 _ROW_PIXELS = 30
+_MOST_TIMINGS = 1000
 _FIGURES_PIXELS = 88
 
 
@@ -118,6 +120,21 @@ def _line(index: int, name: str, points: Sequence[tuple[int, float, str]]) -> Tr
         "hoverinfo": "name+y+text",
         "line": {"color": series_color(index)},
     }
+
+
+def steps_figure(names: Sequence[str], paces: Sequence[Pace]) -> Figure:
+    """Each log's steady timings. A long log keeps the slowest of every few, so that no stall is lost."""
+    traces = []
+    for index, (name, pace) in enumerate(zip(names, paces, strict=True)):
+        steps, times_s = pace.log.step[pace.log.steady].tolist(), pace.time_s.tolist()
+        every = 1 + len(steps) // _MOST_TIMINGS
+        kept = (
+            max(range(at, min(at + every, len(steps))), key=times_s.__getitem__)
+            for at in range(0, len(steps), every)
+        )
+        points = [(at * pace.log.interval, times_s[at], f"step {steps[at]}") for at in kept]
+        traces.append(_line(index, name, points) | {"marker": {"size": 4}})
+    return figure(traces, axis("steps since warm-up"), axis("step time (s)"), height=260)
 
 
 def _dated_axis(trends: Trends) -> dict[str, object]:

@@ -36,6 +36,7 @@ MAX_NUMBER = 2**53
 _HEADER_LINES = 50
 _SAMPLED_ROWS = 2000
 _NO_VALUE = frozenset({"", "-", "na", "n/a", "null"})
+_TOTALS = frozenset({"total", "totals", "grand total"})
 _FLAGS = {
     "1": True,
     "true": True,
@@ -120,7 +121,7 @@ def read_grid(path: Path) -> "Table":
 
 
 class Table:
-    """Iterating streams the rows. Empty rows, comments and repeats of the header are left out."""
+    """Iterating streams the rows, without empty ones, comments, repeated headers and a last row of totals."""
 
     def __init__(self, path: Path, header: Header, may_be_empty: bool = False) -> None:
         _check_rows(path, header.line)
@@ -128,6 +129,7 @@ class Table:
         self.header = header
         self.may_be_empty = may_be_empty
         self.columns = {column: index for index, column in enumerate(header.columns) if column}
+        self.total_line: int | None = None
         self.converted = header.converted()
         self.places = self.columns | {name: self.columns[own] for name, (own, _) in self.converted.items()}
 
@@ -139,6 +141,9 @@ class Table:
                     f"{self.path}, line {line}: {len(cells)} cells under {len(self.header.columns)} columns. "
                     f"Put quotes around a value that holds {self.header.delimiter!r}."
                 )
+            if cells[0].casefold().rstrip(":") in _TOTALS and line == self._last_line:
+                self.total_line = line
+                break
             count += 1
             yield Row(self, line, cells)
         if not count and not self.may_be_empty:
@@ -155,6 +160,8 @@ class Table:
             notices.append(
                 f"{self.path}: the column {column} is not used.{near}{next(filter(None, hints), '')}"
             )
+        if self.total_line:
+            notices.append(f"{self.path}, line {self.total_line}: the row of totals is left out.")
         return notices + self.doubts(known) + cut_short_notices(self.path)
 
     def doubts(self, known: Collection[str]) -> list[str]:
@@ -175,6 +182,10 @@ class Table:
                 if mark := decimal_mark(cell):
                     counter[mark] += 1
         return votes
+
+    @cached_property
+    def _last_line(self) -> int:
+        return max(line for line, _ in self._records())
 
     def _records(self) -> Iterator[tuple[int, list[str]]]:
         with open_text(self.path, MAX_LOG_BYTES) as stream:

@@ -201,3 +201,10 @@ def test_a_table_that_ends_inside_a_number_gets_a_notice(tmp_path, encoding, row
     for end, notices in (("34\r\n", 0), ("3", 1)):
         (tmp_path / "a.csv").write_bytes(("n,t" + "\n层,12" * rows + end).encode(encoding))
         assert len(read_table(tmp_path / "a.csv", ("n", "t")).unused_notices(("n", "t"))) == notices
+
+
+def test_a_last_row_of_totals_is_no_data(tmp_path):
+    (tmp_path / "a.csv").write_text("name,t\ntotal,1\nb,2\nTotal,3\n,\n")
+    table = read_table(tmp_path / "a.csv", ("name", "t"))
+    assert [row.number("t") for row in table] == [1, 2]
+    assert "line 4: the row of totals" in table.unused_notices(("name", "t"))[0]

@@ -120,7 +120,7 @@ def calibrate_runs(store: Store, request: RunsRequest, name: str) -> Calibration
             setup.framework_version or info.framework_version for _, setup, info in pairs
         ),
         constants=_distinct(shipped_constants().fingerprint(one.case.framework) for _, one in timed),
-        fitted_runs=tuple(stored for stored, _ in priced),
+        fitted_runs=tuple(pricer.standalone(stored) for stored, _ in priced),
     )
     if save_calibration(store, calibration):
         notices.append(f"The name {name!r} now means this calibration, and no longer the earlier one.")

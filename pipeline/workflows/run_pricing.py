@@ -39,14 +39,28 @@ class RunPricer:
         except InputError as error:
             return Scored(stored.run, None, str(error), stored.run_id or None)
 
+    def standalone(self, stored: StoredRun) -> StoredRun:
+        """The run as it is priced, with what it takes from its candidate, and without its link to that."""
+        if (linked := self._plan(stored)) is None:
+            return stored
+        search, run = linked[0], as_planned(stored.run, *linked)
+        info, stored = search.problem.profile, replace(stored, search_id=None, rank=None)
+        device = run.setup.device or info.device
+        # A search's estimate assumes the search's kernels. A log states its own, whether linked or not.
+        if (
+            run.setup.shape
+            and (stored.profile_id, info.source) == (search.profile_id, "estimated")
+            and known_device(device, self._store.home)
+            and not any(block.role == "vision_layer" for block in info.blocks)
+        ):
+            run = replace(run, setup=run.setup._replace(device=device), cluster=run.cluster or info.cluster)
+            stored = replace(stored, profile_id=None)
+        return replace(stored, run=run)
+
     def case(self, stored: StoredRun) -> Case:
-        linked = self._plan(stored)
-        run = as_planned(stored.run, *linked) if linked else stored.run
+        stored = self.standalone(stored)
+        run = stored.run
         basis = self._basis(stored.profile_id, run.setup.device, run.cluster, run.model)
-        if self._is_priced_afresh(stored, basis):
-            assert basis.profile
-            run = replace(run, setup=run.setup._replace(device=run.setup.device or basis.profile.info.device))
-            basis = self._basis(None, run.setup.device, basis.cluster, run.model)
         case = build_case(run.setup, basis, calibrator=self._calibrator, limit_bytes=self._limit_bytes)
         self.notices += case.warnings
         return case
@@ -61,16 +75,6 @@ class RunPricer:
             return None
         search = self._search(stored.search_id)
         return search, next(each for each in search.result.candidates if each.rank == stored.rank)
-
-    def _is_priced_afresh(self, stored: StoredRun, basis: Basis) -> bool:
-        """A search's estimate assumes the search's kernels. A log states its own, linked or not."""
-        setup, profile = stored.run.setup, basis.profile
-        if not (stored.search_id and setup.shape and profile and profile.info.source == "estimated"):
-            return False
-        has_spec_sheet = known_device(setup.device or profile.info.device, self._store.home) is not None
-        has_tower = any(block.role == "vision_layer" for block in profile.info.blocks)
-        is_the_searchs = self._search(stored.search_id).profile_id == profile.profile_id
-        return has_spec_sheet and is_the_searchs and not has_tower
 
     def _load_basis(
         self, profile_id: str | None, device_name: str | None, cluster: str | None, model: str | None

@@ -30,11 +30,8 @@ _ROUTINE = (
 def print_answer(search: Search, top: int | None = None, verbose: bool = False) -> None:
     """Without `top`, the table has the best plan of each family."""
     result, chosen = search.result, search.result.recommended
-    if chosen is None:
-        for note in sorted(filter(_is_verdict, result.notes)):
-            say(note)
-    else:
-        say("\n".join(headline(search, chosen)))
+    say("\n".join(answer_lines(search)))
+    if chosen:
         say()
         shown = result.candidates[:top] if top else best_of_families(result.candidates, _FAMILIES)
         _print_plans(shown, chosen)
@@ -45,6 +42,13 @@ def print_answer(search: Search, top: int | None = None, verbose: bool = False) 
         say(describe_job(search.problem))
         rejected = ", ".join(f"{reason} {count:,}" for reason, count in counts) or "none"
         say(f"{len(result.candidates):,} candidates in {result.search_seconds:.2f} s; rejected: {rejected}")
+
+
+def answer_lines(search: Search) -> list[str]:
+    """The first lines of the screen: the plan to launch, or that nothing fits and what would."""
+    if chosen := search.result.recommended:
+        return headline(search, chosen)
+    return sorted(filter(_is_verdict, search.result.notes)) or ["Nothing fits."]
 
 
 def _is_verdict(note: str) -> bool:
@@ -113,6 +117,14 @@ def goodput_words(search: Search) -> str:
     return "no time lost to restarts (--goodput)" if goodput == 1 else f"{goodput:.0%} goodput"
 
 
+def telling_notes(notes: Iterable[str]) -> list[str]:
+    """Those that change something. Advice names an option that would change the answer, so it comes first."""
+    wanted = (note for note in notes if not note.startswith(_ROUTINE))
+    return sorted(
+        wanted, key=lambda note: not note.startswith(("--", "An Ascend", "The script", "What fits"))
+    )
+
+
 def print_other_notes(notes: Iterable[str], verbose: bool, verdicts: bool = False) -> None:
     """Those that change something, as far as they fit the screen.
 
@@ -121,10 +133,7 @@ def print_other_notes(notes: Iterable[str], verbose: bool, verdicts: bool = Fals
     notes, lines = [note for note in notes if verdicts or not _is_verdict(note)], _NOTE_LINES
     if verbose:
         return print_notes(notes)
-    wanted = [note for note in notes if not note.startswith(_ROUTINE)]
-    # Advice names an option that would change the answer, so it comes first.
-    wanted.sort(key=lambda note: not note.startswith(("--", "An Ascend", "The script", "What fits")))
-    shown = []
+    wanted, shown = telling_notes(notes), []
     for note in wanted:
         if (lines := lines - 1 - len(note) // (WIDTH - 10)) < 0:
             break

@@ -28,7 +28,7 @@ class Task(NamedTuple):
     """search, profile or inference."""
     key: str
     best: int | None = 0
-    """How many of a search's candidates to add, beside those that were measured. None means all."""
+    """How many of a search's candidates to add, beside the recommended and the measured. None means all."""
     only_if_logged: bool = False
 
     @property

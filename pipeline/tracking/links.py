@@ -15,6 +15,8 @@ _COLUMNS = (
     "metrics.`measured_peak_memory_gib`",
     "metrics.`tokens_per_device_s`",
     "metrics.`mfu`",
+    "metrics.`days`",
+    "metrics.`cost`",
     "params.`device`",
     "params.`devices`",
     "tags.`search`",
@@ -33,7 +35,7 @@ class View(NamedTuple):
         search_id = None if self.key == _ALL else self.key
         widths = _NAME_COLUMNS | {column: 20 + 6 * len(column) for column in _COLUMNS}
         state = _candidates(search_id) | {
-            "orderByAsc": search_id is not None,
+            "orderByAsc": False,
             "selectedColumns": _COLUMNS,
             "columnOrder": list(widths),
             "columnWidths": widths,
@@ -54,8 +56,8 @@ def run_link(server: str, experiment_id: str, run_id: str) -> str:
 
 
 def runs_link(server: str, experiment_id: str, search_id: str | None = None) -> str:
-    """The runs table; for a search, its candidates alone, best first."""
-    query = _MODEL_TRAINING | (_candidates(search_id) | {"orderByAsc": "true"} if search_id else {})
+    """The runs table; for a search, its candidates alone: the recommended one, then by rank."""
+    query = _MODEL_TRAINING | (_candidates(search_id) | {"orderByAsc": "false"} if search_id else {})
     return f"{server}/#/experiments/{experiment_id}/runs?{urlencode(query)}"
 
 
@@ -70,5 +72,6 @@ def _candidates(search_id: str | None) -> dict[str, str]:
         return {"searchFilter": "metrics.rank>0", "orderByKey": "metrics.`tokens_per_device_s`"}
     return {
         "searchFilter": f"tags.search_id='{search_id}' and metrics.rank>0",
-        "orderByKey": "metrics.`rank`",
+        # Runs that are equal in this stay in the order of their start times, which is that of their ranks.
+        "orderByKey": "metrics.`recommended`",
     }

@@ -6,8 +6,11 @@ from datetime import datetime, timedelta
 from functools import partial
 
 from pipeline.launch.recipe import launch_recipe
+from pipeline.report.plan_json import run_figures
+from pipeline.report.plan_screen import answer_lines, assumed_words
 from pipeline.report.rows import write_csv
 from pipeline.report.terminal import short_id
+from pipeline.search.recommend import best_of_families
 from pipeline.spec.errors import InputError
 from pipeline.spec.profile import ProfileInfo
 from pipeline.spec.result import Candidate, Search
@@ -17,7 +20,7 @@ from pipeline.tracking.measured import measured_figures
 from pipeline.tracking.records import MAX_VALUE, Metric, RunRecord
 
 LEADERS = 10
-"""How many of the best candidates carry their launch recipe."""
+"""So many of the fastest candidates, and of the best of their families, carry their launch recipe."""
 
 _DESCRIPTION = "mlflow.note.content"
 _FIGURES = (
@@ -34,12 +37,13 @@ _FIGURES = (
     "mfu",
 )
 _BEST_FIGURES = ("step_time_s", "peak_memory_gib", "tokens_per_device_s", "mfu")
+_RUN_FIGURES = ("days", "days_low", "days_high", "device_hours", "cost", "cost_low", "cost_high")
 _MARKS = ("label", "block_label", "link_label", "leaner", "pareto", "tie", "at_risk")
 
 
 def search_record(search: Search, report: Callable[[], str]) -> RunRecord:
     job, candidates = search.problem.job, search.result.candidates
-    best = _figures(search, candidates[0]) if candidates else {}
+    best, chosen = _figures(search, candidates[0]) if candidates else {}, search.result.recommended
     title, device = search.name or search.problem.profile.name, search.problem.profile.device or "devices"
     return RunRecord(
         kind="search",
@@ -49,11 +53,15 @@ def search_record(search: Search, report: Callable[[], str]) -> RunRecord:
         started_at=datetime.fromisoformat(search.created_at),
         params=_job(search) | {"cost_model_version": search.cost_model_version},
         metrics={f"best_{name}": best.get(name) for name in _BEST_FIGURES}
+        | {name: best.get(name) for name in _RUN_FIGURES}
+        | {"recommended_rank": chosen.rank if chosen else None}
         | {"candidates": len(candidates), "search_seconds": search.result.search_seconds},
         tags=_search_tags(search)
         | {
             "best_strategy": candidates[0].strategy.describe() if candidates else "nothing fits",
+            "recommended_strategy": chosen.strategy.describe() if chosen else None,
             "notes": "\n".join(search.result.notes) or None,
+            _DESCRIPTION: _answer(search),
         },
         artifacts={"candidates.csv": partial(_candidates_csv, search), "report.html": report},
         author=search.author,
@@ -69,23 +77,26 @@ def candidate_record(
         for name in ("time_s", "memory_bytes", "layers")
     }
     plan = candidate.strategy.describe() + f" leaner{candidate.leaner}" * (candidate.leaner > 0)
+    is_chosen = _is_recommended(search, candidate)
     measured_metrics, measured_tags = measured_figures(search, candidate, measured)
     return RunRecord(
         kind="candidate",
         key=f"{search.search_id}:{candidate.rank}",
         model=search.problem.profile.model,
-        name=" | ".join(filter(None, (plan, device, search_label(search)))),
+        name="Recommended: " * is_chosen + " | ".join(filter(None, (plan, device, search_label(search)))),
         # The UI lists the newest run first, so each rank starts a millisecond before the better one.
         started_at=datetime.fromisoformat(search.created_at) - timedelta(milliseconds=candidate.rank),
         params=_job(search) | _strategy(candidate),
         metrics={
             **_figures(search, candidate),
             **per_stage,
+            "recommended": float(is_chosen),
             "slowest_stage_time_s": max(stage.time_s for stage in stages),
             **measured_metrics,
         },
         tags=_search_tags(search)
         | {name: getattr(candidate, name) for name in _MARKS}
+        | {"recommended": is_chosen}
         | _launch_tags(search, candidate, is_leader or bool(measured))
         | measured_tags,
         author=search.author,
@@ -94,7 +105,20 @@ def candidate_record(
 
 def leaders(search: Search) -> set[int]:
     """The ranks that carry their whole launch recipe."""
-    return {each.rank for each in search.result.candidates[:LEADERS]}
+    candidates = search.result.candidates
+    return {each.rank for each in (*candidates[:LEADERS], *best_of_families(candidates, LEADERS))}
+
+
+def _is_recommended(search: Search, candidate: Candidate) -> bool:
+    chosen = search.result.recommended
+    return chosen is not None and chosen.rank == candidate.rank
+
+
+def _answer(search: Search) -> str:
+    """The terminal's first lines, in Markdown."""
+    first, *rest = answer_lines(search)
+    warnings = [note for note in search.result.notes if note.startswith("Warning")]
+    return "\n\n".join([*warnings, f"**{first}**", *rest, assumed_words(search)])
 
 
 def search_label(search: Search) -> str:
@@ -133,11 +157,15 @@ def _search_tags(search: Search) -> dict[str, object]:
 def _job(search: Search) -> dict[str, object]:
     """Candidates have these too, so that those of two searches can be told apart side by side."""
     job = search.problem.job
-    return job.as_options() | {
-        "devices": job.devices,
-        "device": search.problem.profile.device,
-        "search_id": search.search_id,
-    }
+    return (
+        job.as_options()
+        | (search.budget._asdict() if search.budget else {})
+        | {
+            "devices": job.devices,
+            "device": search.problem.profile.device,
+            "search_id": search.search_id,
+        }
+    )
 
 
 def _strategy(candidate: Candidate) -> dict[str, object]:
@@ -152,6 +180,7 @@ def _strategy(candidate: Candidate) -> dict[str, object]:
 
 def _figures(search: Search, candidate: Candidate) -> dict[str, float | None]:
     return {name: getattr(candidate, name) for name in _FIGURES} | {
+        **{name: value for name, value in run_figures(search, candidate).items() if name in _RUN_FIGURES},
         "peak_memory_gib": candidate.peak_memory_bytes / GIB,
         "headroom_gib": (search.problem.job.memory_limit_bytes - candidate.peak_memory_bytes) / GIB,
     }
@@ -174,6 +203,8 @@ def _launch_tags(search: Search, candidate: Candidate, whole: bool) -> dict[str,
     description = (
         f"Launch recipe for {search.problem.job.target}, from `{command}`:\n\n```\n{text}```\n{notes}"
     )
+    if _is_recommended(search, candidate):
+        description = f"{_answer(search)}\n\n{description}"
     if len(description) > MAX_VALUE:  # MLflow would cut it, and part of a recipe launches another plan.
         return tags
     # The flags alone are not the plan where each stage has its own recompute count.
@@ -188,6 +219,7 @@ def _candidates_csv(search: Search) -> str:
             | _figures(search, candidate)
             | _strategy(candidate)
             | {name: getattr(candidate, name) for name in _MARKS}
+            | {"recommended": _is_recommended(search, candidate)}
             for candidate in search.result.candidates
         ]
     )

@@ -88,7 +88,10 @@ def _log_search(store: Store, logbook: Logbook, task: Task, show: Show) -> Progr
     to_add = {
         child.key
         for child, each in zip(children, candidates, strict=True)
-        if task.best is None or each.rank <= task.best or measured[each.rank]
+        if task.best is None
+        or each.rank <= task.best
+        or measured[each.rank]
+        or (task.best and each.recommended)
     }
     parent = search_record(search, lambda: search_html(_labelled_search(store, task.key, rejections=True)))
     done = count(1)

@@ -4,51 +4,89 @@ from collections.abc import Sequence
 from urllib.parse import quote
 
 from pipeline.launch.recipe import launch_recipe
-from pipeline.report.html.page import Html, code_html, join, tag, tiles
-from pipeline.report.inference import Section
+from pipeline.report.html.answer import answer_html, marks
+from pipeline.report.html.page import Html, code_html, join, table, tag, tiles
 from pipeline.report.ingest import counted
-from pipeline.report.plan import compact, describe_job, fit_verdict
+from pipeline.report.plan import fit_verdict
+from pipeline.report.plan_screen import answer_lines, telling_notes
+from pipeline.report.plan_sweep import Outcomes, sweep_notes, sweep_table, sweep_verdict
+from pipeline.report.plan_words import about, choice_words, layout_words, plan_words, run_words, whole_gib
 from pipeline.report.terminal import duration, gib, short_id
+from pipeline.search.recommend import best_of_families
 from pipeline.spec.result import Candidate, Search
 from pipeline.web.form import Form
-from pipeline.web.results import command_html, notes_html, section_html
+from pipeline.web.results import command_html, notes_html
 
-_SHOWN = 10
+_SHOWN = 6
 
 
 def picks(searches: Sequence[Search]) -> list[tuple[str, str]]:
-    """Each candidate as the list shows it, and as SEARCH:RANK. The one to show first comes first."""
-    return [
-        (
-            f"{counted(search.problem.job.nodes, 'node')}, " * (len(searches) > 1)
-            + f"{plan.rank}. {plan.strategy.describe()}",
-            f"{search.search_id}:{plan.rank}",
+    """Each candidate as the list shows it, and as SEARCH:RANK. A search's recommended plan comes first."""
+    devices = {search.problem.profile.device for search in searches}
+    listed = []
+    for search in searches:
+        cluster = counted(search.problem.job.nodes, "node") + f" of {search.problem.profile.device}" * (
+            len(devices) > 1
         )
-        for search in searches
-        for plan in search.result.candidates
-    ]
+        chosen = search.result.recommended
+        for plan in sorted(search.result.candidates, key=lambda plan: not chosen or plan.rank != chosen.rank):
+            mark = " (recommended)" * bool(chosen and plan.rank == chosen.rank)
+            text = f"{cluster}, " * (len(searches) > 1) + f"{plan.rank}. {plan_words(plan.strategy)}{mark}"
+            listed.append((text, f"{search.search_id}:{plan.rank}"))
+    return listed
 
 
 def ranking_html(search: Search, form: Form) -> Html:
-    def row(plan: Candidate) -> tuple[object, ...]:
-        marks = {"tie": plan.tie, "Pareto": plan.pareto, "at risk": plan.at_risk}
-        return (
-            *(plan.rank, plan.strategy.describe(), compact(plan.strategy.layers_per_stage)),
-            *(duration(plan.step_time_s), f"{plan.tokens_per_device_s:,.0f}", plan.mfu and f"{plan.mfu:.1%}"),
-            *(gib(plan.peak_memory_bytes), ", ".join(mark for mark, holds in marks.items() if holds)),
+    candidates, chosen = search.result.candidates, search.result.recommended
+    shown = best_of_families(candidates, _SHOWN) if chosen else []
+    rows = [
+        (
+            *(
+                plan.rank,
+                layout_words(plan.strategy.layout),
+                ", ".join(choice_words(plan.strategy, brief=True)),
+            ),
+            *(about(plan.tokens_per_device_s), whole_gib(plan.peak_memory_bytes), marks(search, plan)),
         )
-
-    candidates = search.result.candidates
-    headers = ("rank", "strategy", "layers per stage", "step", "tokens/s a device", "MFU", "GiB", "")
-    title = f"The best {min(_SHOWN, len(candidates))} of {len(candidates):,} candidates"
-    best = Section(title, headers, list(map(row, candidates[:_SHOWN])), (1, 2, 7))
+        for plan in shown
+    ]
+    styles = [{"class_": "recommended" if chosen and plan.rank == chosen.rank else None} for plan in shown]
+    headers = ("rank", "layout", "with", "tokens/s", "GiB", "")
+    title = tag("h4", f"The best of each family, among {len(candidates):,} candidates")
     return join(
         (
-            tag("h3", describe_job(search.problem)),
-            section_html(best) if candidates else tag("p", "Nothing fits.", class_="too-large"),
-            form.notes(search.result.notes),
+            answer_html(search, form.reword),
+            join((title, table(headers, rows, (1, 2, 5), styles))) if shown else None,
+            _folded([note for note in search.result.notes if note not in answer_lines(search)], form),
         )
     )
+
+
+def sweep_html(outcomes: Outcomes, form: Form) -> Html:
+    first, *rest = sweep_verdict(outcomes).splitlines()
+    notes, (headers, rows) = sweep_notes(outcomes), sweep_table(outcomes)
+    left = [index for index, name in enumerate(headers) if name in ("device", "fastest plan", "deadline")]
+    return join(
+        (
+            *(
+                tag("p", form.reword(note), class_="too-large")
+                for note in notes
+                if note.startswith("Warning")
+            ),
+            tag("div", tag("b", first), *(tag("div", line) for line in rest), class_="answer fits"),
+            tag("h4", "The fastest plan for each cluster"),
+            table(headers, rows, left),
+            _folded(notes, form),
+        )
+    )
+
+
+def _folded(notes: Sequence[str], form: Form) -> Html | None:
+    """Advice stays in view. Notes that change nothing take a click."""
+    advice = telling_notes(note for note in notes if not note.startswith("Warning"))
+    routine = [note for note in notes if note not in advice and not note.startswith("Warning")]
+    folded = tag("details", tag("summary", counted(len(routine), "more note")), form.notes(routine))
+    return join((form.notes(advice), folded if routine else None))
 
 
 def candidate_html(search: Search, plan: Candidate, form: Form) -> Html:
@@ -74,8 +112,9 @@ def candidate_html(search: Search, plan: Candidate, form: Form) -> Html:
     )
     return join(
         (
-            tag("p", form.reword(fit_verdict(problem, plan)), class_="fits"),
+            tag("p", form.reword(fit_verdict(problem, plan)), class_="hint"),
             tiles(figures),
+            tag("p", run_words(search, plan)) if search.budget else None,
             tag("h4", f"Launch recipe for {problem.job.target}"),
             code_html(recipe.text.rstrip(), "flags"),
             download,

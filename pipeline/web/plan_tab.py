@@ -10,7 +10,7 @@ from pipeline.report.command_line import command_line
 from pipeline.report.html.page import Html, join
 from pipeline.report.inference import Section
 from pipeline.report.plan import stage_tables
-from pipeline.report.plan_sweep import sweep_notes, sweep_table, sweep_verdict
+from pipeline.report.plan_sweep import sweep_rows
 from pipeline.report.plots.search import memory_figure, pareto_figure
 from pipeline.report.plots.timeline import extent, timeline_figure
 from pipeline.spec.errors import StagewiseError
@@ -18,7 +18,7 @@ from pipeline.spec.result import Search
 from pipeline.store.searches import load_candidate
 from pipeline.web.form import FORM_WIDTH, NOT_GIVEN, PRIVATE, Form, Options, Updates
 from pipeline.web.plan_fields import START, further_fields, main_fields, stored_choices
-from pipeline.web.plan_results import candidate_html, picks, ranking_html
+from pipeline.web.plan_results import candidate_html, picks, ranking_html, sweep_html
 from pipeline.web.results import (
     command_html,
     hidden_plot,
@@ -96,10 +96,12 @@ class PlanTab:
         return [found], ranking_html(found, self.form)
 
     def _sweep(self, request: PlanRequest) -> tuple[Sequence[Search], Html]:
-        by_size = plan_sizes(self.site.store, request)
-        searches = [found for found in by_size.values() if not isinstance(found, str)]
-        table = section_html(Section(" ".join(sweep_verdict(by_size).split()), *sweep_table(by_size), (1,)))
-        return searches, join((table, self.form.notes(sweep_notes(by_size))))
+        """The search of the cheapest cluster comes first, if the sweep names one."""
+        outcomes = plan_sizes(self.site.store, request)
+        cheapest = {row["search_id"] for row in sweep_rows(outcomes) if row["cheapest"]}
+        searches = [found for found in outcomes.values() if not isinstance(found, str)]
+        searches.sort(key=lambda found: found.search_id not in cheapest)
+        return searches, sweep_html(outcomes, self.form)
 
     def _show(self, reference: str) -> Updates:
         try:

@@ -43,10 +43,14 @@ def report(
     if unused := unused + ["--candidate"] * bool(candidate) + ["--kind"] * bool(kind):
         raise InputError(f"{', '.join(unused)}: only for a comparison. Name two things, or one search alone.")
     with store.read():
-        match, rank = find_candidate(store, references[0] if references else "last")
+        reference = references[0] if references else "last"
+        match, rank = find_candidate(store, reference)
         # A search in which nothing fits has a report too, but no rank.
         search = load_search(store, match.id) if rank == 1 else load_candidate(store, f"{match.id}:{rank}")[0]
-    return Report(search_html(search, rank), f"search-{short_id(match.id)}.html", match.notices)
+    is_named = rank > 1 or reference.endswith(":1")
+    return Report(
+        search_html(search, rank if is_named else None), f"search-{short_id(match.id)}.html", match.notices
+    )
 
 
 def _is_measured(store: Store, reference: str) -> bool:

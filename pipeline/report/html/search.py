@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from pipeline.history.environment import search_facts
 from pipeline.launch.recipe import launch_recipe
+from pipeline.report.html.answer import answer_html, marks
 from pipeline.report.html.page import (
     Html,
     bullets,
@@ -24,16 +25,17 @@ from pipeline.report.plan import compact
 from pipeline.report.plots.search import pareto_figure
 from pipeline.report.terminal import duration, gib, percent, short_id
 from pipeline.search.nearest import nearest_miss
+from pipeline.search.recommend import best_of_families
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem
 from pipeline.spec.result import Candidate, RejectedLayout, Search
 
 DETAILED_PLANS = 5
-"""How many of the leaders get charts of their own."""
+"""So many of the fastest plans, and of the best of their families, get charts of their own."""
 
 
-def search_html(search: Search, rank: int = 1) -> str:
-    """The page opens on the candidate of this rank."""
+def search_html(search: Search, rank: int | None = None) -> str:
+    """The page opens on the candidate of this rank, or else on the recommended one."""
     info, job = search.problem.profile, search.problem.job
     title = f"{info.model} on {job.devices:,} × {info.device or 'device'}"
     subtitle = (
@@ -45,9 +47,8 @@ def search_html(search: Search, rank: int = 1) -> str:
     return page(
         title,
         subtitle,
-        _plans(search, rank)
-        if search.result.candidates
-        else card("Nothing fits", "No layout is a candidate."),
+        answer_html(search),
+        _plans(search, rank or chosen.rank) if (chosen := search.result.recommended) else None,
         link_curve_cards([search.problem.curves.links], job.devices),
         card("Assumptions", None, bullets(notes)) if notes else None,
         _rejections(search),
@@ -57,7 +58,8 @@ def search_html(search: Search, rank: int = 1) -> str:
 
 def _plans(search: Search, rank: int) -> Html:
     problem, candidates = search.problem, search.result.candidates
-    detailed = [each for each in candidates if each.rank <= DETAILED_PLANS or each.rank == rank]
+    leading = {each.rank for each in best_of_families(candidates, DETAILED_PLANS)} | {rank}
+    detailed = [each for each in candidates if each.rank <= DETAILED_PLANS or each.rank in leading]
     limit_bytes = problem.job.memory_limit_bytes
     pareto = card(
         "Time against memory",
@@ -76,8 +78,8 @@ def _plans(search: Search, rank: int) -> Html:
 
     return join(
         (
-            per_plan([_headline(problem, each) for each in detailed]),
-            _ranking(candidates, {each.rank for each in detailed}, rank),
+            _ranking(search, {each.rank for each in detailed}, rank),
+            per_plan([join((_headline(problem, each), _recipe(search, each))) for each in detailed]),
             per_plan([terms_cards(problem.job, each, _rival(each, candidates)) for each in detailed]),
             side_by_side(
                 pareto, per_plan([memory_card(problem, each, f"rank {each.rank}") for each in detailed])
@@ -90,7 +92,7 @@ def _plans(search: Search, rank: int) -> Html:
 def _headline(problem: Problem, plan: Candidate) -> Html:
     likely = f"likely {duration(plan.step_time_low_s)} to {duration(plan.step_time_high_s)}"
     mfu = "MFU unknown" if plan.mfu is None else f"MFU {plan.mfu:.1%}"
-    limit = f"of {gib(problem.job.memory_limit_bytes)} GiB" + (", at risk" if plan.at_risk else "")
+    limit = f"of {gib(problem.job.memory_limit_bytes)} GiB" + (", tight" if plan.at_risk else "")
     return tiles(
         (
             (f"Predicted step time, rank {plan.rank}", duration(plan.step_time_s), likely),
@@ -101,12 +103,12 @@ def _headline(problem: Problem, plan: Candidate) -> Html:
     )
 
 
-def _ranking(candidates: Sequence[Candidate], detailed: set[int], chosen: int) -> Html:
+def _ranking(search: Search, detailed: set[int], chosen: int) -> Html:
+    candidates = search.result.candidates
     best_s = candidates[0].step_time_s
 
     def row(plan: Candidate) -> tuple[object, ...]:
         split = compact(plan.strategy.layers_per_stage)
-        marks = {"tie": plan.tie, "Pareto": plan.pareto, "leaner": plan.leaner, "at risk": plan.at_risk}
         return (
             plan.rank,
             plan.strategy.describe(),
@@ -117,7 +119,7 @@ def _ranking(candidates: Sequence[Candidate], detailed: set[int], chosen: int) -
             percent(plan.mfu),
             gib(plan.peak_memory_bytes),
             plan.label,
-            ", ".join(mark for mark, holds in marks.items() if holds),
+            marks(search, plan),
         )
 
     headers = (
@@ -138,7 +140,7 @@ def _ranking(candidates: Sequence[Candidate], detailed: set[int], chosen: int) -
     ]
     return card(
         f"Ranking of {len(candidates):,} candidates",
-        "Click a row with a blue rank to chart it. A tie is too close to the best to be told apart from it.",
+        "Click a row with a blue rank to chart it. A plan that ties is too close to rank 1 to tell apart.",
         table((*headers, "evidence", "marks"), map(row, candidates), (1, 2, 8, 9), attributes, "ranking"),
     )
 
@@ -151,7 +153,7 @@ def _rival(plan: Candidate, candidates: Sequence[Candidate]) -> Candidate | None
 def _details(search: Search, plan: Candidate) -> Html:
     problem, plans = search.problem, filter(None, (plan, _rival(plan, search.result.candidates)))
     timelines = timeline_cards({f"rank {each.rank}": (problem, each) for each in plans})
-    return join((timelines, _recipe(search, plan), block_curve_cards([problem], plan.strategy.layout)))
+    return join((timelines, block_curve_cards([problem], plan.strategy.layout)))
 
 
 def _recipe(search: Search, plan: Candidate) -> Html:

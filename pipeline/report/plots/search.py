@@ -84,11 +84,14 @@ def pareto_figure(candidates: Sequence[Candidate], memory_limit_bytes: int) -> F
     """Step time against peak memory, for candidates given best first."""
     front = sorted((each for each in candidates if each.pareto), key=lambda each: each.peak_memory_bytes)
     others = [each for each in candidates if not each.pareto]
+    chosen = [each for each in candidates if each.recommended]
     stairs = {"mode": "lines+markers", "line": {"shape": "hv", "color": BLUE, "width": 1.5}}
     traces = [
         _candidate_points("candidates", others, marker={"color": GREY, "size": 6, "opacity": 0.6}),
         _candidate_points("Pareto front", front, marker={"color": BLUE, "size": 7}, **stairs),
-        _candidate_points("best", candidates[:1], marker={"color": ORANGE, "size": 14, "symbol": "star"}),
+        _candidate_points(
+            "recommended", chosen or candidates[:1], marker={"color": ORANGE, "size": 14, "symbol": "star"}
+        ),
     ]
     return figure(
         traces,

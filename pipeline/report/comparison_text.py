@@ -274,6 +274,12 @@ def plan_lines(comparison: Comparison) -> list[str]:
     )
 
 
+def causes_worth_showing(step: StepChange) -> int:
+    """How many of the largest. The rest are shown as one."""
+    real = [place for place, change in enumerate(step.changes[:_ALWAYS_ROWS], 1) if not change.within_spread]
+    return max(1, *real, sum(abs(c.change_s) >= _WORTH_A_ROW * step.before_s for c in step.changes))
+
+
 def changes_table(step: StepChange) -> Table:
     def row(name: str, term: str, change_s: float, within_spread: bool = False) -> tuple[object, ...]:
         return (
@@ -284,8 +290,7 @@ def changes_table(step: StepChange) -> Table:
             "within spread" * within_spread,
         )
 
-    real = [place for place, change in enumerate(step.changes[:_ALWAYS_ROWS], 1) if not change.within_spread]
-    shown = max(1, *real, sum(abs(c.change_s) >= _WORTH_A_ROW * step.before_s for c in step.changes))
+    shown = causes_worth_showing(step)
     rows = [row(*change) for change in step.changes[:shown]]
     if rest := step.changes[shown:]:
         rows.append(row(f"{len(rest)} smaller", "", sum(change.change_s for change in rest)))

@@ -26,7 +26,7 @@ def comparison_html(comparisons: Sequence[Comparison]) -> str:
 
 
 def _pair(comparison: Comparison) -> Html:
-    step, findings = comparison.step, text.plan_lines(comparison) + text.conclusions(comparison)
+    step, findings = comparison.step, text.conclusions(comparison) + text.plan_lines(comparison)
     environment = text.environment_table(comparison, longest=2000)
     return join(
         (
@@ -70,7 +70,7 @@ def _headline(comparison: Comparison, step: StepChange) -> Html:
                 f"{step.total_s / step.before_s:+.1%}",
                 signed(step.total_s),
             ),
-            ("Within the spread", signed(step.noise_s), "of that change is noise"),
+            *[("Within the spread", signed(step.noise_s), "of that change is noise")] * bool(step.noise_s),
         )
     )
 

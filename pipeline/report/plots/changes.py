@@ -6,7 +6,7 @@ from pipeline.history.pace import Pace
 from pipeline.history.series import Series
 from pipeline.history.step import StepChange
 from pipeline.history.trends import Trends, both_passes_us
-from pipeline.report.comparison_text import cause
+from pipeline.report.comparison_text import cause, causes_worth_showing
 from pipeline.report.plots.style import (
     BLUE,
     GREEN,
@@ -40,8 +40,9 @@ def _rows(labels: Sequence[str]) -> dict[str, object]:
 
 def waterfall_figure(step: StepChange) -> Figure:
     """From one step time to the other, cause by cause."""
-    bars = [(cause(change), change.change_s, change.within_spread) for change in step.changes[:MAX_BARS]]
-    if rest := step.changes[MAX_BARS:]:
+    shown = min(MAX_BARS, causes_worth_showing(step))
+    bars = [(cause(change), change.change_s, change.within_spread) for change in step.changes[:shown]]
+    if rest := step.changes[shown:]:
         bars.append(
             (f"{len(rest)} smaller", sum(c.change_s for c in rest), all(c.within_spread for c in rest))
         )

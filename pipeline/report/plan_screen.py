@@ -55,30 +55,28 @@ def _is_verdict(note: str) -> bool:
     return note.startswith(("Nothing fits", "What fits"))
 
 
-def _print_plans(shown: Sequence[Candidate], chosen: Candidate) -> None:
+def plan_rows(shown: Sequence[Candidate], chosen: Candidate) -> list[tuple[int, str, str, str, str, str]]:
     """What every row has in common with the headline is not repeated."""
     choices = [choice_words(each.strategy, brief=True) for each in shown]
     common = set(choice_words(chosen.strategy, brief=True)).intersection(*choices)
-    rows = [
+    return [
         (
             each.rank,
-            f" {layout_words(each.strategy.layout)} ",
+            layout_words(each.strategy.layout),
             ", ".join(word for word in words if word not in common) or "-",
             about(each.tokens_per_device_s),
             whole_gib(each.peak_memory_bytes),
-            " "
-            + (
-                "recommended" if each.recommended else "tight" if each.at_risk else "ties" if each.tie else ""
-            ),
+            "recommended" if each.recommended else "tight" if each.at_risk else "ties" if each.tie else "",
         )
         for each, words in zip(shown, choices, strict=True)
     ]
-    print_table(
-        ("rank", " layout", "with", " tokens/s", " GiB", ""),
-        rows,
-        left=(2,),
-        flush=(1, 5),
-    )
+
+
+def _print_plans(shown: Sequence[Candidate], chosen: Candidate) -> None:
+    rows = [
+        (rank, f" {layout} ", *rest, f" {mark}") for rank, layout, *rest, mark in plan_rows(shown, chosen)
+    ]
+    print_table(("rank", " layout", "with", " tokens/s", " GiB", ""), rows, left=(2,), flush=(1, 5))
 
 
 def assumed_words(search: Search) -> str:

@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 
 _MODEL_TRAINING = {"workflowType": "machine_learning"}
 _ALL = "candidates"
-_NAME_COLUMNS = {"attributes.`Run Name`": 430, "runDateAndNestInfo": 110}
+_NAME_COLUMNS = {"attributes.`Run Name`": 480, "runDateAndNestInfo": 140}
 _COLUMNS = (
     "metrics.`rank`",
     "metrics.`step_time_s`",
@@ -17,10 +17,8 @@ _COLUMNS = (
     "metrics.`mfu`",
     "metrics.`days`",
     "metrics.`cost`",
-    "params.`device`",
-    "params.`devices`",
-    "tags.`search`",
 )
+_ORIGIN_COLUMNS = ("params.`device`", "params.`devices`", "tags.`search`")
 
 
 class View(NamedTuple):
@@ -33,10 +31,12 @@ class View(NamedTuple):
 
     def as_text(self) -> str:
         search_id = None if self.key == _ALL else self.key
-        widths = _NAME_COLUMNS | {column: 20 + 6 * len(column) for column in _COLUMNS}
+        # Among all searches, where a candidate is from must be seen without scrolling.
+        columns = _COLUMNS + _ORIGIN_COLUMNS if search_id else _ORIGIN_COLUMNS + _COLUMNS
+        widths = _NAME_COLUMNS | {column: 20 + 6 * len(column) for column in columns}
         state = _candidates(search_id) | {
             "orderByAsc": False,
-            "selectedColumns": _COLUMNS,
+            "selectedColumns": columns,
             "columnOrder": list(widths),
             "columnWidths": widths,
         }

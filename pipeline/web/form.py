@@ -113,7 +113,7 @@ class Form:
     def options(self, values: Mapping[Any, Any]) -> Options:
         """Empty fields are left out."""
         given = {name: self._read(name, values[field]) for name, field in self.fields.items()}
-        return {name: value for name, value in given.items() if value not in (None, NOT_GIVEN)}
+        return {name: value for name, value in given.items() if value not in (None, NOT_GIVEN, [])}
 
     def reword(self, message: str) -> str:
         return in_fields(message, {name: field.label for name, field in self.fields.items()})

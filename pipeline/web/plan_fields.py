@@ -24,6 +24,8 @@ LEFT_OUT = ("script", "variables", "tags")
 """A script is a path on the server. Tags can be added with `stagewise label`."""
 START = {"model": "llama3-70b", "device": "h100-sxm-80gb", "seq_len": "8192"}
 """What a stored profile brings itself."""
+MORE_DEVICES = "more_devices"
+"""Its choices join the device, as in --device a,b,c."""
 
 _IN_VIEW = (("seq_len", "global_batch", "nodes"), ("precision", "target"))
 _VALUES: dict[str, object] = START | {"global_batch": 512, "nodes": 8}
@@ -73,6 +75,10 @@ _EMPTY = {
     "deadline": "such as 30d",
     "price": "none",
     "name": "none",
+    "goodput": "100%",
+    "keep": "auto",
+    "alternatives": "20",
+    "vocab_size": "the model's",
 }
 
 
@@ -88,7 +94,11 @@ def further_fields(form: Form) -> None:
     """Every other option, folded away by what it is about."""
     axes = {field.name for field in fields(Space)}
     sections = {
-        "How it is trained: optimizer, LoRA, packing, kernels": options_of(Training).keys(),
+        "How it is trained: optimizer, LoRA, packing, kernels": {
+            *options_of(Training),
+            "vocab_size",
+            "imbalance",
+        },
         "Images": IMAGE_OPTIONS,
         "Narrow the search (a value, or a list such as 2,4)": axes,
     }
@@ -98,6 +108,10 @@ def further_fields(form: Form) -> None:
         with gr.Accordion(title, open=False), gr.Group():
             while row := list(islice(left, _PER_ROW)):
                 _row(form, row, empty="any" if names is axes else "default")
+            if names is rest:
+                devices = [name for _, name in form.fields["device"].choices if name]
+                label = "Also on these devices (give a price for each, as 2.5,4)"
+                form.add(MORE_DEVICES, gr.Dropdown, label, [], choices=devices, multiselect=True)
 
 
 def stored_choices(store: Store) -> dict[str, list[tuple[str, str]]]:

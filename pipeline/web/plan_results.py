@@ -4,20 +4,20 @@ from collections.abc import Sequence
 from urllib.parse import quote
 
 from pipeline.launch.recipe import launch_recipe
-from pipeline.report.html.answer import answer_html, marks
+from pipeline.report.html.answer import answer_html
 from pipeline.report.html.page import Html, code_html, join, table, tag, tiles
 from pipeline.report.ingest import counted
 from pipeline.report.plan import fit_verdict
-from pipeline.report.plan_screen import answer_lines, telling_notes
+from pipeline.report.plan_screen import answer_lines, plan_rows, telling_notes
 from pipeline.report.plan_sweep import Outcomes, sweep_notes, sweep_table, sweep_verdict
-from pipeline.report.plan_words import about, choice_words, layout_words, plan_words, run_words, whole_gib
+from pipeline.report.plan_words import plan_words, run_words
 from pipeline.report.terminal import duration, gib, short_id
 from pipeline.search.recommend import best_of_families
 from pipeline.spec.result import Candidate, Search
 from pipeline.web.form import Form
 from pipeline.web.results import command_html, notes_html
 
-_SHOWN = 6
+_SHOWN = 8
 
 
 def picks(searches: Sequence[Search]) -> list[tuple[str, str]]:
@@ -39,17 +39,7 @@ def picks(searches: Sequence[Search]) -> list[tuple[str, str]]:
 def ranking_html(search: Search, form: Form) -> Html:
     candidates, chosen = search.result.candidates, search.result.recommended
     shown = best_of_families(candidates, _SHOWN) if chosen else []
-    rows = [
-        (
-            *(
-                plan.rank,
-                layout_words(plan.strategy.layout),
-                ", ".join(choice_words(plan.strategy, brief=True)),
-            ),
-            *(about(plan.tokens_per_device_s), whole_gib(plan.peak_memory_bytes), marks(search, plan)),
-        )
-        for plan in shown
-    ]
+    rows = plan_rows(shown, chosen) if chosen else []
     styles = [{"class_": "recommended" if chosen and plan.rank == chosen.rank else None} for plan in shown]
     headers = ("rank", "layout", "with", "tokens/s", "GiB", "")
     title = tag("h4", f"The best of each family, among {len(candidates):,} candidates")

@@ -17,7 +17,7 @@ from pipeline.spec.errors import StagewiseError
 from pipeline.spec.result import Search
 from pipeline.store.searches import load_candidate
 from pipeline.web.form import FORM_WIDTH, NOT_GIVEN, PRIVATE, Form, Options, Updates
-from pipeline.web.plan_fields import START, further_fields, main_fields, stored_choices
+from pipeline.web.plan_fields import MORE_DEVICES, START, further_fields, main_fields, stored_choices
 from pipeline.web.plan_results import candidate_html, picks, ranking_html, sweep_html
 from pipeline.web.results import (
     command_html,
@@ -77,6 +77,8 @@ class PlanTab:
         return {self.chosen: "", self.stages: "", **hidden}
 
     def _search(self, options: Options) -> Updates:
+        if more := options.pop(MORE_DEVICES, None):
+            options["device"] = ",".join(dict.fromkeys(filter(None, (options.get("device"), *more))))
         request = PlanRequest(**options)
         searches, ranking = self._sweep(request) if request.is_sweep else self._one_size(request)
         updates = {

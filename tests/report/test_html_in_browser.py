@@ -54,6 +54,9 @@ def test_a_search_report_shows_every_candidate_and_every_chart(cli, home, opened
     store_profile(Store(home), make_profile())
     candidates = cli("search", "--profile", "old", *JOB_OPTIONS, "--pp", "2,4", "--json").json["candidates"]
     page = opened("report")
+    [chosen] = [candidate for candidate in candidates if candidate["recommended"]]
+    assert page.locator("tr.chosen td").first.inner_text() == str(chosen["rank"])
+    assert page.locator("main > :first-child b").inner_text().startswith("Launch ")
     strategies = page.locator("#ranking tbody td:nth-child(2)").all_inner_texts()
     assert strategies == [candidate["strategy"] for candidate in candidates]
     assert drawn_charts(page) == {

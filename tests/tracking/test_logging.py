@@ -12,8 +12,10 @@ from datetime import datetime
 import pytest
 
 from pipeline.report.terminal import notice
+from pipeline.spec.budget import Budget
 from pipeline.spec.errors import InputError
 from pipeline.spec.run import MeasuredRun, Measurement, RunSetup
+from pipeline.spec.strategy import Layout
 from pipeline.store.searches import save_search
 from pipeline.tracking.client import connect
 from pipeline.tracking.destination import Destination
@@ -39,7 +41,10 @@ def test_what_a_search_looks_like_in_mlflow(store):
     runs, best = logged_runs(store, kind="candidate"), search.result.candidates[0]
     assert [run.data.metrics["rank"] for run in runs] == list(range(1, 13)), "the default order is best first"
     first = runs[0]
-    assert first.info.run_name == f"tp2 sp pp2 dp4 mb1 zero1 recompute-1 | h100 | {search.search_id[:8]}"
+    assert (
+        first.info.run_name
+        == f"Recommended: tp2 sp pp2 dp4 mb1 zero1 recompute-1 | h100 | {search.search_id[:8]}"
+    )
     assert {
         "tp": "2",
         "layers_per_stage": "32,32",
@@ -220,3 +225,20 @@ def test_a_plan_with_recompute_per_stage_shows_its_launcher_and_never_the_bare_f
     report = (store.home / "artifacts" / parent.info.run_id / "artifacts" / "report.html").read_text("utf-8")
     shown = re.search(r'<pre class="recipe">(.*?)</pre>', report, re.DOTALL)[1]
     assert html.unescape(re.sub(r"</?span>", "", shown)) == launcher.rstrip()
+
+
+def test_the_recommended_plan_is_logged_whatever_its_rank_with_days_and_cost(store, cli):
+    search = make_search(*add_profile(store), candidates=14, budget=Budget(2e9, 2.5, goodput=0.8))
+    plans = tuple(replace(each, recommended=each.rank == 13) for each in search.result.candidates)
+    save_search(store, replace(search, result=replace(search.result, candidates=plans)))
+    cli("track", "--best", 1)
+    [parent], (fastest, chosen) = logged_runs(store, kind="search"), logged_runs(store, kind="candidate")
+    assert [run.data.tags["recommended"] for run in (fastest, chosen)] == ["False", "True"]
+    assert parent.data.metrics["recommended_rank"] == chosen.data.metrics["rank"] == 13
+    assert chosen.info.run_name.startswith("Recommended: ") and "launch_recipe" in chosen.data.tags
+    assert set(Layout._fields) - chosen.data.params.keys() <= {"dispatcher", "tp_overlap"}
+    for run in (parent, chosen):
+        assert run.data.tags["mlflow.note.content"].startswith("**Launch TP2 PP2 DP4, distributed optimizer")
+    days = 2e9 / (64 * 2048) * plans[12].step_time_s / 0.8 / 86400
+    assert chosen.data.metrics["days"] == pytest.approx(days)
+    assert chosen.data.metrics["cost"] == pytest.approx(days * 24 * 16 * 2.5)

@@ -48,7 +48,7 @@ def server(ui):
     return ui[0].partition("/#")[0]
 
 
-def test_the_link_opens_the_candidates_best_first(browser, ui, tmp_path):
+def test_the_link_opens_the_recommended_candidate_and_then_the_best(browser, ui, tmp_path):
     link, search = ui
     assert link.startswith("http://127.0.0.1:")
     elsewhere = []
@@ -67,7 +67,7 @@ def test_the_link_opens_the_candidates_best_first(browser, ui, tmp_path):
         def cell(row, column):
             return page.locator(f'[row-index="{row}"] [col-id="{column}"]').inner_text()
 
-        for row, candidate in enumerate(search["candidates"][:5]):
+        for row, candidate in enumerate(sorted(search["candidates"], key=lambda c: not c["recommended"])[:5]):
             assert float(cell(row, "metrics.`step_time_s`")) == pytest.approx(candidate["step_time_s"])
             assert f"pp{candidate['pp']} " in cell(row, "attributes.`Run Name`")
         page.screenshot(path=tmp_path / "mlflow.png")

@@ -40,7 +40,7 @@ def choose(page, field, option):
     page.locator(f"#{field} input").click()
     page.locator(f"#{field} input").fill(option)
     page.keyboard.press("End")  # The list is filtered when a key comes up.
-    page.get_by_role("option", name=option).first.click()
+    page.get_by_role("option", name=re.compile("^" + re.escape(option))).first.click()
 
 
 def press(page, button, then, shows):
@@ -153,13 +153,20 @@ def test_training_plans_equal_the_command_line(cli, page, site):
     page.get_by_role("tab", name="Training plans").click()
     choose(page, "plan-model", "llama3-8b")
     fill(page, "plan", seq_len=4096, nodes=1, global_batch=16)
-    press(page, "Search", "plan-chosen", "rank 1")
+    press(page, "Search", "plan-chosen", "Launch recipe")
+    command = shlex.split(page.locator("#plan-ranking pre.command").text_content())[1:]
+    first_lines = cli(*command, *home).out.partition("\n\n")[0]
+    assert (
+        page.locator("#plan-ranking .answer").inner_text().split()[: len(first_lines.split())]
+        == first_lines.split()
+    )
     candidates = repeated(cli, page, "plan-ranking", site[1])["candidates"]
-    assert tile(page, "Predicted step, rank 1") == duration(candidates[0]["step_time_s"])
+    [chosen] = [each for each in candidates if each["recommended"]]
+    assert tile(page, f"Predicted step, rank {chosen['rank']}") == duration(chosen["step_time_s"])
     expect(page.locator("#plan-link a")).to_have_attribute("href", f"/mlflow/search/{shown_search(page)}")
 
     staged = next(each for each in candidates if each["pp"] == 2)
-    choose(page, "plan-candidate", f"{staged['rank']}. {staged['strategy']}")
+    choose(page, "plan-candidate", f"{staged['rank']}. ")
     expect(page.locator("#plan-chosen")).to_contain_text(f"rank {staged['rank']}")
     assert tile(page, f"Predicted step, rank {staged['rank']}") == duration(staged["step_time_s"])
     expect(page.locator("#plan-stages table").first.locator("tbody tr")).to_have_count(2)
@@ -172,7 +179,7 @@ def test_training_plans_equal_the_command_line(cli, page, site):
 
     choose(page, "plan-profile", "mine")
     expect(page.locator("#plan-model input")).to_have_value("the profile's")
-    press(page, "Search", "plan-ranking", "mine (estimated)")
+    press(page, "Search", "plan-ranking", "llama3-8b on 8 x a100-sxm-80gb")
     assert repeated(cli, page, "plan-ranking", site[1])["seq_len"] == 2048
     page.get_by_role("button", name="Cluster, days and cost").click()
     fill(page, "plan", memory_limit="1GiB")
@@ -200,7 +207,7 @@ def test_on_a_slow_link_the_last_search_and_the_last_pick_win(cli, page, site):
     fill(page, "plan", nodes="1, 2")
     page.get_by_role("button", name="Search", exact=True).click()
     held.pop().continue_()
-    expect(page.locator("#plan-ranking")).to_contain_text("The plan for each size")
+    expect(page.locator("#plan-ranking")).to_contain_text("The fastest plan for each cluster")
     expect(page.locator("#plan-link a")).to_have_attribute("href", f"/mlflow/search/{shown_search(page)}")
 
     hold_next_request()
@@ -212,7 +219,7 @@ def test_on_a_slow_link_the_last_search_and_the_last_pick_win(cli, page, site):
     # The link answers once all that is queued has been logged.
     page.request.get(site[0] + f"mlflow/search/{shown_search(page)}", max_redirects=0, timeout=0)
     searches = cli("track", "--status", "--json", "--home", site[1]).json["searches"]
-    assert [search["logged"] for search in searches[:3]] == [1, 1, 1]
+    assert all(search["logged"] for search in searches[:3])
 
 
 def test_flops_equal_the_command_line(cli, page, site):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from pipeline.report.html.page import Html, join, tag
 from pipeline.report.plan_screen import answer_lines, assumed_words
-from pipeline.spec.result import Candidate, Search
+from pipeline.spec.result import Search
 
 
 def answer_html(search: Search, reword: Callable[[str], str] = str) -> Html:
@@ -24,15 +24,3 @@ def answer_html(search: Search, reword: Callable[[str], str] = str) -> Html:
             ),
         )
     )
-
-
-def marks(search: Search, plan: Candidate) -> str:
-    chosen = search.result.recommended
-    holds = {
-        "recommended": chosen is not None and plan.rank == chosen.rank,
-        "ties": plan.tie,
-        "Pareto": plan.pareto,
-        "leaner": plan.leaner,
-        "tight": plan.at_risk,
-    }
-    return ", ".join(mark for mark, applies in holds.items() if applies)

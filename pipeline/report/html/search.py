@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pipeline.history.environment import search_facts
 from pipeline.launch.recipe import launch_recipe
-from pipeline.report.html.answer import answer_html, marks
+from pipeline.report.html.answer import answer_html
 from pipeline.report.html.page import (
     Html,
     bullets,
@@ -105,7 +105,7 @@ def _headline(problem: Problem, plan: Candidate) -> Html:
 
 def _ranking(search: Search, detailed: set[int], chosen: int) -> Html:
     candidates = search.result.candidates
-    best_s = candidates[0].step_time_s
+    best_s, chosen_rank = candidates[0].step_time_s, (search.result.recommended or candidates[0]).rank
 
     def row(plan: Candidate) -> tuple[object, ...]:
         split = compact(plan.strategy.layers_per_stage)
@@ -119,7 +119,7 @@ def _ranking(search: Search, detailed: set[int], chosen: int) -> Html:
             percent(plan.mfu),
             gib(plan.peak_memory_bytes),
             plan.label,
-            marks(search, plan),
+            _marks(plan, chosen_rank),
         )
 
     headers = (
@@ -143,6 +143,17 @@ def _ranking(search: Search, detailed: set[int], chosen: int) -> Html:
         "Click a row with a blue rank to chart it. A plan that ties is too close to rank 1 to tell apart.",
         table((*headers, "evidence", "marks"), map(row, candidates), (1, 2, 8, 9), attributes, "ranking"),
     )
+
+
+def _marks(plan: Candidate, recommended_rank: int) -> str:
+    holds = {
+        "recommended": plan.rank == recommended_rank,
+        "ties": plan.tie,
+        "Pareto": plan.pareto,
+        "leaner": plan.leaner,
+        "tight": plan.at_risk,
+    }
+    return ", ".join(mark for mark, applies in holds.items() if applies)
 
 
 def _rival(plan: Candidate, candidates: Sequence[Candidate]) -> Candidate | None:

@@ -29,7 +29,7 @@ def test_a_search_in_which_nothing_fits_has_a_report(cli):
     cli(*SEARCH, "--memory-limit", "1MiB", code=1)
     page = written(cli("report", "--json"))
     assert "Nothing fits" in page
-    assert "needs at least" in page
+    assert "GiB over the limit" in page
 
 
 def test_bad_input_is_explained_and_writes_nothing(cli, tmp_path):

@@ -135,6 +135,10 @@ class BlockPricer:
         key = transfer.op, transfer.ranks, transfer.stride, size_bytes
         if key not in self._alone_us:
             alone_us = self.fabric.collective_us(*key)
+            if transfer.op == "all_reduce":
+                # Timed alone, one that NVSwitch reduces beats its two halves. No training run shows that.
+                halves_us = 2 * self.fabric.collective_us("all_gather", *key[1:])
+                alone_us = max(alone_us, halves_us - self.fabric.collective_us("all_gather", *key[1:3], 0))
             self._alone_us[key] = alone_us / self.efficiency.intra_node + self.efficiency.collective_us
         return self._alone_us[key]
 

@@ -79,8 +79,10 @@ def assumptions(model: CostModel, layouts: Sequence[Layout]) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def impossible_mfu(candidate: Candidate) -> list[str]:
-    if candidate.mfu is None or candidate.mfu <= 1:
+def impossible_mfu(problem: Problem, candidate: Candidate) -> list[str]:
+    """MFU is against the 16-bit peak, which low-precision products can pass."""
+    most = {None: 1, "nvfp4": 6}.get(problem.profile.precision, 2)
+    if candidate.mfu is None or candidate.mfu <= most:
         return []
     return [
         f"Warning: an MFU of {candidate.mfu:.0%} is impossible. The profile is of a smaller model or a "
@@ -149,7 +151,7 @@ def on_the_best(
     notes = assumptions(model, [candidate.strategy.layout for candidate in candidates[:_LEADERS]])
     first, problem = candidates[0], model.problem
     notes = [
-        *impossible_mfu(first),
+        *impossible_mfu(problem, first),
         *notes,
         *sensitivities(problem, next(each for each in candidates if each.recommended)),
     ]

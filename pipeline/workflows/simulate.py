@@ -51,7 +51,7 @@ def run_simulate(
     refusals = checked(model, strategy, strict=request.target is not None)
     strategy = with_stated_mode(model, strategy, stated.recompute)
     candidate = price(problem, strategy)
-    notes += [*impossible_mfu(candidate), *assumptions(model, [strategy.layout])]
+    notes += [*impossible_mfu(problem, candidate), *assumptions(model, [strategy.layout])]
     notes += [f"Warning: this would not launch as it is: {refusal}." for refusal in refusals]
     return Simulation(problem, resolved.profile_id, candidate, tuple(notes), refusals)
 

@@ -32,6 +32,8 @@ from pipeline.spec.run import MeasuredRun
 FILES = ("training.csv", "modern.csv")
 MODEL_FOLDS = 8
 LARGE_SOURCE_RUNS = 300
+SHORT_STEP = 0.3
+"""After a step that is shorter in every logarithm, the slopes still hold."""
 
 HOLD_OUT: dict[str, Callable[[MeasuredRun], Hashable]] = {
     "model": family,
@@ -64,8 +66,10 @@ class Solved:
         if used.all():
             return self.fit.tables(self.x)
         x = self.fit.step(self.x, self.at, used, np.inf) if used.any() else 0 * self.x
+        before = self.x
         for _ in range((rounds - 1) * used.any()):
-            x = self.fit.step(x, self.fit.linearise(x), used)
+            if np.abs((x - before) * self.fit.shipped * (x != 0)).max() > SHORT_STEP:
+                x, before = self.fit.step(x, self.fit.linearise(x), used), x
         return self.fit.tables(x)
 
 
@@ -86,7 +90,11 @@ def read_all(data: Path) -> dict[str, list[MeasuredRun]]:
 
 
 def sample(runs: Sequence[MeasuredRun]) -> list[MeasuredRun]:
-    """Of a large source, one depth for each width: depth teaches the fit nothing, and runs cost time."""
+    """Of a large source, one depth for each width: depth teaches the fit nothing, and runs cost time.
+
+    Fine-tuning runs are left out, as they do not say how long their packed documents are.
+    """
+    runs = [run for run in runs if run.setup.task in (None, "pretrain")]
     sizes = Counter(run.source for run in runs)
     depths: dict[Hashable, set[int]] = {}
     for run in runs:
@@ -170,7 +178,7 @@ def main() -> None:
     parser.add_argument("--afresh", action="store_true", help="start from the priors")
     parser.add_argument("--rounds", type=int, help="steps of the fit (3, or 8 with --afresh)")
     parser.add_argument(
-        "--fold-rounds", type=int, default=2, help="steps of each refit that leaves runs out (2)"
+        "--fold-rounds", type=int, default=2, help="most steps of each refit that leaves runs out (2)"
     )
     parser.add_argument("--write", action="store_true", help=f"write {CONSTANTS_FILE.name}")
     options = parser.parse_args()

@@ -215,7 +215,7 @@ class BlockPricer:
             counts[scopes.get(transfer.name)][2] += transfer.forward > 0
         eager = [count for scope, count in counts.items() if not self._is_graphed(scope)]
         modules, casts, transfers, bare = (sum(count[index] for count in eager) for index in range(4))
-        calls = modules + len(counts) - len(eager) + efficiency.bare_launch * bare
+        calls = efficiency.module_launch * modules + len(counts) - len(eager) + efficiency.bare_launch * bare
         return calls + efficiency.cast_launch * casts + efficiency.transfer_launch * transfers
 
     def _with_host(self, device: Passes, calls: float, routed: Priced, dispatcher: str) -> Passes:

@@ -50,6 +50,9 @@ def efficiency_of(values: Mapping[str, Any], device: Device, framework: type[Fra
     chosen = {name: values[name] for name in _EFFICIENCY.intersection(values)}
     if framework.older_attention and device.generation in _SINCE_HOPPER:
         chosen["attention"] = values["attention"] * values["older_attention"]
+    if not framework.fused_kernels:
+        # A plain module is an autograd function around one call.
+        chosen["module_launch"] = 2 * values["bare_launch"]
     return Efficiency(**chosen)
 
 

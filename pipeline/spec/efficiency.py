@@ -45,15 +45,16 @@ class Efficiency:
     expert_kernel_us: float = 5.0
     """In low precision, what each expert adds to a grouped product: its tokens are padded and cast apart."""
     launch_us: float = 120.0
-    """What the host needs to issue one module of the forward pass: a linear layer, or attention."""
-    bare_launch: float = 0.4
+    """What the host needs to issue one of Transformer Engine's modules: a linear layer, or attention."""
+    module_launch: float = 1.0
+    bare_launch: float = 0.25
     backward_launch: float = 1.5
     transfer_launch: float = 0.5
     cast_launch: float = 1.0
     routing_launch: float = 12.0
     expert_launch: float = 0.2
-    """As multiples of that: any other operation, the backward pass, a transfer, a product's casts, routing,
-    and each expert."""
+    """As multiples of that: this framework's modules, any other operation, the backward pass, a transfer,
+    a product's casts, routing, and each expert."""
     fused_routing_launch: float = 0.7
     """The share of routing's calls that is left with DeepEP or HybridEP."""
     graphed_routing: float = 0.4

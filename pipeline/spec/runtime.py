@@ -39,7 +39,7 @@ class Runtime:
     """For each rank of a ring across the network. FSDP pays it for every block, in every micro-batch."""
     host_bytes_per_s: float = 22e9
     """What offload reaches between a device and its host."""
-    host_optimizer_s_per_parameter: float = 1e-9
+    host_optimizer_s_per_parameter: float = 3e-9
     """Adam on the host's processors, which the devices of a node share."""
     optimizer_s_per_parameter: float = 3e-11
     """For profiles that did not time the optimizer."""

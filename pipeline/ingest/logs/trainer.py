@@ -1,5 +1,6 @@
 """The trainer_state.json of Hugging Face's Trainer."""
 
+import re
 from math import isfinite
 from pathlib import Path
 from statistics import median
@@ -17,7 +18,7 @@ _LARGEST = 1e15
 
 
 def is_trainer_state(head: str) -> bool:
-    return head.lstrip().startswith(("{", "```")) and '"log_history"' in head
+    return re.search(r'"log_history"\s*:', head) is not None
 
 
 def is_trainer_output(head: str) -> bool:

@@ -14,7 +14,7 @@ from pipeline.ingest.traces.stream import events_of
 from pipeline.spec.errors import InputError
 
 Floats = NDArray[np.float64]
-Ints = NDArray[np.int64]
+Ints = NDArray[np.signedinteger[Any]]
 Mask = NDArray[np.bool_]
 Value = TypeVar("Value", bound=Hashable)
 
@@ -70,7 +70,7 @@ class Events:
 def read_events(path: Path) -> Events:
     header: dict[str, Any] = {}
     names, threads, details = Numbered[str](), Numbered[Any](), Numbered[Shape | Collective]()
-    whole, times = array("q"), array("d")
+    small, ids, times = array("i"), array("q"), array("d")
     for number, event in enumerate(events_of(path, header), 1):
         try:
             if event.get("ph") != "X" or (kind := _KINDS.get(event.get("cat", "").lower())) is None:
@@ -89,10 +89,8 @@ def read_events(path: Path) -> Events:
             thread = (
                 args.get("device", event.get("pid")) if kind <= COPY else (event.get("pid"), event.get("tid"))
             )
-            ids = args.get("correlation", -1), args.get("External id", -1)
-            whole.extend(
-                (kind, names[name], threads[thread], *ids, -1 if detail is None else details[detail])
-            )
+            ids.extend((int(args.get("correlation", -1)), int(args.get("External id", -1))))
+            small.extend((kind, names[name], threads[thread], -1 if detail is None else details[detail]))
             times.extend((start_us, start_us + time_us))
         except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
@@ -104,9 +102,13 @@ def read_events(path: Path) -> Events:
         raise InputError(
             f"{path} has an event whose name is not text. Give the file as the profiler wrote it."
         )
-    kinds, name_ids, thread_ids, *rest = np.frombuffer(whole, np.int64).reshape(-1, 6).T
+    kinds, name_ids, thread_ids, detail_ids = np.frombuffer(small, np.intc).reshape(-1, 4).T
+    correlations, externals = np.frombuffer(ids, np.int64).reshape(-1, 2).T
     starts, ends = np.frombuffer(times).reshape(-1, 2).T
-    columns = Columns(kinds, name_ids, starts, ends, thread_ids, *rest).where(np.lexsort((-ends, starts)))
+    read = Columns(
+        kinds.astype(np.int8), name_ids, starts, ends, thread_ids, correlations, externals, detail_ids
+    )
+    columns = read.where(np.lexsort((-ends, starts)))
     # JSON can spell half a surrogate pair, which the store cannot hold.
     clean = [name.encode(errors="replace").decode().replace("\0", "?") for name in names]
     return Events(header, columns, clean, list(details))

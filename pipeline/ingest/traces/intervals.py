@@ -27,11 +27,12 @@ def inside(moments: Floats, start: Floats, end: Floats) -> Mask:
     return np.asarray((place >= 0) & (moments < last[place]))
 
 
-def uncovered(low: Floats, high: Floats, start: Floats, end: Floats) -> Floats:
-    """For each interval from `low` to `high`, the time in it that the others leave free."""
-    first, last = union(start, end)
-    if not first.size:
-        return high - low
+def uncovered(low: Floats, high: Floats, first: Floats, last: Floats) -> Floats:
+    """For each interval from `low` to `high`, the time in it that a union of intervals leaves free."""
+    if not low.size:
+        return low
+    near = slice(max(int(np.searchsorted(first, low[0])) - 1, 0), int(np.searchsorted(first, high.max())) + 1)
+    first, last = first[near], last[near]
     total = np.cumsum(last - first)
     edges = np.column_stack((first, last)).ravel()
     so_far = np.column_stack((total - (last - first), total)).ravel()

@@ -12,8 +12,8 @@ from pipeline.ingest.reader import Hints
 from pipeline.ingest.traces.classes import is_layer_group
 from pipeline.ingest.traces.events import COPY, KERNEL, Columns, Events, read_events
 from pipeline.ingest.traces.samples import kernel_samples, link_samples
-from pipeline.ingest.traces.shapes import Collective
-from pipeline.ingest.traces.summary import step_windows, summarise
+from pipeline.ingest.traces.shapes import Collective, count_of
+from pipeline.ingest.traces.summary import Summary, step_windows, summarise
 from pipeline.ingest.traces.work import IDLE_INDEX, cpu_work, device_work
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_DEVICES
@@ -27,37 +27,22 @@ _LIBRARIES = ("cuda_runtime_version", "cuda_driver_version", "hip_runtime_versio
 def read_trace(path: Path, hints: Hints) -> Trace:
     events = read_events(path)
     device = _device_events(path, events, hints)
-    work = cpu_work(events) if device is None else device_work(events, device)
-    windows = step_windows(events)
-    if not (work.kernel_class != IDLE_INDEX).any():
-        raise InputError(
-            f"{path} holds no kernels and no operators. Record it with torch.profiler, with the CPU and the "
-            "device among its activities, while the job trains."
-        )
-    summary = summarise(events, work, windows, device is not None)
-    if not summary.steps:
-        windows, summary = [], summarise(events, work, [], device is not None)
-    if not windows:
-        hints.notify(f"{path.name} marks no steps, so it counts as one. Give the profiler a schedule.")
+    summary, start_us = _summary(path, events, device, hints)
     header, stem = events.header, _ENDING.sub("", path.name, count=1)
-    group = header.get("distributedInfo") if isinstance(header.get("distributedInfo"), dict) else {}
-    cards = header.get("deviceProperties") if isinstance(header.get("deviceProperties"), list) else []
-    assert group is not None and cards is not None
-    rank, in_name = _count(group, "rank"), _RANK_IN_NAME.search(stem)
-    base_ns = header.get("baseTimeNanoseconds")
+    group, cards = _stated(header, "distributedInfo", {}), _stated(header, "deviceProperties", [])
+    in_name = _RANK_IN_NAME.search(stem)
     collectives = [each for each in events.details if isinstance(each, Collective)]
     # A rank that is shown only its own device cannot tell how many its node has.
     per_node = hints.devices_per_node or (len(cards) if len(cards) > 1 else None)
     if collectives and not per_node:
         hints.notify(f"For link samples from {path.name}, give --devices-per-node.")
-    name = cards[0].get("name") if cards and isinstance(cards[0], dict) else None
+    name = _stated(cards[0], "name", "") if cards and isinstance(cards[0], dict) else ""
     return Trace(
         name=stem,
         origin=path.name,
-        rank=rank if rank is not None else int(in_name[1]) if in_name else 0,
-        world_size=_count(group, "world_size"),
-        started_s=(base_ns / 1e9 if type(base_ns) is int and 0 < base_ns < 2**63 else 0.0)
-        + float(work.start_us[0]) / 1e6,
+        rank=min(count_of(group.get("rank", in_name and in_name[1])), MAX_DEVICES),
+        world_size=min(count_of(group.get("world_size")), MAX_DEVICES) or None,
+        started_s=min(abs(_stated(header, "baseTimeNanoseconds", 0)), 2**63) / 1e9 + start_us / 1e6,
         whole=summary.whole,
         steps=tuple(summary.steps),
         classes=tuple(summary.classes),
@@ -65,7 +50,7 @@ def read_trace(path: Path, hints: Hints) -> Trace:
         groups=tuple(summary.groups),
         on_device=device is not None,
         names_groups=any(is_layer_group(each.description) for each in collectives),
-        device="cpu" if device is None else _text(name) if name else None,
+        device="cpu" if device is None else _text(name) or None,
         libraries={
             key: _text(stated[key]) for stated in (header, group) for key in _LIBRARIES if key in stated
         },
@@ -74,9 +59,25 @@ def read_trace(path: Path, hints: Hints) -> Trace:
     )
 
 
-def _count(stated: Mapping[str, Any], key: str) -> int | None:
-    value = stated.get(key)
-    return value if type(value) is int and 0 <= value <= MAX_DEVICES else None
+def _summary(path: Path, events: Events, device: Columns | None, hints: Hints) -> tuple[Summary, float]:
+    """With the time at which the first work starts."""
+    work = cpu_work(events) if device is None else device_work(events, device)
+    if not (work.kernel_class != IDLE_INDEX).any():
+        raise InputError(
+            f"{path} holds no kernels and no operators. Record it with torch.profiler, and export it while "
+            "its steps are still held: in on_trace_ready, or with repeat=1 in the schedule."
+        )
+    windows = step_windows(events)
+    summary = summarise(events, work, windows, device is not None) if windows else None
+    if not (summary and summary.steps):
+        hints.notify(f"{path.name} marks no steps, so it counts as one. Give the profiler a schedule.")
+        summary = summarise(events, work, [], device is not None)
+    return summary, float(work.start_us[0])
+
+
+def _stated(document: Mapping[str, Any], key: str, default: Any) -> Any:
+    """The value, if it is of the default's type."""
+    return document[key] if type(document.get(key)) is type(default) else default
 
 
 def _text(value: object) -> str:

@@ -46,6 +46,14 @@ class Collective(NamedTuple):
     """The whole buffer, as nccl-tests counts it; 0 if it is unknown, or split unevenly."""
 
 
+def count_of(value: Any) -> int:
+    """0 for what is no positive count. A tool that rewrote the trace may have made 12 into 12.0 or "12"."""
+    try:
+        return int(value) if 0 < int(value) < _LARGEST else 0
+    except (TypeError, ValueError, OverflowError):
+        return 0
+
+
 def has_shape(name: str) -> bool:
     return name in _FIRST_MATRIX or name.startswith("aten::_scaled_dot_product_")
 
@@ -54,9 +62,10 @@ def shape_of(name: str, args: dict[str, Any]) -> Shape | None:
     """None where the work cannot be told from the shapes, as for attention that is masked or not causal."""
     try:
         shape = _product(name, args) if name in _FIRST_MATRIX else _attention(name, args)
-        return (
-            shape if shape and all(type(size) is int and 0 < size < _LARGEST for size in shape[2:]) else None
-        )
+        if shape is None:
+            return None
+        shape = Shape(shape.kernel, shape.dtype, *map(count_of, shape[2:]))
+        return shape if all(shape[2:]) else None
     except (IndexError, KeyError, TypeError, ValueError):
         return None
 
@@ -68,7 +77,7 @@ def _product(name: str, args: dict[str, Any]) -> Shape | None:
     # Scales that are not plain floats belong to a block format, which runs at another rate.
     if name == "aten::_scaled_mm" and types[2] != "float":
         return None
-    return Shape("matmul", dtype, prod(batch), m, k, dims[first + 1][-1])
+    return Shape("matmul", dtype, prod(map(count_of, batch)), m, k, dims[first + 1][-1])
 
 
 def _attention(name: str, args: dict[str, Any]) -> Shape | None:
@@ -82,12 +91,14 @@ def _attention(name: str, args: dict[str, Any]) -> Shape | None:
     if not causal or keys[2] != length:
         return None
     kernel: Kernel = "attention_backward" if backward else "attention"
-    return Shape(kernel, _DTYPES[args["Input type"][0]], batch * heads, length, head_dim, value[3])
+    return Shape(
+        kernel, _DTYPES[args["Input type"][0]], count_of(batch) * count_of(heads), length, head_dim, value[3]
+    )
 
 
 def collective_of(args: dict[str, Any]) -> Collective:
     sizes = [args.get(key) for key in ("Group size", "In msg nelems", "Out msg nelems")]
-    ranks, *elements = (size if type(size) is int and 0 < size < _LARGEST else 0 for size in sizes)
+    ranks, *elements = map(count_of, sizes)
     is_even = str(args.get("In split size", "[]")) == "[]"
     return Collective(
         str(args["Collective name"]),

@@ -1,15 +1,16 @@
 """Adds up a trace's work by step, class, kernel and process group."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from pipeline.ingest.traces import work as terms
 from pipeline.ingest.traces.classes import lasting_name
-from pipeline.ingest.traces.events import OPERATOR, Events, Floats, Ints, Numbered
-from pipeline.ingest.traces.intervals import covered, uncovered
+from pipeline.ingest.traces.events import OPERATOR, Events, Floats, Ints
+from pipeline.ingest.traces.intervals import covered, uncovered, union
 from pipeline.ingest.traces.shapes import Collective
 from pipeline.ingest.traces.work import COPIES_INDEX, FIRST_COLLECTIVE, IDLE_INDEX, STEP_NAME, Work
 from pipeline.spec.trace import CLASSES, IDLE, ClassTime, GroupTime, KernelTime, Totals, TraceStep
@@ -45,42 +46,47 @@ def step_windows(events: Events) -> list[Window]:
 def summarise(events: Events, work: Work, windows: list[Window], on_device: bool) -> Summary:
     """Without windows, all the work is one step, numbered 0."""
     is_busy = work.kernel_class != IDLE_INDEX
-    busy = work.where(is_busy)
-    low_us, high_us = float(busy.start_us[0]), float(busy.end_us.max())
-    time_us = work.end_us - work.start_us
-    time_us[~is_busy] = uncovered(work.start_us[~is_busy], work.end_us[~is_busy], busy.start_us, busy.end_us)
-    if windows:
-        owner = np.searchsorted([window.start_us for window in windows], work.launched_us, "right") - 1
-        owner[~(work.launched_us <= windows[-1].end_us)] = -1
-    else:
-        windows, owner = [Window(0, low_us, high_us)], np.zeros(work.name.size, np.int64)
-    if not on_device:
+    busy_us = union(work.start_us[is_busy], work.end_us[is_busy])
+    low_us, high_us = float(busy_us[0][0]), float(busy_us[1][-1])
+    steps = _by_step(work, windows) if windows else [(Window(0, low_us, high_us), work)]
+    if windows and not on_device:
         low_us, high_us = min(low_us, windows[0].start_us), max(high_us, windows[-1].end_us)
-    kernels = list(_kernel_times(events, work, time_us, owner, windows))
     summary = Summary(
-        _totals(busy, _exposed_s(busy, busy.kernel_class, IDLE_INDEX), high_us - low_us), [], [], kernels, []
+        _totals(work, _exposed_s(work, work.kernel_class, IDLE_INDEX), high_us - low_us), [], [], [], []
     )
-    owner, reach_us = owner[is_busy], np.maximum.accumulate(busy.end_us)
-    order = np.argsort(owner, kind="stable")
-    edges = np.searchsorted(owner[order], np.arange(len(windows) + 1))
-    for index, window in enumerate(windows):
-        places = order[edges[index] : edges[index + 1]]
-        if not places.size:
+    names = [lasting_name(name) for name in events.names]
+    for window, pieces in steps:
+        own = pieces.where(pieces.kernel_class != IDLE_INDEX)
+        if not own.name.size:
             continue
-        own = busy.where(places)
+        summary.kernels.extend(_kernel_times(pieces, window.step, names, busy_us))
         if on_device:
-            span_us = float(own.end_us.max() - own.start_us[0])
-            # The device is free once the work before has ended; before the first work, once the step began.
-            free_us = float(reach_us[places[0] - 1]) if places[0] else window.start_us
-            waited_us = max(float(own.start_us[0]) - free_us, 0.0)
+            first_us = float(own.start_us[0])
+            span_us, waited_us = float(own.end_us.max()) - first_us, _waited_us(first_us, window, busy_us)
         else:
-            own = own._replace(
-                end_us=np.clip(own.end_us, own.start_us, None).clip(max=max(window.end_us, own.start_us[-1]))
-            )
-            span_us, waited_us = max(window.end_us, float(own.start_us[-1])) - window.start_us, 0.0
+            end_us = max(window.end_us, float(own.start_us[-1]))
+            own = own._replace(end_us=np.minimum(own.end_us, end_us))
+            span_us, waited_us = end_us - window.start_us, 0.0
         _add_step(summary, window, own, span_us, waited_us)
         summary.groups.extend(_group_times(events, own, window.step))
-    return summary
+    return summary._replace(kernels=_leading(summary.kernels))
+
+
+def _by_step(work: Work, windows: list[Window]) -> Iterable[tuple[Window, Work]]:
+    """Work that was launched before the first step, or before the trace began, belongs to no step."""
+    order = np.argsort(work.launched_us, kind="stable")
+    moments = [*(window.start_us for window in windows), np.nextafter(windows[-1].end_us, np.inf)]
+    edges = np.searchsorted(work.launched_us, moments, sorter=order).tolist()
+    for window, (first, last) in zip(windows, pairwise(edges), strict=True):
+        yield window, work.where(np.sort(order[first:last]))
+
+
+def _waited_us(first_us: float, window: Window, busy_us: tuple[Floats, Floats]) -> float:
+    """The device's free time before a step's first work: since its last work, or since the step began."""
+    place = int(np.searchsorted(busy_us[0], first_us, "right")) - 1
+    if busy_us[0][place] < first_us:
+        return 0.0
+    return max(first_us - (float(busy_us[1][place - 1]) if place else window.start_us), 0.0)
 
 
 def _exposed_s(work: Work, rank: Ints, ranks: int) -> Floats:
@@ -94,7 +100,7 @@ def _exposed_s(work: Work, rank: Ints, ranks: int) -> Floats:
 def _totals(work: Work, exposed_s: Floats, span_us: float) -> Totals:
     comm, span_s = work.is_collective, span_us * _S_PER_US
     return Totals(
-        kernels=int(work.calls.sum()),
+        kernels=int(work.calls.sum(where=work.kernel_class != IDLE_INDEX)),
         span_s=span_s,
         compute_s=float(exposed_s[:FIRST_COLLECTIVE].sum()),
         comm_s=covered(work.start_us[comm], work.end_us[comm]) * _S_PER_US,
@@ -131,29 +137,30 @@ def _add_step(summary: Summary, window: Window, work: Work, span_us: float, wait
 
 
 def _kernel_times(
-    events: Events, work: Work, time_us: Floats, owner: Ints, windows: list[Window]
+    work: Work, step: int, names: list[str], busy_us: tuple[Floats, Floats]
 ) -> Iterator[KernelTime]:
-    lasting = Numbered[str]()
-    name = terms.by_name(events, lambda text: lasting[lasting_name(text)])[work.name]
-    names, owned = list(lasting), owner >= 0
-    kernels, kernel = np.unique((name * len(CLASSES) + work.kernel_class)[owned], return_inverse=True)
-    leading = np.isin(
-        kernel, np.argsort(-np.bincount(kernel, time_us[owned]), kind="stable")[:LEADING_KERNELS]
-    )
-    cells, cell = np.unique((owner[owned] * kernels.size + kernel)[leading], return_inverse=True)
-    calls = np.bincount(cell, np.maximum(work.calls, work.kernel_class == COPIES_INDEX)[owned][leading])
-    for key, count, total_us in zip(
-        cells.tolist(), calls, np.bincount(cell, time_us[owned][leading]), strict=True
+    time_us, on_host = work.end_us - work.start_us, work.kernel_class == IDLE_INDEX
+    time_us[on_host] = uncovered(work.start_us[on_host], work.end_us[on_host], *busy_us)
+    keys = work.name.astype(np.int64) * len(CLASSES) + work.kernel_class
+    kernels = np.unique(keys)
+    kernel = np.searchsorted(kernels, keys)
+    calls = np.bincount(kernel, np.maximum(work.calls, work.kernel_class == COPIES_INDEX))
+    sums: dict[tuple[str, str], Floats] = defaultdict(lambda: np.zeros(2))
+    for key, figures in zip(
+        kernels.tolist(), np.column_stack((calls, np.bincount(kernel, time_us))), strict=True
     ):
-        step, which = divmod(key, kernels.size)
-        name_index, class_index = divmod(int(kernels[which]), len(CLASSES))
-        yield KernelTime(
-            windows[step].step,
-            CLASSES[class_index],
-            names[name_index],
-            int(count),
-            max(float(total_us), 0.0) * _S_PER_US,
-        )
+        name, class_index = divmod(key, len(CLASSES))
+        sums[CLASSES[class_index], names[name]] += figures
+    for (kernel_class, lasting), (count, total_us) in sorted(sums.items()):
+        yield KernelTime(step, kernel_class, lasting, int(count), max(float(total_us), 0.0) * _S_PER_US)
+
+
+def _leading(rows: list[KernelTime]) -> list[KernelTime]:
+    totals_s: dict[tuple[str, str], float] = defaultdict(float)
+    for row in rows:
+        totals_s[row.kernel_class, row.kernel] += row.time_s
+    leading = set(sorted(totals_s, key=lambda key: -totals_s[key])[:LEADING_KERNELS])
+    return [row for row in rows if (row.kernel_class, row.kernel) in leading]
 
 
 def _group_times(events: Events, work: Work, step: int) -> Iterator[GroupTime]:

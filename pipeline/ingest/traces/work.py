@@ -43,7 +43,7 @@ class Work(NamedTuple):
     launched_us: Floats
     """NaN if the trace began too late to see it."""
     calls: Ints
-    """1, but 0 for the later pieces of an operator that calls others."""
+    """1, but 0 for the other pieces of an operator that calls others."""
     collective: Ints
     """An index into the details, or -1."""
     term: Ints
@@ -67,12 +67,17 @@ def _index(kernel_class: str | None) -> int:
 
 def device_work(events: Events, device: Columns) -> Work:
     every = events.columns
-    launches, operators = every.where(every.kind == LAUNCH), every.where(every.kind == OPERATOR)
-    launch = look_up(device.correlation, launches.correlation)
-    launched_us = np.append(launches.start_us, np.nan)[launch] if launches.kind.size else device.start_us
-    named = by_name(events, lambda name: _index(classes.kernel_class(name)))
+    launches, operators = every.kind == LAUNCH, every.kind == OPERATOR
+    launched_us = device.start_us
+    if launches.any():
+        launched_us = np.append(every.start_us[launches], np.nan)[
+            look_up(device.correlation, every.correlation[launches])
+        ]
+    named = by_name(events, lambda name: _index(classes.kernel_class(name))).astype(np.int8)
     # A kernel whose name says nothing takes the class of the operator that launched it.
-    of_operator = np.append(named[operators.name], -1)[look_up(device.external, operators.external)]
+    of_operator = np.append(named[every.name[operators]], np.int8(-1))[
+        look_up(device.external, every.external[operators])
+    ]
     of_operator[(of_operator < 0) | (of_operator >= FIRST_COLLECTIVE)] = _index("elementwise")
     found = np.where(named[device.name] < 0, of_operator, named[device.name])
     found[(found == _index("matmul")) & (of_operator == _index("experts"))] = _index("experts")
@@ -80,15 +85,15 @@ def device_work(events: Events, device: Columns) -> Work:
     stated = [
         _index(classes.collective_class(d.name)) if isinstance(d, Collective) else -1 for d in events.details
     ]
-    of_call = np.array([*stated, -1])[device.detail]
+    of_call = np.array([*stated, -1], np.int8)[device.detail]
     found = np.where((of_call >= 0) & (of_call != _index(COLLECTIVES[-1])), of_call, found)
     found[device.kind == COPY] = COPIES_INDEX
-    calls = (device.kind == KERNEL).astype(np.int64)
+    calls = (device.kind == KERNEL).astype(np.int8)
     work = Work(device.name, device.start_us, device.end_us, found, launched_us, calls, device.detail, found)
     is_step = by_name(events, lambda name: bool(STEP_NAME.fullmatch(name)) or name.startswith("nccl:")) > 0
-    frames = _own_time(every.where((every.kind == ANNOTATION) & ~is_step[every.name]))
+    frames = _own_time(every, (every.kind == ANNOTATION) & ~is_step[every.name])
     return _with_terms(
-        events, _joined(work, frames._replace(kernel_class=np.full(frames.name.size, IDLE_INDEX)))
+        events, _joined(work, frames._replace(kernel_class=np.full(frames.name.size, IDLE_INDEX, np.int8)))
     )
 
 
@@ -96,24 +101,24 @@ def cpu_work(events: Events) -> Work:
     """Each moment of a thread belongs to its innermost operator."""
     every = events.columns
     is_step = by_name(events, lambda name: bool(STEP_NAME.fullmatch(name))) > 0
-    host = every.where((every.kind >= OPERATOR) & ~is_step[every.name])
+    host = (every.kind >= OPERATOR) & ~is_step[every.name]
     # gloo's events last until the transfer ends, so they do not nest in the operator that began them.
-    is_gloo = (by_name(events, lambda name: name.startswith("gloo:")) > 0)[host.name]
-    transfers, none = host.where(is_gloo), np.full(int(is_gloo.sum()), -1)
-    whole = Work(
-        transfers.name, transfers.start_us, transfers.end_us, none, transfers.start_us, -none, none, none
+    is_gloo = (by_name(events, lambda name: name.startswith("gloo:")) > 0)[every.name]
+    transfers = every.where(host & is_gloo)
+    work = _joined(
+        _own_time(every, host & ~is_gloo), _host_work(transfers.name, transfers.start_us, transfers.end_us)
     )
-    work = _joined(_own_time(host.where(~is_gloo)), whole)
-    annotations = set(host.name[host.kind == ANNOTATION].tolist())
+    annotations = set(np.unique(every.name[every.kind == ANNOTATION]).tolist())
     named = [_index(classes.operator_class(name, n in annotations)) for n, name in enumerate(events.names)]
-    return _with_terms(events, work._replace(kernel_class=np.array(named, np.int64)[work.name]))
+    return _with_terms(events, work._replace(kernel_class=np.array(named, np.int8)[work.name]))
 
 
-def _own_time(host: Columns) -> Work:
-    """The pieces of each event in which none of the events nested in it runs."""
-    host = host.where(np.argsort(host.thread, kind="stable"))
-    owners, edges = array("q"), array("d")
-    starts, ends, threads = (column.data for column in (host.start_us, host.end_us, host.thread))
+def _own_time(every: Columns, chosen: Mask) -> Work:
+    """The pieces of each chosen event in which none of the events nested in it runs."""
+    places = np.flatnonzero(chosen)
+    places = places[np.argsort(every.thread[places], kind="stable")]
+    owners, edges = array("i"), array("d")
+    starts, ends, threads = (column.data for column in (every.start_us, every.end_us, every.thread))
     open_events: list[int] = []
     now = -np.inf
 
@@ -130,16 +135,25 @@ def _own_time(host: Columns) -> Work:
             open_events.pop()
         now = until
 
-    for index, start in enumerate(starts):
-        if index and threads[index] != threads[index - 1]:
+    thread = None
+    for index in places.data:
+        if threads[index] != thread:
             advance(np.inf)
-        advance(start)
+        thread = threads[index]
+        advance(starts[index])
         open_events.append(index)
     advance(np.inf)
-    owner, (start_us, end_us) = np.array(owners, np.int64), np.frombuffer(edges).reshape(-1, 2).T
-    calls, none = np.zeros(owner.size, np.int64), np.full(owner.size, -1)
-    calls[np.unique(owner, return_index=True)[1]] = 1
-    return Work(host.name[owner], start_us, end_us, none, start_us, calls, none, none)
+    owner = np.frombuffer(owners, np.intc)
+    pieces = _host_work(every.name[owner], *np.frombuffer(edges).reshape(-1, 2).T)
+    # Of an event's pieces, one counts as its call.
+    counted = np.empty(every.kind.size, np.intc)
+    counted[owner] = np.arange(owner.size, dtype=np.intc)
+    return pieces._replace(calls=(counted[owner] == np.arange(owner.size, dtype=np.intc)).astype(np.int8))
+
+
+def _host_work(name: Ints, start_us: Floats, end_us: Floats) -> Work:
+    none = np.full(name.size, -1, np.int8)
+    return Work(name, start_us, end_us, none, start_us, -none, none, none)
 
 
 def _joined(first: Work, second: Work) -> Work:
@@ -164,6 +178,7 @@ def _with_terms(events: Events, work: Work) -> Work:
     found[computes & in_optimizer] = _index("optimizer")
     of_layers = [isinstance(d, Collective) and classes.is_layer_group(d.description) for d in events.details]
     layer_traffic = np.array([*of_layers, False])[work.collective] | (found == _index("all_to_all"))
+    backward = in_backward.astype(np.int8)
     term = np.select(
         [
             found == _index("optimizer"),
@@ -171,7 +186,7 @@ def _with_terms(events: Events, work: Work) -> Work:
             layer_traffic | ((found == COPIES_INDEX) & ~in_optimizer),
             (found >= FIRST_COLLECTIVE) & (found <= _index("all_gather")),
         ],
-        [OPTIMIZER, FORWARD + in_backward, FORWARD_TRAFFIC + in_backward, GRADIENT_SYNC],
-        OTHER,
+        [np.int8(OPTIMIZER), FORWARD + backward, FORWARD_TRAFFIC + backward, np.int8(GRADIENT_SYNC)],
+        np.int8(OTHER),
     )
     return work._replace(kernel_class=found, term=term)

@@ -3,7 +3,7 @@
 import re
 from array import array
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -157,8 +157,13 @@ def _host_work(name: Ints, start_us: Floats, end_us: Floats) -> Work:
 
 
 def _joined(first: Work, second: Work) -> Work:
-    order = np.argsort(np.concatenate((first.start_us, second.start_us)), kind="stable")
-    return Work(*(np.concatenate(pair)[order] for pair in zip(first, second, strict=True)))
+    order = np.argsort(np.concatenate((first.start_us, second.start_us)), kind="stable").astype(np.intc)
+    # The host's work is launched as it starts, and one column for both saves memory.
+    joined: dict[tuple[int, int], Any] = {}
+    for pair in zip(first, second, strict=True):
+        if (key := (id(pair[0]), id(pair[1]))) not in joined:
+            joined[key] = np.concatenate(pair)[order]
+    return Work(*(joined[id(one), id(other)] for one, other in zip(first, second, strict=True)))
 
 
 def _with_terms(events: Events, work: Work) -> Work:

@@ -1,10 +1,11 @@
 """How fast the search is: against Tinker, against a plain DP, as the job grows, and on the largest models.
 
-Run from the checkout: python -m experiments.search.speed ../shared/data
+Run from the checkout: python -m experiments.search.speed ../shared/data [tinker] [growth] [large]
+All times are CPU seconds. Other work on the machine only adds to them, so each is the least of its repeats.
 """
 
 import csv
-import json
+import gc
 import os
 import subprocess
 import sys
@@ -12,123 +13,105 @@ import tempfile
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import median
-from time import perf_counter
+from time import process_time
 
 from experiments.search.cubic_dp import cubic_search
 from pipeline.planning.options import PlanRequest
 from pipeline.search.search import search
 from pipeline.spec.problem import Space
+from pipeline.spec.target import parse_target
 from pipeline.store.store import Store
+from pipeline.workflows.job_file import request_from
 from pipeline.workflows.resolve import resolve
 
-REPEATS = 5
 JOBS = Path(__file__).parents[1] / "jobs"
-PUBLISHED = {
-    "deepseek-v3": ("--tp", 1, "--pp", 16, "--ep", 64),
-    "llama3.1-405b": ("--tp", 8, "--pp", 16),
-}
+TINKERS_SPACE = Space(cp=(1,), vpp=(1,), zero=(0, 1), overlap=False, alternatives=0, keep=None)
+"""As `stagewise tinker` searches: every layout that fits gets its best split, and no leaner ones."""
 
 
 def command(*arguments):
-    """Wall seconds, peak resident MB and the output of a fresh process."""
-    started = perf_counter()
+    """The CPU seconds and the peak resident MB of a fresh process."""
     words = [str(Path(sys.executable).with_name("stagewise")), *map(str, arguments)]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
-        output = process.stdout.read()
-        usage = os.wait4(process.pid, 0)[2]
-    return perf_counter() - started, usage.ru_maxrss / 1024, output
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0, f"stagewise {' '.join(words[1:])} failed"
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
-def repeated(*arguments):
-    """Medians of the whole command's seconds and of `search_seconds`, its peak MB, and its document."""
-    runs = [command(*arguments) for _ in range(REPEATS)]
-    documents = [json.loads(command(*arguments, "--json")[2]) for _ in range(REPEATS)]
-    search_s = median(document["search_seconds"] for document in documents)
-    return median(run[0] for run in runs), search_s, max(run[1] for run in runs), documents[0]
+def timed(repeats, function, *arguments):
+    times_s = []
+    for _ in range(repeats):
+        gc.collect()
+        started = process_time()
+        result = function(*arguments)
+        times_s.append(process_time() - started)
+    return result, min(times_s)
 
 
-def timed(function, *arguments):
-    started = perf_counter()
-    return function(*arguments), perf_counter() - started
+def tinker_problem(data, profile, nodes, global_batch, memory_limit_mib):
+    command("ingest", data / "tinker" / profile)
+    limit = f"{memory_limit_mib}MiB"
+    request = PlanRequest(profile=profile, nodes=nodes, global_batch=int(global_batch), memory_limit=limit)
+    return resolve(Store(None), request).problem
 
 
-def against_tinker(data):
+def tinker(data):
     with (data / "tinker" / "reference.csv").open() as file:
-        rows = [
-            row for row in csv.DictReader(file) if row["rank"] == "1" and float(row["search_cpu_s"]) > 100
-        ]
-    print("| job | Tinker CPU s | search_seconds | ratio | plain DP s | ratio | whole command s | MB |")
+        rows = [row for row in csv.DictReader(file) if row["rank"] == "1" and float(row["search_cpu_s"]) > 100]
+    print("\n| job | Tinker | ours, its space | ratio | with leaner splits | ratio | plain DP | ratio |")
     for row in rows:
-        command("ingest", data / "tinker" / row["profile"])
-        options = {key: row[key] for key in ("profile", "nodes")} | {"global_batch": int(row["global_batch"])}
-        options["memory_limit"] = f"{row['memory_limit_mib']}MiB"
-        words = [word for key, value in options.items() for word in (f"--{key.replace('_', '-')}", value)]
-        wall_s, search_s, peak_mb, document = repeated("search", *words)
-        problem = resolve(Store(None), PlanRequest(**options)).problem
-        plain_best_s, plain_s = timed(cubic_search, problem)
-        assert document["candidates"][0]["step_time_s"] <= plain_best_s * (1 + 1e-9)
-        tinker_s = float(row["search_cpu_s"])
+        job = (row[key] for key in ("profile", "nodes", "global_batch", "memory_limit_mib"))
+        problem, tinker_s = tinker_problem(data, *job), float(row["search_cpu_s"])
+        found, own_s = timed(20, search, problem, TINKERS_SPACE)
+        default_s = timed(20, search, problem, Space())[1]
+        plain_best_s, plain_s = timed(1, cubic_search, problem)
+        assert found.candidates[0].step_time_s <= plain_best_s * (1 + 1e-9)
         print(
-            f"| {row['profile']}, {row['nodes']} nodes | {tinker_s:.0f} | {search_s:.3f} | "
-            f"{tinker_s / search_s:,.0f} "
-            f"| {plain_s:.2f} | {plain_s / search_s:.0f} | {wall_s:.2f} | {peak_mb:.0f} |"
+            f"| {row['profile']}, {row['nodes']} nodes | {tinker_s:.0f} | {own_s:.3f} | {tinker_s / own_s:,.0f} "
+            f"| {default_s:.3f} | {tinker_s / default_s:,.0f} | {plain_s:.1f} | {plain_s / own_s:.0f} |"
         )
 
 
-def growth():
-    request = PlanRequest(profile="dense70b", nodes=32, global_batch=1024, memory_limit="76000MiB")
-    base = resolve(Store(None), request).problem
-    print("\n| layers | devices | search s | growth | plain DP s, two layouts | growth |")
-    first = None
-    for more_layers, more_devices in ((1, 1), (10, 1), (1, 10), (10, 10)):
+def growth(data):
+    base = tinker_problem(data, "dense70b", 32, 1024, 76000)
+    print("\n| layers | devices | 1F1B only | with interleaving |")
+    for more_layers, more_devices in ((1, 1), (5, 1), (50, 1), (1, 10)):
         blocks = tuple(
             replace(b, count=b.count * more_layers) if b.role == "layer" else b for b in base.profile.blocks
         )
         job = replace(base.job, nodes=32 * more_devices, global_batch=1024 * more_devices)
-        # Memory grows with the layers, so that as many layouts fit and neither search ends early.
+        # Memory grows with the layers, so that as many layouts fit and the search does not end early.
         job = replace(job, memory_limit_bytes=job.memory_limit_bytes * more_layers)
-        problem = replace(base, profile=replace(base.profile, blocks=blocks), job=job)
-        ours_s = median(search(problem, Space()).search_seconds for _ in range(REPEATS))
-        # The whole space would take the plain DP over ten minutes at 800 layers.
-        pins = {"tp": (8,), "sp": (True,), "micro_batch": (1,), "zero": (1,), "pp": (4, 8)}
-        plain_s = timed(partial(cubic_search, **pins), problem)[1]
-        first = first or (ours_s, plain_s)
-        print(
-            f"| {problem.profile.layers} | {job.devices:,} | {ours_s:.3f} | {ours_s / first[0]:.1f} "
-            f"| {plain_s:.2f} | {plain_s / first[1]:.1f} |"
+        problem = partial(replace, base, profile=replace(base.profile, blocks=blocks))
+        plain_s, interleaved_s = (
+            timed(2, search, problem(job=replace(job, target=target)), Space())[1]
+            for target in (job.target, parse_target("megatron"))
         )
+        print(f"| {base.profile.layers * more_layers:,} | {job.devices:,} | {plain_s:.2f} | {interleaved_s:.2f} |")
 
 
-def large_models():
-    print(
-        "\n| job | layouts | search_seconds | whole command s | MB | best plan | step s | "
-        "MFU | published layout s |"
-    )
+def large(_):
+    print("\n| job | devices | layouts | search | whole command | MB |")
     for path in sorted(JOBS.glob("*.toml")):
-        wall_s, search_s, peak_mb, document = repeated("search", "--job", path)
-        best, published = document["candidates"][0], "-"
-        if path.stem in PUBLISHED:
-            pinned = json.loads(command("search", "--job", path, *PUBLISHED[path.stem], "--json")[2])[
-                "candidates"
-            ]
-            published = f"{pinned[0]['step_time_s']:.2f}"
-        layouts = sum(document["rejections"].values()) + sum(not c["leaner"] for c in document["candidates"])
+        request = request_from({}, path)
+        problem = resolve(Store(None), request).problem
+        found, search_s = timed(2, search, problem, replace(request.space(), overlap=None))
+        layouts = len(found.rejections) + sum(not candidate.leaner for candidate in found.candidates)
+        whole_s, peak_mb = min(command("search", "--job", path) for _ in range(2))
         print(
-            f"| {path.stem} | {layouts:,} | {search_s:.2f} | {wall_s:.2f} | {peak_mb:.0f} | "
-            f"{best['strategy']} "
-            f"| {best['step_time_s']:.2f} | {best['mfu']:.1%} | {published} |"
+            f"| {path.stem} | {problem.job.devices:,} | {layouts:,} | {search_s:.2f} | {whole_s:.2f} "
+            f"| {peak_mb:.0f} |"
         )
 
 
-def main(data):
+def main(data, names):
+    gc.set_threshold(200_000)  # As the command does.
     with tempfile.TemporaryDirectory() as home:
         os.environ.update(STAGEWISE_HOME=home, STAGEWISE_TRACK="none")
-        against_tinker(data)
-        large_models()
-        print(f"\n--help: {median(command('--help')[0] for _ in range(REPEATS)):.2f} s")
-        growth()
+        for part in (tinker, growth, large):
+            if part.__name__ in names or not names:
+                part(data)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:])

@@ -8,6 +8,7 @@ from math import inf
 
 from pipeline.search.cost import price
 from pipeline.search.cost_model import CostModel
+from pipeline.search.frontier import Frontier
 from pipeline.search.layout_costs import CostTerm, Total
 from pipeline.search.layouts import Layouts
 from pipeline.spec.problem import Space
@@ -17,7 +18,8 @@ from pipeline.spec.strategy import Strategy
 def cubic_search(problem, **pins):
     """The best step time that it finds for a model with one kind of layer."""
     model, best_s = CostModel(problem), inf
-    legal = sorted(Layouts(model, Space(vpp=(1,), **pins)).legal, key=lambda layout: layout.pp)
+    everything = Frontier(model, Layouts(model, Space(vpp=(1,), **pins)), lazy=False).rest()
+    legal = sorted(everything, key=lambda layout: layout.pp)
     for layouts in (list(group) for _, group in groupby(legal, key=lambda layout: layout.pp)):
         costs = model.costs(layouts)
         for row, layout in enumerate(layouts):

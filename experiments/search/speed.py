@@ -57,7 +57,9 @@ def tinker_problem(data, profile, nodes, global_batch, memory_limit_mib):
 
 def tinker(data):
     with (data / "tinker" / "reference.csv").open() as file:
-        rows = [row for row in csv.DictReader(file) if row["rank"] == "1" and float(row["search_cpu_s"]) > 100]
+        rows = [
+            row for row in csv.DictReader(file) if row["rank"] == "1" and float(row["search_cpu_s"]) > 100
+        ]
     print("\n| job | Tinker | ours, its space | ratio | with leaner splits | ratio | plain DP | ratio |")
     for row in rows:
         job = (row[key] for key in ("profile", "nodes", "global_batch", "memory_limit_mib"))
@@ -67,8 +69,9 @@ def tinker(data):
         plain_best_s, plain_s = timed(1, cubic_search, problem)
         assert found.candidates[0].step_time_s <= plain_best_s * (1 + 1e-9)
         print(
-            f"| {row['profile']}, {row['nodes']} nodes | {tinker_s:.0f} | {own_s:.3f} | {tinker_s / own_s:,.0f} "
-            f"| {default_s:.3f} | {tinker_s / default_s:,.0f} | {plain_s:.1f} | {plain_s / own_s:.0f} |"
+            f"| {row['profile']}, {row['nodes']} nodes | {tinker_s:.0f} | {own_s:.3f} "
+            f"| {tinker_s / own_s:,.0f} | {default_s:.3f} | {tinker_s / default_s:,.0f} "
+            f"| {plain_s:.1f} | {plain_s / own_s:.0f} |"
         )
 
 
@@ -87,7 +90,10 @@ def growth(data):
             timed(2, search, problem(job=replace(job, target=target)), Space())[1]
             for target in (job.target, parse_target("megatron"))
         )
-        print(f"| {base.profile.layers * more_layers:,} | {job.devices:,} | {plain_s:.2f} | {interleaved_s:.2f} |")
+        print(
+            f"| {base.profile.layers * more_layers:,} | {job.devices:,} "
+            f"| {plain_s:.2f} | {interleaved_s:.2f} |"
+        )
 
 
 def large(_):

@@ -106,8 +106,6 @@ class MindSpeed(MegatronFamily):
             yield f"on {self}, dualpipev needs untied embeddings"
         if layout.cp > 1:
             yield f"{self} refuses dualpipev with cp"
-        if layout.overlap:
-            yield f"{self} refuses dualpipev with overlapped gradient traffic (see --no-overlap)"
 
     def sharding_rejections(self, problem: Problem, sharding: Sharding, has_experts: bool) -> Iterator[str]:
         if (shape := problem.profile.shape) and sharding.cp > 1:  # LLM context_parallel
@@ -144,6 +142,8 @@ class MindSpeed(MegatronFamily):
             is_plain = not (layout.recompute_modules or layout.ep_overlap or layout.offload != "none")
             unknown["recompute by module, offload or overlap of expert traffic"] = not is_plain
         yield from (f"{what} is not known to work on {self}" for what, holds in unknown.items() if holds)
+        if layout.schedule == "dualpipev" and layout.overlap:  # MS pipeline_parallel/dualpipev_feature.py
+            yield f"{self} refuses dualpipev with overlapped gradient traffic (see --no-overlap)"
         if layout.offload == "optimizer" and not (layout.zero and training.optimizer in (None, "adam")):
             yield "--swap-optimizer needs Adam and ZeRO 1"
         if layout.ep_overlap:  # MS moe/fb_overlap.py

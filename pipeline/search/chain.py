@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +28,7 @@ class Chain:
         runs = [block for block in blocks if block.role in LAYER_ROLES]
         order = np.repeat([index[block.name] for block in runs], [block.count for block in runs])
         self.layers = len(order)
+        self._order, self.windows = order, cache(self._find_windows)
         self._before = np.zeros((self.layer_kinds, self.layers + 1), dtype=np.int64)
         self._before[:, 1:] = np.cumsum(order == np.arange(self.layer_kinds)[:, None], axis=1)
 
@@ -43,6 +45,19 @@ class Chain:
             return layers
         before = self._before[kind]
         return np.asarray(before.take(start + layers, mode="clip") - before.take(start, mode="clip"))
+
+    def _find_windows(self, width: int) -> tuple[Ints, Ints]:
+        """The starts whose next `width` layers differ in kind, and for each start, which is like it."""
+        kinds = self._order.astype(np.int32).tobytes()
+        starts: dict[bytes, int] = {}
+        alike = []
+        for start in range(self.layers + 1):
+            window = kinds[4 * start : 4 * (start + width)]
+            # Near the end only the layers that exist must agree.
+            known = next((other for other in starts if other.startswith(window)), window)
+            starts.setdefault(known, start)
+            alike.append(list(starts).index(known))
+        return np.array(list(starts.values())), np.array(alike)
 
     def first(self, role: str) -> int | None:
         return next((index for index, kind in enumerate(self.kinds) if kind.role == role), None)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from pipeline.curves.blocks import BlockCurves, Reading, image_lengths, text_len
 from pipeline.frameworks.registry import launchable
 from pipeline.search import terms
 from pipeline.search.chain import Chain, Floats
-from pipeline.search.layout_costs import CostTerm, LayoutCosts
+from pipeline.search.layout_costs import CostTerm, LayoutCosts, totals_of
 from pipeline.search.schedules.registry import schedule_of
 from pipeline.search.traffic import Group, Traffic
 from pipeline.spec.errors import InputError
@@ -39,7 +40,10 @@ class Point(NamedTuple):
 
 
 _Grid = tuple[int, ...]
-_grid_of: Callable[[Layout], _Grid] = attrgetter(*Sharding._fields, "pp", "dp", "micro_batch")
+grid_of: Callable[[Layout], _Grid] = attrgetter(*Sharding._fields, "pp", "dp", "micro_batch")
+_choices_of = attrgetter(
+    *Sharding._fields, "micro_batch", "selective", "recompute_modules", "ep_overlap", "dispatcher", "offload"
+)
 
 
 class _Terms(NamedTuple):
@@ -72,6 +76,7 @@ class CostModel:
         self.point = cache(self._point)
         self._tied_s_per_byte = cache(self.traffic.tied_s_per_byte)
         self.evidence = cache(self._evidence)
+        self._lacking: dict[tuple[object, ...], list[Rejection]] = {}
         self._shared: dict[_Grid, tuple[Point, Floats]] = {}
 
     def reading(self, block: Block, sharding: Sharding, micro_batch: int) -> Reading | Rejection:
@@ -121,8 +126,14 @@ class CostModel:
             raise InputError(f"Cannot price {layout.describe()}: {found.detail}. {self.coverage()}")
         return found
 
-    def lacks(self, layout: Layout) -> Iterator[Rejection]:
+    def lacks(self, layout: Layout) -> list[Rejection]:
         """The layout's choices that the profile has no figures for."""
+        key = (*_choices_of(layout), layout.pp > 1)
+        if key not in self._lacking:
+            self._lacking[key] = list(self._lacks(layout))
+        return self._lacking[key]
+
+    def _lacks(self, layout: Layout) -> Iterator[Rejection]:
         costs = list(self.point_of(layout).costs[: self.chain.layer_kinds])
         routed = [cost for cost in costs if cost.expert_weight_bytes and layout.ep * layout.etp > 1]
         needs = [
@@ -170,7 +181,7 @@ class CostModel:
 
     def _point_and_rates(self, layout: Layout) -> tuple[Point, Floats]:
         """Layouts that differ only in vpp, ZeRO stage, recompute and overlap share their curves and links."""
-        key = _grid_of(layout)
+        key = grid_of(layout)
         if key not in self._shared:
             point = self.point_of(layout)
             rates = np.array([self.traffic.rates(group) for group in self.groups(layout, point)])
@@ -189,18 +200,26 @@ class CostModel:
 
     def costs_by_group(self, groups: Sequence[Sequence[Layout]]) -> list[LayoutCosts]:
         """As `costs` for each group. NumPy's cost per call is paid once for many small groups."""
-        layouts = [layout for group in groups for layout in group]
-        starts = range(0, len(layouts), _ROWS_AT_ONCE)
-        parts = [self._terms(layouts[start : start + _ROWS_AT_ONCE]) for start in starts]
+        if not groups:
+            return []
         ends = np.cumsum([len(group) for group in groups])[:-1]
-        columns = (np.split(np.concatenate(column), ends) for column in zip(*parts, strict=True))
+        columns = (np.split(column, ends) for column in self._many_terms(list(chain.from_iterable(groups))))
         return [
             self._with_sends(group[0], _Terms(*own)) for group, *own in zip(groups, *columns, strict=True)
         ]
 
+    def totals(self, layouts: Sequence[Layout]) -> Floats:
+        """[layout, kind, Total], for layouts of any pp and vpp."""
+        return totals_of(self._many_terms(layouts).blocks)
+
+    def _many_terms(self, layouts: Sequence[Layout]) -> _Terms:
+        starts = range(0, len(layouts), _ROWS_AT_ONCE)
+        parts = [self._terms(layouts[start : start + _ROWS_AT_ONCE]) for start in starts]
+        return _Terms(*map(np.concatenate, zip(*parts, strict=True)))
+
     def _terms(self, layouts: Sequence[Layout], values: Floats | None = None) -> _Terms:
         distinct: dict[_Grid, int] = {}
-        which = np.array([distinct.setdefault(grid, len(distinct)) for grid in map(_grid_of, layouts)])
+        which = np.array([distinct.setdefault(grid, len(distinct)) for grid in map(grid_of, layouts)])
         firsts = np.unique(which, return_index=True)[1].tolist()
         points, shared_rates = zip(*(self._point_and_rates(layouts[row]) for row in firsts), strict=True)
         rates = np.array(shared_rates)[which]

@@ -54,6 +54,11 @@ BYTE_TERMS = [term for term in CostTerm if term.name.endswith("_BYTES")]
 _TOTALS = np.array([[term in PARTS[total] for total in Total] for term in CostTerm], dtype=np.float64)
 
 
+def totals_of(terms: Floats) -> Floats:
+    """From [..., CostTerm] to [..., Total]."""
+    return (terms.reshape(-1, len(CostTerm)) @ _TOTALS).reshape(*terms.shape[:-1], len(Total))
+
+
 class Peaks(NamedTuple):
     """[row, chunk]: the cost terms of which a chunk needs the largest among its blocks."""
 
@@ -103,10 +108,14 @@ class LayoutCosts:
                 vars(taken)[name] = Peaks(*(each[rows] for each in known)) if is_peaks else known[rows]
         return taken
 
+    def joined(self, other: "LayoutCosts") -> "LayoutCosts":
+        rows = [(each.micro_batches, each.terms, each.send_s) for each in (self, other)]
+        return LayoutCosts(self.chain, self.schedule, *map(np.concatenate, zip(*rows, strict=True)))
+
     @cached_property
     def totals(self) -> Floats:
         """[row, kind, Total]"""
-        return self.terms @ _TOTALS
+        return totals_of(self.terms)
 
     @cached_property
     def total_s(self) -> Floats:
@@ -116,7 +125,9 @@ class LayoutCosts:
     @cached_property
     def pinned_totals(self) -> Floats:
         """[row, chunk, Total] of a chunk without layers: its pinned blocks and its sends."""
-        totals = self.chain.pinned(self.chunks) @ self.totals
+        totals, pinned = np.zeros((len(self), self.chunks, len(Total))), self.chain.pinned(self.chunks)
+        for chunk in {0, self.chunks - 1}:
+            totals[:, chunk] = pinned[chunk] @ self.totals
         totals[:, :, Total.TIME_S] += self.send_s
         return totals
 

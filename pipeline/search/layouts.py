@@ -1,4 +1,4 @@
-"""Every layout of a space: the legal ones, and the others with their reason."""
+"""The layouts of a space: the legal ones, and the others with their reason."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
@@ -29,11 +29,12 @@ class Layouts:
     def __init__(self, model: CostModel, space: Space) -> None:
         self._model, self._space, self._problem = model, space, model.problem
         self._framework, self.variants = launchable(model.problem.job.target), Variants(model, space)
-        self.legal: list[Layout] = []
+        self.grids: list[Layout] = []
+        """Each legal sharding with a micro-batch size and a pp. `of` spells out its layouts."""
         self.rejections: list[RejectedLayout] = []
         self._zero_stages = cache(self._find_zero_stages)
         self._chunk_rejection = cache(self._find_chunk_rejection)
-        self._schedules = cache(self._find_schedules)
+        self.pipelines = cache(self._pipelines)
         self._sizes = self._micro_batches()
         for sharding in self._shardings():
             self._add_sharding(sharding)
@@ -92,7 +93,7 @@ class Layouts:
                 if wanted and not self._rejected(
                     layout, legality.grid_rejections(problem, layout, has_experts)
                 ):
-                    self._add_pipeline(layout, point)
+                    self._add_grid(layout, point)
 
     def _placement_rejections(self, sharding: Sharding) -> Iterator[Rejection]:
         """A block's times hold its own traffic, so they say nothing of a group that now spans more nodes."""
@@ -110,51 +111,54 @@ class Layouts:
                     "placement", f"a group of {width} was profiled in one node and would span more"
                 )
 
-    def _add_pipeline(self, layout: Layout, point: Point) -> None:
-        space, pp = self._space, layout.pp
-        if space.recompute == "selective" and not point.has_selective:
+    def _add_grid(self, grid: Layout, point: Point) -> None:
+        if self._space.recompute == "selective" and not point.has_selective:
             detail = "the profile has no selective_us and selective_bytes for its layers"
-            self._rejected(layout._replace(selective=True), [Rejection("unmeasured", detail)])
+            self._rejected(grid._replace(selective=True), [Rejection("unmeasured", detail)])
             return
-        open_choice = point.has_selective and space.recompute in ("auto", "per-stage")
+        for zero, rejection in self._zero_stages(grid.pp, grid.dp * grid.cp > 1)[1]:
+            self._rejected(grid._replace(zero=zero), [rejection])
+        self.grids.append(grid)
+
+    def highest_zero(self, grid: Layout) -> int:
+        return max(self._zero_stages(grid.pp, grid.dp * grid.cp > 1)[0], default=0)
+
+    def of(self, grid: Layout, pipelines: Iterable[tuple[str, int]]) -> Iterator[Layout]:
+        """The grid's legal layouts under these schedules and sizes of vpp, each as its leading variants."""
+        space, zeros = self._space, self._zero_stages(grid.pp, grid.dp * grid.cp > 1)[0]
+        open_choice = self._model.point_of(grid).has_selective and space.recompute in ("auto", "per-stage")
         selective = (False, True) if open_choice else (space.recompute == "selective",)
-        zeros, rejected = self._zero_stages(pp, layout.dp * layout.cp > 1)
-        for zero, rejection in rejected:
-            self._rejected(layout._replace(zero=zero), [rejection])
-        for plain in self._scheduled(layout):
-            for zero, choice in product(zeros, selective):
-                self._add_variants(plain._replace(zero=zero, selective=choice))
+        for plain, zero, choice in product(self._scheduled(grid, pipelines), zeros, selective):
+            layout = plain._replace(zero=zero, selective=choice)
+            if space.advised and (advice := self._framework.advice_against(self._problem, layout)):
+                self.rejections.append(RejectedLayout(layout, ADVISED_AGAINST, advice))
+                continue
+            for each in self.variants.leading(layout):
+                if isinstance(each, RejectedLayout):
+                    self.rejections.append(each)
+                else:
+                    yield each
 
-    def _add_variants(self, layout: Layout) -> None:
-        if self._space.advised and (advice := self._framework.advice_against(self._problem, layout)):
-            self.rejections.append(RejectedLayout(layout, ADVISED_AGAINST, advice))
-            return
-        for each in self.variants.leading(layout):
-            if isinstance(each, RejectedLayout):
-                self.rejections.append(each)
-            else:
-                self.legal.append(each)
-
-    def _scheduled(self, layout: Layout) -> Iterator[Layout]:
-        """The layout under each schedule and vpp that can run."""
-        for schedule, sizes in self._schedules(layout.pp).items():
-            for vpp in sizes:
-                plain = layout._replace(vpp=vpp, schedule=schedule)
-                rejections = self._chunk_rejection(layout.pp, vpp)
+    def _scheduled(self, grid: Layout, pipelines: Iterable[tuple[str, int]]) -> Iterator[Layout]:
+        failed = set()
+        for schedule, vpp in pipelines:
+            if schedule not in failed:
+                plain = grid._replace(vpp=vpp, schedule=schedule)
+                rejections = self._chunk_rejection(grid.pp, vpp)
                 if not self._rejected(
                     plain, rejections or legality.schedule_rejections(self._problem, plain)
                 ):
                     yield plain
                 elif vpp > 1 and not self._space.vpp:
-                    break
+                    failed.add(schedule)
 
-    def _find_schedules(self, pp: int) -> dict[str, Sequence[int]]:
-        """Each schedule to try, with its sizes of vpp. What is pinned is tried even if it must fail."""
+    def _pipelines(self, pp: int) -> list[tuple[str, int]]:
+        """Each schedule and vpp to try. What is pinned is tried even if it must fail."""
         space, target = self._space, self._problem.job.target
         pinned = set(map(family_of, space.schedule))
         many = pp > 1 and (legality.can_interleave(target) or INTERLEAVED in space.schedule)
         usual = [vpp for vpp in DEFAULT_VPP if vpp == 1 or (many and not self._chunk_rejection(pp, vpp))]
-        found: dict[str, Sequence[int]] = {}
+        found = []
         for schedule in sorted(pinned) or (legality.schedules(target) if pp > 1 else [ONE_F_ONE_B]):
             sizes = space.vpp or usual
             if schedule in V_SCHEDULES:
@@ -162,7 +166,7 @@ class Layouts:
             elif pinned and schedule == ONE_F_ONE_B:
                 named = [vpp for vpp in sizes if name_of(schedule, vpp) in space.schedule]
                 sizes = named or [vpp for vpp in space.vpp if vpp > 1] or [2]
-            found[schedule] = sizes
+            found += [(schedule, vpp) for vpp in sizes]
         return found
 
     def _find_zero_stages(self, pp: int, has_replicas: bool) -> tuple[list[int], list[tuple[int, Rejection]]]:

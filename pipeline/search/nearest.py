@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline.search.chain import Floats
 from pipeline.search.cost_model import CostModel
 from pipeline.search.pool import Found, Pool
 from pipeline.spec.errors import InputError
@@ -19,13 +18,15 @@ def nearest_miss(problem: Problem, recompute: str, rejections: Sequence[Rejected
     """From a stored search. Its `needed_bytes` are only lower bounds, which may be far too low."""
     if not (layouts := [each.layout for each in rejections if each.reason == "memory"]):
         return None
-    pool, limit_bytes = Pool(CostModel(problem), layouts, recompute), problem.job.memory_limit_bytes
-    return pool.price([leanest(pool, pool.bounds(limit_bytes)[1], limit_bytes)])[0]
+    pool = Pool(CostModel(problem), recompute)
+    pool.extend(layouts)
+    return pool.price([leanest(pool)])[0]
 
 
-def leanest(pool: Pool, least_bytes: Floats, limit_bytes: int) -> Found:
+def leanest(pool: Pool) -> Found:
     """Raise the limit until something fits, then bisect. Every layout whose bound allows it takes part."""
-    low, step = float(max(limit_bytes, least_bytes.min())), _FIRST_STEP
+    least_bytes = pool.least_bytes
+    low, step = float(max(pool.limit_bytes, least_bytes.min())), _FIRST_STEP
     while not (fitting := pool.solve(np.flatnonzero(least_bytes <= low * (1 + step)), low * (1 + step))):
         low, step = low * (1 + step), 2 * step
         if low > 2.0**70:

@@ -1,17 +1,18 @@
 """All legal layouts of a search under one index, solved in batches that share pp, vpp and schedule."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.search.chain import Floats, Ints, level_split
+from pipeline.search.chain import Floats, Ints, level_split, starts_of
 from pipeline.search.cost import price_all
 from pipeline.search.cost_model import CostModel
 from pipeline.search.legality import recompute_rejection, split_rule
-from pipeline.search.load import PER_STAGE
+from pipeline.search.load import PER_STAGE, rank_load
+from pipeline.search.schedules.base import Schedule
 from pipeline.search.split.polish import FEW_CHUNKS
 from pipeline.search.split.solver import ANY_COUNT, Solver
 from pipeline.search.split.task import Plans
@@ -32,56 +33,106 @@ class Found(NamedTuple):
     counts: tuple[int, ...]
 
 
+class Bounded(NamedTuple):
+    """Per layout, what no split gets under."""
+
+    least_s: Floats
+    """Infinite if no split fits."""
+    least_bytes: Floats
+    unlimited_s: Floats
+    """The same as `least_s` if memory were unlimited."""
+
+
 class Pool:
-    def __init__(self, model: CostModel, legal: Iterable[Layout], recompute: str) -> None:
+    def __init__(self, model: CostModel, recompute: str) -> None:
         self._model, layers = model, model.chain.layers
         named = {"auto": ANY_COUNT, "per-stage": PER_STAGE, "none": 0, "selective": 0, "full": layers}
         self._count = named[recompute] if recompute in named else min(int(recompute), layers)
+        self.limit_bytes = model.problem.job.memory_limit_bytes
         self.layouts: list[Layout] = []
+        self.least_s, self.least_bytes, self.unlimited_s = np.zeros((len(Bounded._fields), 0))
+        self._seen: set[Layout] = set()
         self._solvers: list[Solver] = []
-        self._firsts = np.zeros(1, np.int64)
-        self.extend(legal)
+        self._numbers: dict[Schedule, int] = {}
+        self._groups, self._rows = np.zeros((2, 0), np.int64)
+        """Per layout: its solver, and its row there."""
 
-    def extend(self, layouts: Iterable[Layout]) -> bool:
-        """Those that it has already are passed over. Returns whether any was new."""
-        problem, known, groups = self._model.problem, set(self.layouts), defaultdict(list)
-        for layout in dict.fromkeys(layouts):
-            if layout not in known:
-                groups[layout.pp, layout.vpp, layout.schedule].append(layout)
-        for _, group in sorted(groups.items()):
-            counts = np.array(
-                [0 if recompute_rejection(problem, layout) else self._count for layout in group]
-            )
-            rule = split_rule(problem, group[0].pp, group[0].vpp)
-            self._solvers.append(Solver(self._model.costs(group), rule, counts))
-            self.layouts += group
-            self._firsts = np.append(self._firsts, len(self.layouts))
-        return bool(groups)
+    def extend(
+        self, layouts: Iterable[Layout], wanted: Callable[[Layout, float, float], bool] | None = None
+    ) -> Ints:
+        """Adds those that it has not seen, and returns their positions.
 
-    def _groups_of(self, positions: Ints) -> Ints:
-        return np.searchsorted(self._firsts, positions, side="right") - 1
+        `wanted` chooses among them by `least_s` and `unlimited_s`.
+        """
+        new, first = (
+            [layout for layout in dict.fromkeys(layouts) if layout not in self._seen],
+            len(self.layouts),
+        )
+        self._seen.update(new)
+        for rows, solver, bounded in self._bounded(new):
+            group = [new[row] for row in rows]
+            chosen = np.arange(len(group))
+            if wanted:
+                chosen = np.flatnonzero(
+                    list(map(wanted, group, bounded.least_s.tolist(), bounded.unlimited_s.tolist()))
+                )
+            if len(chosen):
+                self.layouts += [group[row] for row in chosen.tolist()]
+                self._add(solver.take(chosen), Bounded(*(column[chosen] for column in bounded)))
+        return np.arange(first, len(self.layouts))
+
+    def _add(self, solver: Solver, bounded: Bounded) -> None:
+        number, added = self._numbers.setdefault(solver.costs.schedule, len(self._solvers)), len(solver.costs)
+        if number == len(self._solvers):
+            self._solvers.append(solver)
+        else:
+            self._solvers[number] = self._solvers[number].joined(solver)
+        end = len(self._solvers[number].costs)
+        self._groups = np.append(self._groups, np.full(added, number))
+        self._rows = np.append(self._rows, np.arange(end - added, end))
+        self.least_s, self.least_bytes, self.unlimited_s = map(
+            np.append, (self.least_s, self.least_bytes, self.unlimited_s), bounded
+        )
+
+    def may_fit(self, layouts: Sequence[Layout]) -> list[bool]:
+        """By their bounds. They need not be legal, and are not added."""
+        least_s = np.zeros(len(layouts))
+        for rows, _, bounded in self._bounded(layouts):
+            least_s[rows] = bounded.least_s
+        return list((least_s < np.inf).tolist())
+
+    def _bounded(self, layouts: Sequence[Layout]) -> Iterator[tuple[list[int], Solver, Bounded]]:
+        """In groups: their indices in `layouts`, a solver, and their bounds."""
+        problem, by_pipeline = self._model.problem, defaultdict(list)
+        for row, layout in enumerate(layouts):
+            by_pipeline[layout.pp, layout.vpp, layout.schedule].append(row)
+        rows = [own for _, own in sorted(by_pipeline.items())]
+        groups = [[layouts[row] for row in own] for own in rows]
+        for own, group, costs in zip(rows, groups, self._model.costs_by_group(groups), strict=True):
+            counts = [
+                self._count and (0 if recompute_rejection(problem, each) else self._count) for each in group
+            ]
+            solver = Solver(costs, split_rule(problem, costs.pp, costs.vpp), np.array(counts))
+            size = _BOUND_CELLS_AT_ONCE // (self._model.chain.layers + 3 * costs.chunks) + 1
+            parts = [solver.take(part).least(self.limit_bytes) for part in _slices(len(group), size)]
+            yield own, solver, Bounded(*map(np.concatenate, zip(*parts, strict=True)))
 
     def _batches(self, positions: Ints) -> Iterator[tuple[Ints, Solver]]:
         """Which of `positions` share a group, and a solver for just those."""
-        groups = self._groups_of(positions)
+        groups = self._groups[positions]
         for group in sorted(set(groups.tolist())):
             which = np.flatnonzero(groups == group)
-            yield which, self._solvers[group].take(positions[which] - self._firsts[group])
+            yield which, self._solvers[group].take(self._rows[positions[which]])
 
-    def bounds(self, limit_bytes: float, start: int = 0) -> tuple[Floats, Floats]:
-        """Per layout, a step time and a peak that no split gets under. The time is infinite if none fits.
-
-        `start` is where an earlier `extend` began, and only the layouts from there on are bounded.
-        """
-        step_s: list[Floats] = [np.zeros(0)]
-        least_bytes: list[Floats] = [np.zeros(0)]
-        for whole in self._solvers[np.searchsorted(self._firsts, start) :]:
-            rows = _BOUND_CELLS_AT_ONCE // (self._model.chain.layers + 3 * whole.costs.chunks) + 1
-            for first in range(0, len(whole.costs), rows):
-                solver = whole.take(np.arange(first, min(first + rows, len(whole.costs))))
-                step_s.append(solver.least_step_s(np.full(len(solver.costs), limit_bytes)))
-                least_bytes.append(solver.least_bytes())
-        return np.concatenate(step_s), np.concatenate(least_bytes)
+    def even_peak_bytes(self, positions: Ints) -> Floats:
+        """What each needs with an even split and no recompute of whole layers."""
+        peaks = np.zeros(len(positions))
+        for which, solver in self._batches(positions):
+            split = np.array([level_split(self._model.chain.layers, solver.costs.chunks)])
+            peaks[which] = rank_load(solver.costs, starts_of(split), split, 0 * split).memory_bytes.max(
+                axis=1
+            )
+        return peaks
 
     def solve(
         self, positions: Ints, limit_bytes: Floats | float, cutoff_s: float = np.inf, per_stage: bool = False
@@ -97,9 +148,9 @@ class Pool:
 
     def small_and_inexact(self, positions: Ints) -> Iterator[Found]:
         """An even split, not known to fit, for each of these layouts that a local search can cover well."""
-        groups = self._groups_of(positions)
+        groups = self._groups[positions]
         wanted = np.array(
-            [not solver.exact and solver.costs.chunks <= FEW_CHUNKS for solver in self._solvers]
+            [not solver.exact and solver.costs.chunks <= FEW_CHUNKS for solver in self._solvers], dtype=bool
         )
         for position in positions[wanted[groups]].tolist():
             layout = self.layouts[position]
@@ -124,6 +175,10 @@ class Pool:
             strategies = [Strategy(self.layouts[plan.position], plan.split, plan.counts) for plan in chosen]
             priced.update(zip(which.tolist(), price_all(self._model, solver.costs, strategies), strict=True))
         return [priced[index] for index in range(len(plans))]
+
+
+def _slices(length: int, size: int) -> Iterator[slice]:
+    return (slice(start, start + size) for start in range(0, length, size))
 
 
 def _unpack(plans: Plans, positions: Ints) -> list[Found]:

@@ -5,7 +5,7 @@ never add time, so every layout starts with them. Offload and recompute by modul
 tried only where memory holds a layout back that could otherwise lead.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cache
 from itertools import chain, product
 
@@ -69,18 +69,45 @@ class Variants:
                 if rejection and (space.ep_overlap or not ep_overlap):
                     yield RejectedLayout(tried, *rejection)
 
+    def fastest(self, grid: Layout) -> tuple[Layout, Layout]:
+        """No variant computes a block faster than both of these, which need not be legal.
+
+        They differ in expert overlap, which costs time where the host is the limit.
+        """
+        space, is_open = self._space, self._space.overlap is not False
+        tried = self._dispatchers(grid.sharding, grid.micro_batch) if is_open or space.dispatcher else (None,)
+        usable = (name for name in tried if name is None or self.is_legal(grid._replace(dispatcher=name)))
+        plain = grid._replace(overlap=is_open, dispatcher=next(usable))
+        return plain, plain._replace(ep_overlap=any(space.ep_overlap or [is_open]) and grid.ep > 1)
+
+    def leanest(self, grid: Layout, zero: int) -> Layout:
+        """No variant of the grid holds less training state. It need not be legal either."""
+        offloads = self._space.offload or ("optimizer",) * (self._space.overlap is not False)
+        return grid._replace(
+            zero=zero, offload=max(offloads, key=lambda what: what == "optimizer", default="none")
+        )
+
+    def shards_first(self, layout: Layout) -> bool:
+        """Whether ZeRO 1 is still to be had, which frees memory at less cost than any variant."""
+        return layout.zero == 0 and layout.dp * layout.cp > 1 and 1 in (self._space.zero or (1,))
+
+    # Most of the following are ruled out by their bounds, so `is_legal` is asked only of the others.
+
     def offloading(self, layout: Layout) -> Iterator[Layout]:
         if not self._space.offload:
-            yield from self._legal([layout._replace(offload=what) for what in ("optimizer", "activations")])
+            yield from (layout._replace(offload=what) for what in ("optimizer", "activations"))
+
+    def may_recompute_modules(self, layout: Layout) -> bool:
+        space = self._space
+        is_open = not space.recompute_modules and space.recompute in ("auto", "per-stage", "selective")
+        return is_open and layout.selective == (space.recompute == "selective")
 
     def recomputing_modules(self, layout: Layout) -> Iterator[Layout]:
-        space = self._space
-        if space.recompute_modules or space.recompute not in ("auto", "per-stage", "selective"):
-            return
-        if layout.selective == (space.recompute == "selective"):
-            yield from self._legal(
-                [layout._replace(selective=True, recompute_modules=m) for m in self._module_sets]
-            )
+        if self.may_recompute_modules(layout):
+            yield from (layout._replace(selective=True, recompute_modules=m) for m in self._module_sets)
+
+    def recomputing_most(self, layout: Layout) -> Layout:
+        return layout._replace(selective=True, recompute_modules=_MODULE_SETS[-1])
 
     def plainer(self, layout: Layout) -> Iterator[Layout]:
         """Slower, but easier to launch, and sometimes leaner."""
@@ -89,10 +116,10 @@ class Variants:
         overlaps = {layout.overlap, False} if space.overlap is None and layout.zero < 2 else {layout.overlap}
         dispatchers = [layout.dispatcher] if space.dispatcher else dict.fromkeys([layout.dispatcher, None])
         changes = product(sorted(overlaps), dispatchers)
-        yield from self._legal([layout._replace(overlap=on, dispatcher=name) for on, name in changes])
+        yield from (layout._replace(overlap=on, dispatcher=name) for on, name in changes)
 
-    def _legal(self, layouts: Sequence[Layout]) -> Iterator[Layout]:
-        return (layout for layout in layouts if self._rejection(layout) is None)
+    def is_legal(self, layout: Layout) -> bool:
+        return self._rejection(layout) is None
 
     def _rejection(self, layout: Layout) -> Rejection | None:
         problem, model = self._problem, self._model

@@ -57,6 +57,7 @@ def test_a_search_tries_the_schedules_of_its_target_and_stores_them(cli):
     assert searched("--target", "mindspeed") == {"1f1b", "interleaved-1f1b", "dualpipev"}
     stored = cli("sql", "SELECT DISTINCT schedule FROM candidates", "--json").json
     assert {row["schedule"] for row in stored} == {"1f1b", "interleaved-1f1b", "dualpipev"}
+    assert not cli("sql", "FROM candidates WHERE schedule = 'dualpipev' AND overlap", "--json").json
     assert cli("rerun", "last", "--json").json["same_result"]
 
 

@@ -8,6 +8,7 @@ loses a plan in silence. Each step below therefore only makes the problem easier
 3. That rank, and the mean of all ranks, bound each term of the step time (`_step_s`).
 """
 
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +17,12 @@ from numpy.typing import NDArray
 from pipeline.search.chain import Floats, Ints
 from pipeline.search.layout_costs import CostTerm, LayoutCosts, Total
 from pipeline.search.load import per_rank
+from pipeline.search.schedules.base import Schedule
 
-_SLACK = 1 - 1e-9
+SLACK = 1 - 1e-9
 """Keeps a bound below the exact figure despite rounding."""
+_LEVEL_ABOVE_CHUNKS = 8
+"""With fewer, a local search often finds a better split whose chunks are far from level."""
 
 
 class Bounds(NamedTuple):
@@ -29,6 +33,29 @@ class Bounds(NamedTuple):
     """Some rank must hold at least this many layers."""
     most: Ints
     """No rank can hold more."""
+
+
+@lru_cache(maxsize=1024)
+def _least_held(schedule: Schedule, micro_batches: int) -> Floats:
+    """[stage]: micro-batches in flight for each layer of a rank, whichever of its chunks holds the layer.
+
+    The peak is at least the memory at any one moment, and at least the mean over the moments.
+    """
+    moments = schedule.in_flight(np.array([micro_batches]))[0]
+    return np.asarray(np.maximum(moments.min(axis=2).max(axis=1), moments.mean(axis=1).min(axis=1)))
+
+
+@lru_cache(maxsize=1024)
+def _level_held(schedule: Schedule, micro_batches: int) -> Floats:
+    """[stage, n]: what each chunk holds, at a moment that is high for any rank whose chunks are level."""
+    moments = schedule.in_flight(np.array([micro_batches]))[0]
+    best = (2 * moments.sum(axis=2) - _uneven_saving(moments)).argmax(axis=1)
+    return np.asarray(moments[np.arange(schedule.pp), best])
+
+
+def _uneven_saving(held: Floats) -> Floats:
+    """The most that a rank's spare layers save, against the mean, by lying in the chunks that hold least."""
+    return np.asarray(np.maximum(held.mean(axis=-1, keepdims=True) - held, 0).sum(axis=-1))
 
 
 class Relaxed:
@@ -53,10 +80,8 @@ class Relaxed:
         self.kept_bytes = kept[:, kinds].min(axis=1)
         self.forward_s = terms[..., CostTerm.FORWARD_S].min(axis=1)
         self.rebuilt_bytes = terms[..., CostTerm.DROPPED_BYTES].min(axis=1)
-        # Micro-batches in flight for each layer of a rank, whichever chunk holds it. The peak is at least the
-        # memory at any one moment, and at least the mean over the moments.
-        moments = costs.in_flight
-        self.held = np.maximum(moments.min(axis=3).max(axis=2), moments.mean(axis=2).min(axis=2))
+        distinct, which = np.unique(costs.micro_batches, return_inverse=True)
+        self.held = np.array([_least_held(costs.schedule, count) for count in distinct.tolist()])[which]
         self.pinned = per_rank(costs, costs.pinned_totals)
         workspace = per_rank(costs, costs.pinned_peaks.workspace_bytes, np.maximum)
         self.bare_bytes = (
@@ -65,6 +90,32 @@ class Relaxed:
         transient = np.maximum(workspace, terms[:, kinds, CostTerm.WORKSPACE_BYTES].min(axis=1)[:, None])
         self.occupied_bytes = self.bare_bytes + transient
         self.bare_bytes = self.bare_bytes + workspace
+        self._level: tuple[Floats, Floats, Floats] | None = None
+        if level_chunks and costs.vpp > 1 and costs.chunks > _LEVEL_ABOVE_CHUNKS:
+            held = np.array([_level_held(costs.schedule, count) for count in distinct.tolist()])
+            self._assume_level(held[which], _uneven_saving(held)[which], transient)
+
+    def _assume_level(self, held: Floats, saving: Floats, transient: Floats) -> None:
+        """`_least_held` puts all of a rank's layers in its cheapest chunk. Level chunks hold the mean.
+
+        Three things take layers' worth of activations off that: the spare layers, pinned blocks that push
+        layers out of a chunk that holds more than the mean, and light layers that lie in the fullest chunk.
+        """
+        costs, mean = self.costs, held.mean(axis=2)
+        layer, saved = self.any_layer.T[..., None], self.layer[:, Total.ACTIVATION_BYTES, None]
+        lighter = 1 - layer[Total.ACTIVATION_BYTES] / np.maximum(saved, 1)
+        saving = saving + (costs.chain.layers - self.layers) * np.maximum(
+            held.max(axis=2) * lighter - mean, 0
+        )
+        occupied = self.pinned[..., Total.STATE_BYTES] + transient
+        for chunk, own in ((0, 0), (costs.chunks - 1, costs.vpp - 1)):
+            rank, pinned = costs.schedule.ranks[chunk], costs.pinned_totals[:, chunk]
+            pushed = (pinned[:, Total.TIME_S] - costs.send_s[:, chunk]) / np.maximum(
+                layer[Total.TIME_S, :, 0], 1e-30
+            )
+            saving[:, rank] += pushed * np.maximum(held[:, rank, own] - mean[:, rank], 0)
+            occupied[:, rank] += held[:, rank, own] * pinned[:, Total.ACTIVATION_BYTES]
+        self._level = mean, occupied - saving * saved, occupied - saving * self.kept_bytes[:, None]
 
     def bounds(self, limit_bytes: Floats, most_recomputed: Ints, least_recomputed: Ints) -> Bounds:
         """For recompute counts between `least_recomputed` and `most_recomputed`, both [layout, column]."""
@@ -75,8 +126,13 @@ class Relaxed:
         level = np.ceil((self.layers - below) / np.arange(self.costs.pp, 0, -1)).max(axis=2)
         fits = (caps.sum(axis=2) >= self.layers) & (self.bare_bytes.max(axis=1) <= limit_bytes)[:, None]
         most = caps[..., -1] + (self.costs.chain.layers - self.layers)
-        step_s = np.where(fits, self._step_s(level, most, least_recomputed) * _SLACK, np.inf)
+        step_s = np.where(fits, self._step_s(level, most, least_recomputed) * SLACK, np.inf)
         return Bounds(step_s, level.astype(np.int64), most.astype(np.int64))
+
+    def unlimited_s(self, count: Ints) -> Floats:
+        """[layout]: the bound on the step time if no rank had a cap."""
+        level = np.full((len(count), 1), -(-self.layers // self.costs.pp), dtype=np.float64)
+        return self._step_s(level, np.full_like(level, self.costs.chain.layers), count[:, None])[:, 0] * SLACK
 
     def _caps(self, limit_bytes: Floats, count: Ints, recomputes: NDArray[np.bool_]) -> Floats:
         """[layout, column, stage]: the most layers that fit.
@@ -85,15 +141,19 @@ class Relaxed:
         kept). As r is at most n, and at most count * vpp, there are two caps on n, and the lower one holds.
         """
         state, saved = (self.layer[:, total, None] for total in (Total.STATE_BYTES, Total.ACTIVATION_BYTES))
-        kept = self.kept_bytes[:, None]
-        free = (limit_bytes[:, None] - self.occupied_bytes)[:, None]
-        free = free - (recomputes * self.rebuilt_bytes[:, None])[..., None]
-        relief = (count * self.costs.vpp)[..., None] * (self.held * (saved - kept))[:, None]
-        all_recomputed = free / np.maximum(state + self.held * kept, 1e-9)[:, None]
-        some_recomputed = (free + relief) / np.maximum(state + self.held * saved, 1e-9)[:, None]
-        return np.asarray(
-            np.clip(np.floor(np.minimum(all_recomputed, some_recomputed) + 1e-6), 0, self.layers)
-        )
+        kept, room = self.kept_bytes[:, None], limit_bytes[:, None] - recomputes * self.rebuilt_bytes[:, None]
+
+        def most(held: Floats, some_bytes: Floats, all_bytes: Floats) -> Floats:
+            relief = (count * self.costs.vpp)[..., None] * (held * (saved - kept))[:, None]
+            some = (room[..., None] - some_bytes[:, None] + relief) / np.maximum(state + held * saved, 1e-9)[
+                :, None
+            ]
+            every = (room[..., None] - all_bytes[:, None]) / np.maximum(state + held * kept, 1e-9)[:, None]
+            return np.asarray(np.minimum(some, every))
+
+        caps = most(self.held, self.occupied_bytes, self.occupied_bytes)
+        caps = np.minimum(caps, most(*self._level)) if self._level else caps
+        return np.asarray(np.floor(caps + 1e-6).clip(0, self.layers))
 
     def _step_s(self, level: Floats, most: Floats, count: Ints) -> Floats:
         """`Schedule.least_s` plus the weight update, with a lower bound for each maximum in it.
@@ -114,10 +174,27 @@ class Relaxed:
         everywhere = np.maximum(everywhere, (count > 0) * max(costs.chunks - 2, 0))
         total_s = total_s + np.maximum(recompute_s, everywhere * forward_s)
         slowest = np.maximum(level * layer[Total.TIME_S] + recompute_s + low[Total.TIME_S], total_s / pp)
-        slowest = np.maximum(slowest, high[Total.TIME_S])
+        slowest = np.maximum(slowest, np.maximum(high[Total.TIME_S], self._whole_layers_s[:, None]))
         heaviest = np.maximum(level * layer[Total.UPDATE_S] + low[Total.UPDATE_S], update_s / pp)
-        chunk_s = np.maximum(slowest / vpp, np.ceil(level / vpp) * layer[Total.TIME_S])
+        bare_s = costs.pinned_totals[..., Total.TIME_S]
+        chunk_s = np.ceil(level / vpp) * layer[Total.TIME_S] + bare_s.min(axis=1, keepdims=True)
+        chunk_s = np.maximum(np.maximum(chunk_s, bare_s.max(axis=1, keepdims=True)), slowest / vpp)
         return np.asarray(costs.schedule.least_s(micro_batches, total_s, slowest, chunk_s) + heaviest)
+
+    @cached_property
+    def _whole_layers_s(self) -> Floats:
+        """[layout]: the slowest rank's time, since ranks take whole layers on top of their pinned blocks.
+
+        In units of a layer's time, a rank whose pinned time is p holds floor(t - p) layers by time t. The
+        whole parts of p use up places as layers do. The places left over at the lowest whole t excuse that
+        many ranks, those with the largest fractions, and the next largest fraction adds to t.
+        """
+        layer_s, pp = np.maximum(self.layer[:, Total.TIME_S, None], 1e-30), self.costs.pp
+        pinned = self.pinned[..., Total.TIME_S]
+        whole, fractions = np.divmod(np.minimum(pinned / layer_s, 2.0**40), 1)
+        used = self.layers + whole.sum(axis=1).astype(np.int64)
+        fraction = np.sort(fractions, axis=1)[np.arange(len(used)), (used - 1) % pp]
+        return np.asarray((-(-used // pp) + fraction) * layer_s[:, 0])
 
     def widest(self, step_s: Floats) -> Floats:
         """[layout]: a rank with more layers than this makes the step slower than `step_s`."""
@@ -143,4 +220,4 @@ class Relaxed:
         saved = np.where(may_recomputed, self.kept_bytes, self.layer[:, Total.ACTIVATION_BYTES])
         each = np.maximum(self.layer[:, Total.STATE_BYTES, None] + self.held * saved[:, None], 1e-9)
         peak = (self.layers + (self.bare_bytes / each).sum(axis=1)) / (1 / each).sum(axis=1)
-        return np.asarray(np.maximum(peak, self.bare_bytes.max(axis=1)) * _SLACK)
+        return np.asarray(np.maximum(peak, self.bare_bytes.max(axis=1)) * SLACK)

@@ -20,12 +20,15 @@ _RECOMPUTE, _TIME, _UPDATE, _MEMORY = range(4)
 
 def split_mixed(task: Task) -> Ints:
     costs = task.costs
-    stages = _tabulate(task)
-    rest = _least_remaining(stages, costs.chain.layers)
+    # A stage costs the same wherever the same kinds of layer follow, so few starts serve for all.
+    starts, alike = costs.chain.windows(task.width)
+    stages = _tabulate(task, starts)
+    rest = _least_remaining(stages, alike)
     splits = np.zeros((len(costs), costs.pp), np.int64)
     for row in np.flatnonzero(np.isfinite(rest[0, 0, _TIME])).tolist():
         walk = _walk(
             stages[..., row],
+            alike,
             rest[..., row],
             int(costs.micro_batches[row]) - 1,
             task.cutoff_s[row] - costs.total_s[row],
@@ -34,13 +37,10 @@ def split_mixed(task: Task) -> Ints:
     return splits
 
 
-def _tabulate(task: Task) -> Floats:
+def _tabulate(task: Task, starts: Ints) -> Floats:
     """[stage, first layer, layers, measure, row]; infinite where that stage cannot be."""
-    chain = task.costs.chain
-    # Identical layers cost the same wherever they start, so one start serves for all.
-    starts = np.arange(chain.layers + 1 if chain.layer_kinds > 1 else 1)[None, None, :, None]
     sizes = np.arange(task.width + 1)[None, None, None]
-    load, _ = fitted_load(task.costs, starts, sizes, task.recompute, task.limit_bytes)
+    load, _ = fitted_load(task.costs, starts[None, None, :, None], sizes, task.recompute, task.limit_bytes)
     allowed = (load.memory_bytes <= task.limit_bytes[:, None, None, None]) & (
         sizes >= task.least[:, None, None]
     )
@@ -51,15 +51,15 @@ def _tabulate(task: Task) -> Floats:
     return stages
 
 
-def _least_remaining(stages: Floats, layers: int) -> Floats:
+def _least_remaining(stages: Floats, alike: Ints) -> Floats:
     """[stage, first layer, measure, row]: the least sum of recompute; of the rest, the least maximum."""
-    pp, starts, sizes = stages.shape[:3]
+    (pp, _, sizes), layers = stages.shape[:3], len(alike) - 1
     rest = np.full((pp + 1, layers + sizes, *stages.shape[3:]), np.inf)
     rest[pp, layers] = 0
     for stage in reversed(range(pp)):
         # Only these starts can be reached from the front and still lead to the end.
         low, high = max(0, layers - (pp - stage) * (sizes - 1)), min(layers, stage * (sizes - 1)) + 1
-        here = stages[stage, low:high] if starts > 1 else stages[stage]
+        here = stages[stage, alike[low:high]]
         later = rest[stage + 1, np.arange(low, high)[:, None] + np.arange(sizes)]
         recomputed = here[:, :, _RECOMPUTE] + later[:, :, _RECOMPUTE]
         np.maximum(here, later, out=later)
@@ -68,14 +68,14 @@ def _least_remaining(stages: Floats, layers: int) -> Floats:
     return rest
 
 
-def _walk(stages: Floats, rest: Floats, repeats: int, cutoff_s: float) -> tuple[int, ...] | None:
+def _walk(stages: Floats, alike: Ints, rest: Floats, repeats: int, cutoff_s: float) -> tuple[int, ...] | None:
     """A* over partial splits; among equal bounds, the deepest and then the leanest goes first.
 
     A partial split's bound joins what its stages have spent with the least of each term for the rest. At the
     last stage the bound is the true time, so the first whole split to leave the queue is optimal. Of two
     partial splits that end at one layer with the same maxima, only the one with less recompute goes on.
     """
-    pp, starts, sizes = stages.shape[:3]
+    pp, _, sizes = stages.shape[:3]
     least_recomputed, slowest, heaviest, peak = rest[0, 0].tolist()
     first_s = least_recomputed + repeats * slowest + heaviest
     # Rounding must not hide that two bounds are equal, or the walk would widen instead of going deep.
@@ -89,7 +89,7 @@ def _walk(stages: Floats, rest: Floats, repeats: int, cutoff_s: float) -> tuple[
         if stage == pp:
             return split
         options = zip(
-            stages[stage, start if starts > 1 else 0].tolist(),
+            stages[stage, alike[start]].tolist(),
             rest[stage + 1, start : start + sizes].tolist(),
             strict=True,
         )

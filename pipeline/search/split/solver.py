@@ -1,7 +1,7 @@
 """Chooses the method for a group of layouts, and the recompute counts and table sizes worth trying."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -42,8 +42,13 @@ class Solver:
     quick: bool = False
     """Settle for a good split where the exact one is slow to find."""
 
-    def take(self, rows: Ints) -> "Solver":
-        return replace(self, costs=self.costs.take(rows), count=self.count[rows])
+    def take(self, rows: Ints | slice) -> "Solver":
+        return Solver(self.costs.take(rows), self.rule, self.count[rows], self.quick)
+
+    def joined(self, other: "Solver") -> "Solver":
+        return Solver(
+            self.costs.joined(other.costs), self.rule, np.append(self.count, other.count), self.quick
+        )
 
     @cached_property
     def _least(self) -> Ints:
@@ -73,12 +78,13 @@ class Solver:
     def exact(self) -> bool:
         return self.rule.form != "any" or self._uniform or self._tabulated or self._few_splits
 
-    def least_bytes(self) -> Floats:
-        return self._relaxed.least_bytes((self.count != 0).astype(np.float64))
-
-    def least_step_s(self, limit_bytes: Floats) -> Floats:
-        """Infinite where the layout surely does not fit."""
-        return np.asarray(self._bounds(limit_bytes)[0].step_s.min(axis=1))
+    def least(self, limit_bytes: float) -> tuple[Floats, Floats, Floats]:
+        """Bounds on the time (infinite if nothing fits), the peak, and the time with unlimited memory."""
+        return (
+            self._bounds(np.full(len(self.costs), float(limit_bytes)))[0].step_s.min(axis=1),
+            self._relaxed.least_bytes((self.count != 0).astype(np.float64)),
+            self._relaxed.unlimited_s(np.maximum(self.count, 0)),
+        )
 
     def _bounds(self, limit_bytes: Floats) -> tuple[Bounds, Ints]:
         """A column per recompute count; the last stands for that count and all above it."""
@@ -221,7 +227,7 @@ class Solver:
         elif self._uniform:
             return split_uniform, costs.pp * (width + 1)
         elif self._tabulated:
-            return split_mixed, costs.pp * (width + 1) * (layers + 1 if costs.chain.layer_kinds > 1 else 4)
+            return split_mixed, (costs.pp * len(costs.chain.windows(width)[0]) + layers) * (width + 1)
         elif self._few_splits:
             splits = listed.every_split(layers, tuple(self._least.tolist()))
         else:

@@ -39,6 +39,15 @@ def with_cluster(own: tuple[LinkPoint, ...], cluster: Links, elsewhere: bool) ->
     return Links(tuple(sorted(kept + added)), cluster.notes if added or not cluster.points else ())
 
 
+def by_domain(points: tuple[LinkPoint, ...], job: Job) -> tuple[LinkPoint, ...]:
+    """Benchmarks count hosts, and prices count NVLink domains, which those hosts are taken to fill."""
+    hosts = job.domain // job.devices_per_node
+    if hosts == 1:
+        return points
+    moved = (p if p.label == "estimated" else p._replace(nodes=-(-p.nodes // hosts)) for p in points)
+    return tuple(sorted({(p.op, p.ranks, p.nodes, p.bytes): p for p in moved}.values()))
+
+
 def placed(device: Device, nvlink_domain: int | None, devices_per_node: int) -> Device:
     """The device with the domain that a job has, on hosts of which it may use only some devices."""
     hosts = (nvlink_domain or 0) // devices_per_node

@@ -12,7 +12,7 @@ from pipeline.planning.constants import Constants, shipped_constants
 from pipeline.planning.defaults import with_defaults, with_state_bytes, with_state_defaults
 from pipeline.planning.estimate import Points, curves_of, estimate_recipe
 from pipeline.planning.finetuning import with_lora, with_lora_defaults, with_packing
-from pipeline.planning.links import as_measured, placed, with_cluster, with_spec_sheet
+from pipeline.planning.links import as_measured, by_domain, placed, with_cluster, with_spec_sheet
 from pipeline.spec.curves import Curves
 from pipeline.spec.device import Device
 from pipeline.spec.errors import InputError
@@ -72,6 +72,7 @@ def build_problem(
     check_limit("The cluster", job.devices, MAX_DEVICES, "devices")
     framework = framework_for(recipe, basis.info if isinstance(basis, Profiled) else None)
 
+    cluster = replace(cluster, links=cluster.links._replace(points=by_domain(cluster.links.points, job)))
     tuning = Assumed()
     recipe = with_lora_defaults(recipe, tuning)
     if recipe.qlora and not recipe.framework and not launchable(target).has_qlora:
@@ -79,7 +80,9 @@ def build_problem(
 
     if isinstance(basis, Profiled):
         info, curves, assumed, estimate = basis.info, basis.curves, Assumed(), None
-        links = with_cluster(curves.links, cluster.links, elsewhere=cluster.name != info.cluster)
+        links = with_cluster(
+            by_domain(curves.links, job), cluster.links, elsewhere=cluster.name != info.cluster
+        )
         curves = with_packing(info, curves, recipe.packed_mean_len) if recipe.packed_mean_len else curves
         recipe = Recipe(**training_of(info)).over(recipe)
         efficiency = constants.efficiency(device, framework_of(None)) if device else None

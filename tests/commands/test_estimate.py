@@ -31,7 +31,7 @@ def test_the_output_says_what_was_estimated_and_assumed(cli):
         "inter-node link is assumed: 25 Gbit/s",
         "Doubtful",
         "tower is frozen",
-        "DeepEP",
+        "no measured kernel rates",
     ):
         assert words in error
 

@@ -82,3 +82,35 @@ def test_nodes_that_contradict_the_devices_are_refused(tmp_path, cells):
     path.write_text(f"global_batch,devices,nodes,devices_per_node\n64,{cells}\n")
     with pytest.raises(InputError, match="line 2, column nodes"):
         read_runs(path)
+
+
+MODERN = (
+    "global_batch,precision,dispatcher,recompute,recompute_modules,recompute_layers,cuda_graphs,offload,"
+    "pp_layout,moe_routing\n"
+)
+
+
+def test_the_columns_of_modern_runs(read):
+    rows = (
+        "32,FP8_Current,DeepEP,,mlp+MLA_up_proj,,Partial:attn,,Et*4|(tt|)*2tmL,Token drop\n"
+        "32,,all-to-all,full,,3,yes,Optimizer,,\n"
+    )
+    (first, second), notices = read(MODERN + rows)
+    setup = first.setup
+    assert (setup.precision, setup.dispatcher, setup.moe_routing) == ("fp8-current", "deepep", "token-drop")
+    assert (setup.recompute, setup.recompute_modules) == ("selective", "mla_up_proj,mlp")
+    assert (setup.cuda_graphs, setup.layers_per_stage) == ("partial:attn", (4, 2, 2, 1))
+    assert (second.setup.dispatcher, second.setup.recompute, notices) == ("alltoall", "3", [])
+
+
+@pytest.mark.parametrize(
+    ("row", "column"),
+    [
+        ("32,fp6,,,,,,,,", "precision"),
+        ("32,,,,mpl,,,,,", "recompute_modules"),
+        ("32,,,,,,,,Et*|x,", "pp_layout"),
+    ],
+)
+def test_a_word_that_is_not_modelled_names_its_column(read, row, column):
+    with pytest.raises(InputError, match=column):
+        read(MODERN + row + "\n")

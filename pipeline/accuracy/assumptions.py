@@ -154,11 +154,13 @@ def stated_plan(setup: RunSetup, framework: type[Framework], assumed: Assumed) -
         "schedule": schedule,
         "dp": dp,
         "micro_batch": micro_batch,
-        "zero": assumed.fill("zero", setup.zero, framework.zero) if dp * cp > 1 else setup.zero or 0,
+        "zero": assumed.fill("zero", setup.zero, framework.zero)
+        if dp * cp > 1
+        else setup.zero or framework.zero,
     }
     if setup.recompute_modules == "per-op":
-        # torchtitan keeps attention and every second product, and reruns the rest: about an MLP's worth.
-        axes["recompute_modules"] = "mlp,moe"
+        # A framework without that policy reruns about an MLP's worth.
+        axes["recompute_modules"] = "" if framework.kernels.per_op_recompute else "mlp,moe"
     recompute = parse_recompute(assumed.fill("recompute", setup.recompute, "none"))
     axes["overlap"] = assumed.fill("overlap", setup.overlap, framework.overlap)
     split = setup.layers_per_stage or ()

@@ -125,7 +125,7 @@ def build_case(
         recipe = replace(recipe, model=setup.shape or named or assume_model(setup.widths, framework, assumed))
     has_experts = bool(recipe.model and recipe.model.experts)
     choices = shardings_in_order(
-        layout.tp, setup.sp, layout.cp, layout.ep, stated.axes.get("etp"), has_experts
+        layout.tp, setup.sp, layout.cp, layout.ep, stated.axes.get("etp"), has_experts, framework
     )
     priced_from = profile or Points.at(next(choices), layout.micro_batch)
     built = build_problem(

@@ -113,6 +113,13 @@ class BlockPricer:
             unsent = plain.plus(self._permutation(table, routed, "hybridep"))
             more_calls = calls + self.efficiency.ep_overlap_launch * (not self._is_graphed("full"))
             parts["ep_overlap_us"] = self._with_host(unsent, more_calls, routed, "hybridep").both_us
+        selective_us, dropped = (
+            _total(core).forward_us + traffic.ring_forward_us,
+            sum(selective_bytes(op) for op, _ in core),
+        )
+        if self.kernels.per_op_recompute and core:
+            kept_us, kept_bytes = _kept_by_operation(table, priced)
+            selective_us, dropped = time.forward_us - kept_us, max(_saved(priced) - kept_bytes, 0)
         return BlockCost(
             forward_us=time.forward_us,
             backward_us=time.backward_us,
@@ -122,8 +129,8 @@ class BlockPricer:
             workspace_bytes=workspace,
             optimizer_us=sum(cost.optimizer_us for _, cost in priced),
             expert_weight_bytes=sum(op.parameters for op, _ in routed) * weight_bytes,
-            selective_us=_total(core).forward_us + traffic.ring_forward_us,
-            selective_bytes=sum(selective_bytes(op) for op, _ in core),
+            selective_us=selective_us,
+            selective_bytes=dropped,
             expert_us=_total(routed).both_us + traffic.experts.both_us + dispatch.both_us,
             expert_activation_bytes=_saved(routed),
             overlap_us=time.both_us - overlapped.both_us,
@@ -245,6 +252,27 @@ def _total(priced: Priced) -> Passes:
 
 def _saved(priced: Priced) -> float:
     return sum(cost.saved_bytes for _, cost in priced)
+
+
+def _kept_by_operation(table: Table, priced: Priced) -> tuple[float, float]:
+    """The time and the bytes of what torchtitan's selective recompute does not rerun.
+
+    That is attention, each reduce-scatter, and every second product: q and v, the gate, and the MLP's output.
+    """
+    size, time_us = table.work.element_bytes, 0.0
+    size_bytes = table.output_bytes * (1 + 2 * (table.work.sharding.tp > 1))
+    for op, cost in priced:
+        if op.shape and op.name == "attention_output":
+            size_bytes += op.shape.m * op.shape.k * size
+        elif op.kind == "attention":
+            time_us = time_us + cost.forward_us
+        elif op.shape and op.kind == "matmul" and op.part != "routed_experts":
+            kept = {"qkv": 5 / 6, "mlp_down": 1.0}.get(op.name, 0.5)
+            time_us, size_bytes = (
+                time_us + kept * cost.forward_us,
+                size_bytes + kept * (op.name != "mlp_down") * op.shape.m * op.shape.n * size,
+            )
+    return time_us, size_bytes
 
 
 def _experts_held(routed: Priced) -> int:

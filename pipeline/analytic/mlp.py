@@ -16,9 +16,10 @@ def add_mlp(
 
 
 def add_activation(table: Table, name: str, part: Part, outputs: int, gated: bool = False) -> None:
-    """One fused kernel, which keeps its input."""
+    """One fused kernel, which keeps its input. Unfused, the gate's result is kept too."""
     inputs = (1 + gated) * outputs
-    table.elementwise(f"{name}_activation", part, inputs + outputs, 2 * inputs + outputs, inputs)
+    kept = inputs + outputs * gated * table.work.kernels.eager
+    table.elementwise(f"{name}_activation", part, inputs + outputs, 2 * inputs + outputs, kept)
 
 
 def experts_hit(experts: Experts, tokens: int) -> float:

@@ -23,6 +23,8 @@ _LOW_PARTS = (
 )  # fmt: skip
 _SCAN_SHARE = 0.25
 """Of the rate of large products, for a recurrent layer's chunked scan, whose products are small."""
+_EAGER_PASSES = 3.0
+"""A norm, a rotation or a gated activation is several kernels without fusion, some of them in fp32."""
 _NEWTON_SCHULZ_STEPS = 5
 
 
@@ -139,6 +141,8 @@ class Roofline:
     def _streaming_us(self, op: Op) -> tuple[float, float]:
         efficiency = self.efficiency
         passes = efficiency.loss_passes if op.name == "loss" else efficiency.elementwise_passes
+        if self.kernels.eager and op.name != "loss" and op.part != "residual":
+            passes = passes * _EAGER_PASSES
         if op.part == "recurrent":
             passes = passes * efficiency.scan_passes
         if op.name in ("dispatch", "combine"):

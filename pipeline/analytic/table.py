@@ -123,11 +123,11 @@ class Table:
         )
 
     def norm(self, name: str, kind: str, width: int, rows: int | None = None, part: Part = "norm") -> None:
-        """It keeps its input and one statistic a row. No rank shards its weights."""
+        """It keeps its input (unfused, two fp32 copies) and one statistic a row. No rank shards it."""
         rows = self.local_rows if rows is None else rows
         size = rows * width * self.work.element_bytes
         parameters = _NORM_VECTORS[kind] * width
-        saved = size + rows * FP32_BYTES
+        saved = (2 * rows * width * FP32_BYTES if self.work.kernels.eager else size) + rows * FP32_BYTES
         self.operations.append(
             Op(name, part, "elementwise", 2 * size, 3 * size, saved, parameters, parameters)
         )
@@ -151,8 +151,12 @@ class Table:
         """A k x n matrix, as this device holds it. The traffic is for `enter` and `leave` to add."""
         rows = self.local_rows if split == "replicated" else self.rows
         size = self.work.element_bytes
-        # A column-parallel matrix keeps only its own tokens, and gathers the others again for backward.
-        saved = (rows if split == "row" else self.local_rows) * k * size if keeps_input else 0
+        # Megatron's column-parallel matrix keeps only its own tokens, and gathers the others again later.
+        saved = (
+            (rows if split == "row" or self.work.kernels.keeps_gathered else self.local_rows) * k * size
+            if keeps_input
+            else 0
+        )
         moved, flops, parameters = rows * (k + n) * size, 2 * rows * k * n, k * n + n * bias
         workspace = moved + k * n * size
         self.operations.append(

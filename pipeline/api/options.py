@@ -41,6 +41,7 @@ class _Kernels(TypedDict, total=False):
     grad_dtype: str
     optimizer: str
     cuda_graphs: str
+    compile: bool
     packed_mean_len: int | str
 
 
@@ -58,6 +59,7 @@ class _Job(_Home, _Axes, total=False):
     vpp: Sizes
     schedule: str | Sequence[str]
     dp: Sizes
+    dp_shard: Sizes
     zero: Sizes
     recompute: Sizes
     overlap: bool

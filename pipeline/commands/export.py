@@ -29,7 +29,7 @@ def export(
     variables: options.SetVariables = None,
     target: Annotated[
         str | None,
-        typer.Option(metavar="NAME[@VERSION]", help="megatron or mindspeed. Default: the search's."),
+        typer.Option(metavar="NAME[@VERSION]", help="Default: the search's."),
     ] = None,
     with_model: Annotated[
         bool, typer.Option("--with-model", help="Also write the flags of the model's shape, for Megatron.")
@@ -59,9 +59,9 @@ def export(
         print_json(document)
     elif script or not output:
         print_verbatim(result.text if diff is None else diff or "The script already launches this plan.")
-    if not result.is_script:
+    if not (result.is_script or result.is_config):
         print_environment(result.environment)
-    elif not script:
+    elif result.is_script and not script:
         notice("Each stage has its own recompute count, which no flag can say, so this is a launcher script.")
     print_notes(notes)
     if output:

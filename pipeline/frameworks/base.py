@@ -21,10 +21,18 @@ class SplitRule(NamedTuple):
     form: Literal["any", "first_last", "even"]
     least_first: int = 1
     least_last: int = 1
+    recomputes_all_or_none: bool = False
 
     def least_layers(self, chunks: int) -> list[int]:
         """Per chunk. The search leaves no chunk empty but the two that hold the embedding and the head."""
         return [1] if chunks == 1 else [self.least_first, *[1] * (chunks - 2), self.least_last]
+
+
+class ConfigFile(NamedTuple):
+    name: str
+    text: str
+    command: str
+    """What follows torchrun's own options, to start a file of that name."""
 
 
 class Framework:
@@ -49,6 +57,11 @@ class Framework:
     zero: ClassVar[int] = 0
     overlap: ClassVar[bool] = False
     """For a measured run that does not state them."""
+    sp: ClassVar[bool] = False
+    whole_experts: ClassVar[bool] = False
+    """Beside ep, its etp is 1 unless stated, and not tp."""
+    casts_weights_briefly: ClassVar[bool] = False
+    """It keeps no low-precision copy of the weights."""
     older_attention: ClassVar[bool] = False
     """Its flash attention predates Hopper, and leaves that generation's new instructions unused."""
     dropout: ClassVar[bool] = False
@@ -73,6 +86,7 @@ class Launchable(Framework, ABC):
     target_name: ClassVar[str]
     usage: ClassVar[str]
     """How `--target` spells it."""
+    has_dp_shard: ClassVar[bool] = False
     has_qlora: ClassVar[bool] = False
     usual_memory_limit_bytes: ClassVar[int | None] = None
     """For a profile whose device is unknown."""
@@ -154,6 +168,15 @@ class Launchable(Framework, ABC):
     @abstractmethod
     def flags(self, problem: Problem, strategy: Strategy) -> list[str]:
         """The words that every rank is given."""
+
+    def config_file(self, problem: Problem, strategy: Strategy) -> ConfigFile | None:
+        """For a framework that is told by a file, and not by flags alone."""
+        return None
+
+    @property
+    def has_per_stage_launcher(self) -> bool:
+        """Whether each pipeline stage can be given its own recompute count."""
+        return False
 
     def environment(self, problem: Problem, layout: Layout) -> Environment:
         return {}

@@ -44,6 +44,7 @@ class Megatron(MegatronFamily):
     name = "megatron-core"
     names = r"megatron(?:[-_ ]?(?:core|lm|llm))?|mcore"
     relatives = r"megatron|mcore|primus"
+    has_lora = False
     fused_kernels = True
     runtime = MappingProxyType({"placeholder_gradients": True})
     target_name = "megatron"
@@ -215,7 +216,7 @@ class Megatron(MegatronFamily):
         if library := _LIBRARIES.get(str(strategy.layout.dispatcher)):
             yield f"The dispatcher needs {library} to be installed."
         training, shape = problem.job.training, problem.profile.shape
-        if training.lora_rank:
+        if training.lora_rank and not self.has_lora:
             yield (
                 "Warning: Megatron-LM has no flags for LoRA, so your entry point must add the adapters. "
                 "--target megatron-bridge and mindspeed have their own."

@@ -36,6 +36,10 @@ class MegatronFamily(Launchable):
         return "alltoall" if self.core >= (0, 21) else "allgather"
 
     @property
+    def has_per_stage_launcher(self) -> bool:
+        return True
+
+    @property
     def has_fsdp(self) -> bool:
         return False
 

@@ -22,24 +22,9 @@ class MegatronLegacy(Framework):
 
 class MegatronDeepSpeed(MegatronLegacy):
     name = names = "megatron-deepspeed"
-    relatives = r"deepspeed"
+    relatives = r"megatron.*deepspeed|deepspeed.*megatron|neox"
     versions = None
     replicas_wait = True
-
-
-class Nemo(Framework):
-    """NVIDIA's recipes over Megatron core, with the settings that its performance scripts share."""
-
-    name = "nemo"
-    names = relatives = r"nemo(?![-_ ]?automodel)|megatron[-_ ]?bridge"
-    fused_kernels = True
-    kernels = Kernels(fused_cross_entropy=True)
-    grad_dtype = "bf16"
-    # The fp32 copy of the gradients lasts only for the optimizer's step, when no activations are left.
-    copies_gradients = False
-    zero = 1
-    overlap = True
-    runtime = MappingProxyType({"placeholder_gradients": True})
 
 
 class Composer(Framework):

@@ -4,9 +4,12 @@ import re
 from functools import cache
 
 from pipeline.frameworks.base import Framework, Launchable
+from pipeline.frameworks.deepspeed import DeepSpeed
 from pipeline.frameworks.megatron import Megatron
+from pipeline.frameworks.megatron_bridge import MegatronBridge
 from pipeline.frameworks.mindspeed import MindSpeed
-from pipeline.frameworks.priced_only import Composer, MegatronDeepSpeed, MegatronLegacy, Nanotron, Nemo
+from pipeline.frameworks.priced_only import Composer, MegatronDeepSpeed, MegatronLegacy, Nanotron
+from pipeline.frameworks.torchtitan import Automodel, Torchtitan
 from pipeline.spec.errors import InputError
 from pipeline.spec.target import Target
 
@@ -14,8 +17,11 @@ FRAMEWORKS: tuple[type[Framework], ...] = (
     MegatronDeepSpeed,
     MindSpeed,
     MegatronLegacy,
-    Nemo,
+    Automodel,
+    MegatronBridge,
     Megatron,
+    Torchtitan,
+    DeepSpeed,
     Composer,
     Nanotron,
 )

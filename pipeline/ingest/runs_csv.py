@@ -33,6 +33,7 @@ _COUNTS = (
     "nvlink_domain",
     "lora_rank",
     "packed_mean_len",
+    "dp_shard",
 )
 _DEGREES = ("tp", "cp", "ep", "etp", "pp", "vpp", "dp")
 _SWITCHES = (

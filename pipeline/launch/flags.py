@@ -21,7 +21,7 @@ def flags_line(problem: Problem, strategy: Strategy) -> str:
 def megatron_family(problem: Problem) -> MegatronFamily:
     """The job's target, to rewrite a script for."""
     framework = launchable(problem.job.target)
-    if not isinstance(framework, MegatronFamily):
+    if not isinstance(framework, MegatronFamily) or not framework.has_per_stage_launcher:
         raise InputError(
             f"Only Megatron's kind of script is rewritten. Export for {framework} without --script."
         )

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from pipeline.frameworks.base import ConfigFile
 from pipeline.frameworks.megatron import Megatron
 from pipeline.frameworks.megatron_family import words_of
 from pipeline.frameworks.registry import launchable
@@ -28,6 +29,8 @@ class LaunchRecipe:
     """A whole script, whose arguments are the entry point and the model's flags."""
     notes: tuple[str, ...]
     """Warnings come first."""
+    config: ConfigFile | None = None
+    """For a target that is told by a file."""
 
     @property
     def is_script(self) -> bool:
@@ -40,9 +43,11 @@ class LaunchRecipe:
 
     @property
     def text(self) -> str:
-        """All that the launch needs, to be shown or saved: the environment and the flags, or the launcher."""
+        """All that the launch needs, to be shown or saved: environment and flags, a launcher or a file."""
         if self.is_script:
             return self.launcher
+        if self.config:
+            return self.config.text
         lines = [environment_line(name, value) for name, value in self.environment.items()]
         return "\n".join([*lines, self.flags_line]) + "\n"
 
@@ -58,6 +63,11 @@ def launch_recipe(
     notes = [note for note in search_notes if note.startswith(OTHER_MODEL)]
     if advice := framework.advice_against(problem, strategy.layout):
         notes.append(f"Warning: {advice}.")
+    if config := framework.config_file(problem, strategy):
+        job, variables = problem.job, [f"{name}={value}" for name, value in environment.items()]
+        launcher = f"torchrun --nnodes {job.nodes} --nproc_per_node {job.devices_per_node}"
+        command = " ".join([*variables, launcher, config.command, shlex.join(flags)]).rstrip()
+        notes.append(f"Saved as {config.name}, it starts with: {command}")
     notes += [*framework.version_notes(), *framework.launch_notes(problem, strategy)]
     if tower := next((block for block in problem.profile.blocks if block.role == "vision_layer"), None):
         notes.append(
@@ -67,6 +77,7 @@ def launch_recipe(
     return LaunchRecipe(
         environment=environment,
         flags=tuple(flags),
+        config=config,
         per_stage_counts=per_stage_counts(strategy),
         launcher=launcher_script(problem, strategy, environment, flags),
         notes=tuple(sorted(dict.fromkeys(notes), key=lambda note: not note.startswith("Warning"))),
@@ -75,7 +86,7 @@ def launch_recipe(
 
 def _model_flags(problem: Problem, plan_flags: Sequence[str]) -> list[str]:
     framework, shape = launchable(problem.job.target), problem.profile.shape
-    if not isinstance(framework, Megatron) or shape is None:
+    if type(framework) is not Megatron or shape is None:
         cause = (
             f"The profile {problem.profile.name} has no shape"
             if shape is None

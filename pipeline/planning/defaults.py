@@ -108,7 +108,7 @@ def with_state_bytes(
         optimizer_bytes=master + copy + MOMENT_BYTES[optimizer],
         table_optimizer_bytes=master + copy + MOMENT_BYTES["adam"] if optimizer == "muon" else None,
     )
-    if (low := LOW_PRECISIONS.get(str(training.precision))) is None:
+    if (low := LOW_PRECISIONS.get(str(training.precision))) is None or framework.casts_weights_briefly:
         return runtime
     # Blackwell's products take a matrix either way round, unless its scales run along one side.
     one_copy = device is not None and device.generation == "blackwell" and not low.scaled_by_block
@@ -121,6 +121,7 @@ def with_state_bytes(
 def kernels_of(training: Training, framework: type[Framework]) -> Kernels:
     """`training` has its defaults."""
     compiled = training.cross_entropy_fusion_impl == "native"
+    compiled |= bool(framework.kernels.eager and training.compile and not training.fused_cross_entropy)
     return framework.kernels._replace(
         attention="flash" if training.attention == "flash" else "unfused",
         fused_cross_entropy=bool(training.fused_cross_entropy) and not compiled,
@@ -129,6 +130,7 @@ def kernels_of(training: Training, framework: type[Framework]) -> Kernels:
         fp8_attention=bool(training.fp8_attention),
         grad_bytes=GRAD_BYTES[str(training.grad_dtype)],
         optimizer=str(training.optimizer),
+        eager=framework.kernels.eager and not training.compile,
         packed_len=training.packed_mean_len,
         graphed=graphed_scopes(training.cuda_graphs),
         grouped_gemm=bool(training.grouped_gemm),

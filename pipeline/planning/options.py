@@ -83,7 +83,8 @@ class PlanRequest(Training):
     target: Annotated[
         str | None,
         Option(
-            "megatron or mindspeed. Default: the profile's framework, else current Megatron.",
+            "megatron, mindspeed, megatron-bridge, torchtitan or deepspeed. Default: the profile's "
+            "framework, else current Megatron.",
             "NAME[@VERSION]",
         ),
     ] = None
@@ -111,6 +112,13 @@ class PlanRequest(Training):
     ] = None
     dp: Annotated[
         Sizes, _axis("data-parallel sizes", "It follows from the rest; if given, it is checked.")
+    ] = None
+    dp_shard: Annotated[
+        Sizes,
+        _axis(
+            "sizes of a sharding group, for HSDP",
+            "The replicas in one sharding group, for HSDP. Default: dp.",
+        ),
     ] = None
     micro_batch: Annotated[Sizes, _axis("micro-batch sizes", "Sequences per micro-batch. Default: 1.")] = None
     zero: Annotated[Sizes, _axis("ZeRO stages", "ZeRO stage, 0 to 3. Default: 0.")] = None
@@ -161,7 +169,7 @@ class PlanRequest(Training):
         ),
     ] = None
     offload: Annotated[
-        str | None, Option("What the host keeps in its memory.", "none|optimizer|activations")
+        str | None, Option("What the host keeps in its memory.", "none|optimizer|parameters|activations")
     ] = None
 
     imbalance: Annotated[

@@ -73,6 +73,8 @@ def build_problem(
     framework = framework_for(recipe, basis.info if isinstance(basis, Profiled) else None)
 
     cluster = replace(cluster, links=cluster.links._replace(points=by_domain(cluster.links.points, job)))
+    if recipe.compile and not recipe.framework and not framework.kernels.eager:
+        raise InputError(f"--compile is for torchtitan and DeepSpeed: {target} has fused kernels of its own.")
     tuning = Assumed()
     recipe = with_lora_defaults(recipe, tuning)
     if recipe.qlora and not recipe.framework and not launchable(target).has_qlora:

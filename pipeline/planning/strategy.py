@@ -41,7 +41,7 @@ def build_strategy(
 ) -> Strategy:
     """What is stated, over `base` (a script's plan), over the defaults. `assumed` gains a guessed split."""
     assumed, layers = Assumed() if assumed is None else assumed, model.chain.layers
-    layout = _layout(model, stated, base.layout if base else None)
+    layout = _layout(model, stated, base.layout if base else None, framework)
     if (
         layout.ep > 1
         and layout.dispatcher is None
@@ -104,11 +104,15 @@ def _etp_hint(model: CostModel, layout: Layout) -> str:
     return " As in Megatron, etp is tp unless given: --etp 1 would divide them." if helps else ""
 
 
-def _layout(model: CostModel, stated: StatedPlan, base: Layout | None) -> Layout:
-    given, split, old = stated.axes, stated.layers_per_stage, base or Layout()
+def _layout(model: CostModel, stated: StatedPlan, base: Layout | None, framework: type[Framework]) -> Layout:
+    given, split, old = (
+        stated.axes,
+        stated.layers_per_stage,
+        base or Layout(zero=framework.zero, overlap=framework.overlap),
+    )
     least = old.micro_batch if base else min(model.layer_micro_batches(), default=1)
     micro_batch = given.get("micro_batch", least)
-    sharding = _sharding(model, given, base, micro_batch)
+    sharding = _sharding(model, given, base, micro_batch, framework)
     stages = given.get("pp", old.pp)
     keeps_chunks = stages > 1 and len(split) in (0, stages * old.vpp)
     vpp = given.get("vpp", old.vpp if keeps_chunks else 1)
@@ -134,10 +138,17 @@ def _layout(model: CostModel, stated: StatedPlan, base: Layout | None) -> Layout
     if base and sharding.ep == 1 and "ep_overlap" not in given:
         layout = layout._replace(ep_overlap=False)
     layout = layout._replace(schedule=family_of(schedule))
+    layout = layout._replace(dp_shard=None if layout.dp_shard == dp else layout.dp_shard)
     return layout._replace(pp=pp, vpp=vpp, dp=dp, micro_batch=micro_batch, selective=selective)
 
 
-def _sharding(model: CostModel, axes: Mapping[str, Any], old: Layout | None, micro_batch: int) -> Sharding:
+def _sharding(
+    model: CostModel,
+    axes: Mapping[str, Any],
+    old: Layout | None,
+    micro_batch: int,
+    framework: type[Framework],
+) -> Sharding:
     """Sizes that are not stated are the least that the profile has."""
     given = {axis: axes[axis] for axis in ("tp", "cp", "ep") if axis in axes}
     sampled = (s for s in model.layer_shardings() if given.items() <= s._asdict().items())
@@ -145,7 +156,7 @@ def _sharding(model: CostModel, axes: Mapping[str, Any], old: Layout | None, mic
     tp, cp, ep = (given.get(axis, getattr(start, axis)) for axis in ("tp", "cp", "ep"))
     sp = axes.get("sp", old.sp if old and old.tp > 1 else None)
     etp = axes.get("etp", old.etp if old and old.tp == tp else None)
-    choices = list(shardings_in_order(tp, sp, cp, ep, etp, model.has_experts))
+    choices = list(shardings_in_order(tp, sp, cp, ep, etp, model.has_experts, framework))
     possible = (
         sharding
         for sharding in choices
@@ -159,12 +170,14 @@ def _sharding(model: CostModel, axes: Mapping[str, Any], old: Layout | None, mic
 
 
 def shardings_in_order(
-    tp: int, sp: bool | None, cp: int, ep: int, etp: int | None, has_experts: bool
+    tp: int, sp: bool | None, cp: int, ep: int, etp: int | None, has_experts: bool, framework: type[Framework]
 ) -> Iterator[Sharding]:
-    """Megatron's defaults for sp and etp come first. A profile may have only one of the others."""
+    """The framework's defaults for sp and etp come first. A profile may have only one of the others."""
     # Experts under tp need sequence parallelism.
-    sp_choices = [False] if tp == 1 else [sp] if sp is not None else [has_experts, not has_experts]
-    for size in dict.fromkeys([tp] if not has_experts else [etp] if etp else [tp, 1]):
+    usual_sp = has_experts or framework.sp
+    sp_choices = [False] if tp == 1 else [sp] if sp is not None else [usual_sp, not usual_sp]
+    etp_choices = [1, tp] if framework.whole_experts and ep > 1 else [tp, 1]
+    for size in dict.fromkeys([tp] if not has_experts else [etp] if etp else etp_choices):
         yield from (Sharding(tp, choice, cp, ep, size) for choice in sp_choices)
 
 

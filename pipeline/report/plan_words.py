@@ -60,6 +60,7 @@ def choice_words(strategy: Strategy, brief: bool = False) -> list[str]:
     words = (
         "no sequence parallelism" * (layout.tp > 1 and not layout.sp),
         f"{layout.schedule} schedule" * (layout.schedule != ONE_F_ONE_B),
+        f"sharded in groups of {layout.dp_shard}" * (layout.dp_shard is not None),
         f"micro-batch {layout.micro_batch}" * (layout.micro_batch > 1),
         _SHARDED[layout.zero] * (layout.dp * layout.cp > 1),
         f"overlap {'on' if layout.overlap else 'off'}" * (layout.devices > 1),

@@ -155,12 +155,12 @@ def on_the_best(
         *notes,
         *sensitivities(problem, next(each for each in candidates if each.recommended)),
     ]
-    if space.recompute == "auto":
+    if space.recompute == "auto" and launchable(problem.job.target).has_per_stage_launcher:
         notes.append(_per_stage_gain(problem, pool, best, first))
     plain = next((c for c in candidates if c.strategy.layout.zero < 2), None)
     if problem.profile.source != "estimated" and first.strategy.layout.overlap:
         notes.append("What overlap hides is estimated, not measured. --no-overlap searches without it.")
-    if first.strategy.layout.zero > 1 and not space.zero:
+    if first.strategy.layout.zero > 1 and not space.zero and launchable(problem.job.target).zero < 2:
         notes.append(_without_fsdp(first, plain))
     if space.overlap is False and not any(legality.zero_rejections(problem.job.target, 1, 0, True)):
         notes += _overlap_gain(model, [first, plain] if plain and plain is not first else [first])
@@ -261,7 +261,7 @@ def left_out(model: CostModel, space: Space, rejections: Sequence[RejectedLayout
         notes.append(
             f"Above {MOST_MIXED_LAYERS} layers, these splits are near the best, not proven to be it."
         )
-    if not legality.can_interleave(job.target):
+    if not legality.can_interleave(job.target) and launchable(job.target).has_per_stage_launcher:
         notes.append(
             f"Interleaving, cp, overlap and ZeRO 2 and 3 are not known to work on {job.target}; see --target."
         )

@@ -41,6 +41,7 @@ class Point(NamedTuple):
 
 _Grid = tuple[int, ...]
 grid_of: Callable[[Layout], _Grid] = attrgetter(*Sharding._fields, "pp", "dp", "micro_batch")
+_links_of: Callable[[Layout], _Grid] = attrgetter(*Sharding._fields, "pp", "dp", "micro_batch", "dp_shard")
 _choices_of = attrgetter(
     *Sharding._fields, "micro_batch", "selective", "recompute_modules", "ep_overlap", "dispatcher", "offload"
 )
@@ -181,10 +182,11 @@ class CostModel:
 
     def _point_and_rates(self, layout: Layout) -> tuple[Point, Floats]:
         """Layouts that differ only in vpp, ZeRO stage, recompute and overlap share their curves and links."""
-        key = grid_of(layout)
+        key = _links_of(layout)
         if key not in self._shared:
             point = self.point_of(layout)
-            rates = np.array([self.traffic.rates(group) for group in self.groups(layout, point)])
+            copies = layout.dp // (layout.dp_shard or layout.dp)
+            rates = np.array([self.traffic.rates(group, copies) for group in self.groups(layout, point)])
             self._shared[key] = point, rates
         return self._shared[key]
 
@@ -219,7 +221,7 @@ class CostModel:
 
     def _terms(self, layouts: Sequence[Layout], values: Floats | None = None) -> _Terms:
         distinct: dict[_Grid, int] = {}
-        which = np.array([distinct.setdefault(grid, len(distinct)) for grid in map(grid_of, layouts)])
+        which = np.array([distinct.setdefault(grid, len(distinct)) for grid in map(_links_of, layouts)])
         firsts = np.unique(which, return_index=True)[1].tolist()
         points, shared_rates = zip(*(self._point_and_rates(layouts[row]) for row in firsts), strict=True)
         rates = np.array(shared_rates)[which]

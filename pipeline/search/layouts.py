@@ -174,7 +174,9 @@ class Layouts:
         space, target = self._space, self._problem.job.target
         zeros, rejected = [], []
         # With nothing to shard over, every stage is the same plan.
-        for zero in (space.zero or (0, 1, 2, 3))[: None if has_replicas else 1]:
+        for zero in (space.zero or ((0, 1, 2, 3) if has_replicas else (self._framework.zero,)))[
+            : None if has_replicas else 1
+        ]:
             rejection = next(legality.zero_rejections(target, pp, zero, bool(space.overlap)), None)
             if rejection is None:
                 zeros.append(zero)

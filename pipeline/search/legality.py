@@ -119,6 +119,14 @@ def _interleaving_rejections(problem: Problem, layout: Layout) -> Iterator[Rejec
 def option_rejections(problem: Problem, layout: Layout, has_experts: bool) -> Iterator[Rejection]:
     """The rules on the dispatcher, expert overlap, recompute by module and offload."""
     shape, modules = problem.profile.shape, layout.modules
+    if layout.dp_shard and (layout.dp % layout.dp_shard or layout.zero < 2):
+        yield Rejection(
+            "devices", f"dp-shard {layout.dp_shard} needs ZeRO 2 or 3, and must divide dp {layout.dp}"
+        )
+    if layout.dp_shard and not launchable(problem.job.target).has_dp_shard:
+        yield Rejection(TARGET, f"no plan with --dp-shard is exported for {problem.job.target}")
+    if layout.offload == "parameters" and not problem.runtime.offloads_gradients:
+        yield Rejection("offload", "only torchtitan and DeepSpeed offload parameters")
     if layout.dispatcher and not has_experts:
         yield Rejection("experts", f"the dispatcher {layout.dispatcher} needs a model with experts")
     if (
@@ -188,6 +196,11 @@ def rejections(problem: Problem, strategy: Strategy, has_experts: bool) -> list[
     ]
     if any(strategy.recompute_counts) and (rejection := recompute_rejection(problem, layout)):
         found.append(rejection)
+    whole = strategy.recompute in ("none", "selective", "full")
+    if not whole and split_rule(problem, layout.pp, layout.vpp).recomputes_all_or_none:
+        found.append(Rejection(TARGET, f"{target} recomputes all layers or none"))
+    elif strategy.shared_recompute_count is None and not launchable(target).has_per_stage_launcher:
+        found.append(Rejection(TARGET, f"{target} has one recompute count for all stages"))
     if not launchable(target).can_split(problem, strategy):
         split = ",".join(map(str, strategy.layers_per_chunk))
         found.append(Rejection(TARGET, f"{target} has no flags for the split {split}"))

@@ -12,6 +12,7 @@ import numpy as np
 
 from pipeline.search.chain import Chain, Floats
 from pipeline.search.layout_costs import BYTE_TERMS, CostTerm
+from pipeline.search.transients import keep_transients_apart
 from pipeline.spec.problem import Problem
 from pipeline.spec.profile import LAYER_ROLES, LEADING_ROLES, WEIGHT_GRADIENT_SHARE
 from pipeline.spec.runtime import Runtime
@@ -20,6 +21,7 @@ from pipeline.spec.units import DTYPE_BYTES
 
 # Gradient and Adam bytes per parameter (Megatron-LM, docs/user-guide/features/dist_optimizer.md).
 _MEGATRON_STATE_BYTES = {"bf16": (4, 12), "fp16": (2, 16), "fp32": (4, 8)}
+_FP32_BYTES = 4
 _LEAST_STRETCH = 0.1
 """No correction takes a block's time below this share of itself."""
 _OFFLOAD_DRAG = 0.1
@@ -83,6 +85,7 @@ class Layouts(NamedTuple):
     ep_overlap: Floats
     overlaps_tp: Floats
     offloads_optimizer: Floats
+    offloads_parameters: Floats
     offloaded_layers: Floats
     """As a share of all layers."""
     offloaded_modules: Floats
@@ -99,12 +102,15 @@ def layout_columns(layouts: Sequence[Layout], layers: int) -> Layouts:
     axes = dict(zip(Layout._fields, zip(*layouts, strict=True), strict=True))
     choices = ("overlap", "tp_overlap", "selective", "recompute_modules", "dispatcher", "offload", "pp")
     rows = [_choices(layers, *row) for row in zip(*(axes[name] for name in choices), strict=True)]
-    overlaps_tp, optimizer, by_layer, by_module, *switches = np.array(rows, np.float64).T[:, :, None]
+    overlaps_tp, optimizer, parameters, by_layer, by_module, *switches = np.array(rows, np.float64).T[
+        :, :, None
+    ]
     used = {name: on for name, on in zip(RECOMPUTE_MODULES + DISPATCHERS, switches, strict=True) if on.any()}
     return Layouts(
         **{name: np.array(axes[name], np.float64)[:, None] for name in _NUMBERS},
         overlaps_tp=overlaps_tp,
         offloads_optimizer=optimizer,
+        offloads_parameters=parameters,
         offloaded_layers=by_layer,
         offloaded_modules=by_module,
         modules={name: on for name, on in used.items() if name in RECOMPUTE_MODULES},
@@ -135,7 +141,8 @@ def _choices(
     recomputed = set(layout.modules) - ({"moe_act", "shared_experts"} if "moe" in layout.modules else set())
     return (
         layout.overlaps_tp,
-        offload == "optimizer",
+        offload in ("optimizer", "parameters"),
+        offload == "parameters",
         layout.offloaded_layers(layers) / layers,
         len(layout.offloaded_modules) / len(OFFLOADED_MODULES),
         *(name in recomputed for name in RECOMPUTE_MODULES),
@@ -222,7 +229,12 @@ def block_terms(
     parameters = weight_bytes / DTYPE_BYTES[problem.profile.dtype]
     expert = _given(blocks.expert_weight_bytes) / DTYPE_BYTES[problem.profile.dtype]
     expert = np.minimum(expert, parameters)
-    state = _state(problem, chain)
+    state, runtime = _state(problem, chain), problem.runtime
+    # FSDP2 in a pipeline gathers and reduces once a step, as ZeRO 1 does, and keeps its fp32 shards besides.
+    stays_whole = runtime.fsdp2 * (layouts.pp > 1) * (layouts.zero > 1)
+    layouts = layouts._replace(
+        zero=np.where(stays_whole, 1, layouts.zero), overlap=np.maximum(layouts.overlap, stays_whole)
+    )
     dense_updated, expert_updated = updated_shares(problem, chain)
     for share, replicas, updated in (
         (parameters - expert, grids.dense, dense_updated),
@@ -235,10 +247,16 @@ def block_terms(
     _hide_sync(terms, problem.runtime, layouts, micro_batches)
     _add_replica_wait(terms, problem, layouts, micro_batches)
     _add_shared_table(terms, problem, chain, parameters * dense_updated, grids)
-    _add_gathered(terms, problem, layouts, parameters, dense_updated)
+    _add_gathered(terms, problem, chain, layouts, parameters, dense_updated)
     _add_expert_buffers(terms, chain, blocks, layouts)
     if problem.runtime.placeholder_gradients and problem.profile.source == "estimated":
         _add_placeholders(terms, chain, blocks)
+    terms[..., CostTerm.WORKSPACE_BYTES] += runtime.bucket_bytes * (layouts.dp > 1)
+    if runtime.transients_apart:
+        is_sharded = (layouts.zero == 3) & (layouts.dp * layouts.cp > 1)
+        prefetched = (parameters * state.gathered * is_sharded)[:, : chain.layer_kinds].max(axis=1)
+        once = (micro_batches == 1) & (layouts.pp == 1) & runtime.fsdp2
+        keep_transients_apart(terms, chain, prefetched, once[:, 0].astype(np.float64))
     terms[..., CostTerm.WEIGHT_GRADIENT_S] = terms[..., CostTerm.BACKWARD_S] * _weight_gradient_share(blocks)
     terms[..., BYTE_TERMS] = np.rint(terms[..., BYTE_TERMS])
     return terms
@@ -403,12 +421,22 @@ def _add_state(
 
     # Only a sharded optimizer gathers weights, and so only it can do without the 16-bit ones.
     wide = state.weight * (1 - state.replaces_weight * (layouts.zero > 0))
-    terms[..., CostTerm.WEIGHT_BYTES] += held(3) * (wide + state.low_copies)
+    weights, optimizer = held(3) * (wide + state.low_copies), held(1) * state.optimizer * trained
     buffers = np.where(layouts.zero == 0, runtime.replica_buffer_bytes, runtime.shard_buffer_bytes)
-    terms[..., CostTerm.GRADIENT_BYTES] += (
-        held(2) * (state.gradient + buffers * (replicas.size > 1)) * trained
+    gradients = held(2) * (state.gradient + buffers * (replicas.size > 1)) * trained
+    if runtime.fsdp2:
+        # The shards are the fp32 weights, frozen ones too. A 16-bit copy exists only while it is gathered.
+        has_shards = (layouts.zero > 0) * (state.weight < _FP32_BYTES)
+        weights = weights * (1 - has_shards * (layouts.zero == 3)) + has_shards * held(1) * _FP32_BYTES
+        optimizer = optimizer - has_shards * held(1) * _FP32_BYTES * trained
+        gradients = gradients + (layouts.zero == 1) * (replicas.size > 1) * held(1) * state.gradient * trained
+    if runtime.steps_in_parts:
+        optimizer = optimizer - (layouts.zero == 3) * held(1) * (_FP32_BYTES - state.gradient) * trained
+    terms[..., CostTerm.WEIGHT_BYTES] += weights * (1 - layouts.offloads_parameters)
+    terms[..., CostTerm.GRADIENT_BYTES] += gradients * (
+        1 - on_host * runtime.offloads_gradients * (layouts.zero > 1)
     )
-    terms[..., CostTerm.OPTIMIZER_BYTES] += held(1) * state.optimizer * trained * (1 - on_host)
+    terms[..., CostTerm.OPTIMIZER_BYTES] += optimizer * (1 - on_host)
     timed = blocks.optimizer_us * 1e-6 * state.weight / np.maximum(blocks.weight_bytes, 1)
     each_s = np.where(np.isnan(timed), runtime.optimizer_s_per_parameter, timed) * runtime.compute_scale
     # Gradients go to the host and weights come back, both in fp32.
@@ -428,7 +456,7 @@ def _sync_s(
     """From ZeRO 2 gradients leave after every micro-batch; at ZeRO 3 weights arrive for both its passes."""
     runtime = problem.runtime
     scatters = np.where(layouts.zero >= 2, micro_batches, 1)
-    gathers = np.where(layouts.zero == 3, 2 * micro_batches, 1)
+    gathers = np.where(layouts.zero == 3, 2 * micro_batches, np.where(runtime.fsdp2, scatters, 1))
     # Frozen weights have no gradients, and are gathered only where they are sharded.
     gradient, gathered = state.gradient * updated, state.gathered * np.where(layouts.zero == 3, 1, updated)
     sharded = scatters * gradient * replicas.reduce_scatter + gathers * gathered * replicas.all_gather
@@ -437,6 +465,13 @@ def _sync_s(
     # Each block is then a collective of its own, and a ring takes a step for each rank however small it is.
     rings = (layouts.zero >= 2) * (scatters + gathers) * (parameters > _LEAST_SHARDED_PARAMETERS)
     latency_s = rings * replicas.ring_hops * runtime.ring_hop_s
+    if runtime.offloads_gradients:
+        # Each rank copies its own shard over the host link, every time that it is reduced or gathered.
+        copied = (
+            layouts.offloads_optimizer * scatters * gradient
+            + layouts.offloads_parameters * gathers * gathered
+        )
+        per_parameter = per_parameter + copied / replicas.size / runtime.host_bytes_per_s
     return np.asarray((parameters * per_parameter + latency_s) * runtime.sync_scale)
 
 
@@ -481,9 +516,15 @@ def _add_placeholders(terms: Floats, chain: Chain, blocks: Blocks) -> None:
 
 
 def _add_gathered(
-    terms: Floats, problem: Problem, layouts: Layouts, parameters: Floats, trained: Floats
+    terms: Floats, problem: Problem, chain: Chain, layouts: Layouts, parameters: Floats, trained: Floats
 ) -> None:
     """A sharded block's gradients are whole while it runs; at ZeRO 3 so are its weights and the next's."""
     weight, gradient, _ = state_bytes(problem.profile.dtype, problem.runtime)
     whole = gradient * trained * (layouts.zero >= 2) + 2 * weight * (layouts.zero == 3)
-    terms[..., CostTerm.WORKSPACE_BYTES] += parameters * whole * (layouts.dp * layouts.cp > 1)
+    gathered = parameters * whole * ((layouts.dp * layouts.cp > 1) | (layouts.offloads_parameters > 0))
+    if problem.runtime.transients_apart and (head := chain.first("head")) is not None:
+        # The head's gradient is made only once the loss has freed its buffers.
+        own = parameters[:, head] * weight * (layouts.zero[:, 0] == 3) * (gathered[:, head] > 0)
+        loss = terms[:, head, CostTerm.WORKSPACE_BYTES] + terms[:, head, CostTerm.ACTIVATION_BYTES]
+        gathered[:, head] = np.maximum(own, gathered[:, head] - loss)
+    terms[..., CostTerm.WORKSPACE_BYTES] += gathered

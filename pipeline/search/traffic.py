@@ -39,8 +39,15 @@ class Traffic:
         size = min(2 ** round(log2(max(gradient_bytes / pp, 1))), self._largest_bytes)
         return Group(ranks, replica_nodes(ranks, pp, job.devices, job.domain), size)
 
-    def _rates(self, group: Group) -> tuple[float, ...]:
-        """The fields of `terms.Replicas`."""
+    def _rates(self, group: Group, copies: int = 1) -> tuple[float, ...]:
+        """The fields of `terms.Replicas`. With HSDP the group holds several `copies` of the sharded state."""
+        if copies > 1 and group.ranks >= copies:
+            ranks = group.ranks // copies
+            own = self._rates(Group(ranks, -(-group.nodes // copies), group.message_bytes))
+            size, hops, all_reduce, reduce_scatter, all_gather = own
+            # Each rank then sums its shard of the gradients with its like in the other copies.
+            _, _, between, _, _ = self._rates(Group(copies, min(copies, group.nodes), group.message_bytes))
+            return size, hops, all_reduce + between / ranks, reduce_scatter + between / ranks, all_gather
         times_us = (self._read(op, *group).time_us for op in _COLLECTIVES)
         ring_hops = (group.ranks - 1) * (group.nodes > 1)
         return (group.ranks, ring_hops, *(time_us * 1e-6 / group.message_bytes for time_us in times_us))

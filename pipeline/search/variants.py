@@ -5,10 +5,12 @@ never add time, so every layout starts with them. Offload and recompute by modul
 tried only where memory holds a layout back that could otherwise lead.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import chain, product
+from math import gcd
 
+from pipeline.frameworks.registry import launchable
 from pipeline.search import legality
 from pipeline.search.cost_model import CostModel
 from pipeline.spec.problem import Space
@@ -35,6 +37,7 @@ class Variants:
         self._model, self._space, self._problem = model, space, model.problem
         self._dispatchers = cache(self._by_speed)
         self._must_recompute = space.recompute not in ("auto", "per-stage", "none", "selective", "0")
+        self._state_offloads = ("optimizer", *["parameters"] * model.problem.runtime.offloads_gradients)
         self._module_sets = [
             modules
             for modules in _MODULE_SETS
@@ -48,7 +51,8 @@ class Variants:
         space, is_open = self._space, self._space.overlap is not False
         overlaps = (True, False) if space.overlap is None else (space.overlap,)
         dispatchers = self._dispatchers(layout.sharding, layout.micro_batch) if is_open else (None,)
-        for modules, offload, ep_overlap, pinned in product(
+        for dp_shard, modules, offload, ep_overlap, pinned in product(
+            self._shard_sizes(layout),
             (layout.selective and space.recompute_modules) or ("",),
             space.offload or ("none",),
             space.ep_overlap or ((False, True) if is_open and layout.ep > 1 else (False,)),
@@ -61,6 +65,7 @@ class Variants:
                     ep_overlap=ep_overlap,
                     recompute_modules=modules,
                     offload=offload,
+                    dp_shard=None if dp_shard == layout.dp else dp_shard,
                 )
                 if (rejection := self._rejection(tried)) is None:
                     yield tried
@@ -68,6 +73,13 @@ class Variants:
             else:
                 if rejection and (space.ep_overlap or not ep_overlap):
                     yield RejectedLayout(tried, *rejection)
+
+    def _shard_sizes(self, layout: Layout) -> Sequence[int]:
+        """All replicas, and for HSDP those of one NVLink domain, which spares the network their weights."""
+        if self._space.dp_shard or layout.zero < 2 or not launchable(self._problem.job.target).has_dp_shard:
+            return self._space.dp_shard or (layout.dp,)
+        within = gcd(layout.dp, max(self._problem.job.domain // (layout.tp * layout.cp), 1))
+        return (layout.dp, within) if 1 < within < layout.dp else (layout.dp,)
 
     def fastest(self, grid: Layout) -> tuple[Layout, Layout]:
         """No variant computes a block faster than both of these, which need not be legal.
@@ -82,9 +94,12 @@ class Variants:
 
     def leanest(self, grid: Layout, zero: int) -> Layout:
         """No variant of the grid holds less training state. It need not be legal either."""
-        offloads = self._space.offload or ("optimizer",) * (self._space.overlap is not False)
+        offloads = self._space.offload or self._state_offloads * (self._space.overlap is not False)
         return grid._replace(
-            zero=zero, offload=max(offloads, key=lambda what: what == "optimizer", default="none")
+            zero=zero,
+            offload=max(
+                offloads, key=lambda what: (what == "parameters", what == "optimizer"), default="none"
+            ),
         )
 
     def shards_first(self, layout: Layout) -> bool:
@@ -95,7 +110,7 @@ class Variants:
 
     def offloading(self, layout: Layout) -> Iterator[Layout]:
         if not self._space.offload:
-            yield from (layout._replace(offload=what) for what in ("optimizer", "activations"))
+            yield from (layout._replace(offload=what) for what in (*self._state_offloads, "activations"))
 
     def may_recompute_modules(self, layout: Layout) -> bool:
         space = self._space
@@ -124,7 +139,7 @@ class Variants:
     def _rejection(self, layout: Layout) -> Rejection | None:
         problem, model = self._problem, self._model
         is_usual = (
-            not (layout.recompute_modules or layout.dispatcher or layout.ep_overlap)
+            not (layout.recompute_modules or layout.dispatcher or layout.ep_overlap or layout.dp_shard)
             and layout.offload == "none"
         )
         rejections = chain(

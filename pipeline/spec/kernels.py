@@ -33,3 +33,11 @@ class Kernels(NamedTuple):
     """Tokens are dropped or padded to a capacity, so the host need not wait for their counts."""
     packed_len: int | None = None
     """Flash attention stays within documents of this length."""
+    eager: bool = False
+    """PyTorch's own operations, one kernel each: norms and the loss work on fp32 copies, and all is kept."""
+    keeps_gathered: bool = False
+    """With sequence parallelism, a matrix keeps the whole input that was gathered for it."""
+    per_op_recompute: bool = False
+    """Selective recompute keeps attention and every second product, and reruns all else."""
+    returns_logits: bool = False
+    """The model hands its logits back beside the loss, so they outlive it."""

@@ -86,6 +86,7 @@ class Space:
     dp: tuple[int, ...] = ()
     micro_batch: tuple[int, ...] = ()
     zero: tuple[int, ...] = ()
+    dp_shard: tuple[int, ...] = ()
     ep_overlap: tuple[bool, ...] = ()
     dispatcher: tuple[str, ...] = ()
     recompute_modules: tuple[str, ...] = ()

@@ -74,6 +74,10 @@ class Training:
         Option("What replays a CUDA graph. Default: none.", "none|partial|full", commands=PLANNING),
     ] = None
     """`partial` may name Megatron's scopes, as partial:attn+moe_router."""
+    compile: Annotated[
+        bool | None,
+        Option("Fuse the layers with torch.compile, in torchtitan or DeepSpeed.", commands=PLANNING),
+    ] = None
     lora_rank: Annotated[
         int | None, Option("Train LoRA adapters of this rank on frozen weights.", commands=PLANNING)
     ] = None

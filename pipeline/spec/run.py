@@ -122,6 +122,7 @@ class RunSetup(NamedTuple):
     """pretrain, sft or lora."""
     lora_rank: int | None = None
     lora_targets: str | None = None
+    dp_shard: int | None = None
     qlora: bool | None = None
     packed_mean_len: int | None = None
 

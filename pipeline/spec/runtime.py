@@ -61,6 +61,16 @@ class Runtime:
     """With LoRA, the adapters' parameters over those of the layers: dense, and of the routed experts."""
     frozen_weight_bytes: float | None = None
     """Per parameter of the layers, where LoRA's frozen weights are quantised."""
+    fsdp2: bool = False
+    """The shards are the fp32 weights. A pipeline keeps weights and gradients whole until its step ends."""
+    transients_apart: bool = False
+    """See `search/transients.py`."""
+    offloads_gradients: bool = False
+    """Sharded gradients go to the host with the optimizer."""
+    steps_in_parts: bool = False
+    """At ZeRO 3 the optimizer makes its fp32 copy of the gradients a part at a time."""
+    bucket_bytes: float = 0.0
+    """Buffers for data-parallel traffic, whatever the model."""
     placeholder_gradients: bool = False
     """Transformer Engine keeps a stand-in gradient for each shape of weight. A measured profile has them."""
     activation_scale: float = 1.0

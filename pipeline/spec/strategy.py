@@ -44,9 +44,11 @@ class Layout(NamedTuple):
     recompute_modules: str = ""
     """What `selective` covers, as 'mla_up_proj,mlp'. Empty means core_attn."""
     offload: str = "none"
-    """none, optimizer or activations; or with what: 'activations:40-layers', 'activations:moe_act'."""
+    """none, optimizer, parameters (with the optimizer) or activations, also as 'activations:40-layers'."""
     schedule: str = ONE_F_ONE_B
     """1f1b (which vpp above 1 interleaves), zb-1p, zb-v or dualpipev. Users see `schedule_name`."""
+    dp_shard: int | None = None
+    """For HSDP, the replicas that share one copy of the state. None is all of them."""
 
     @property
     def overlaps_tp(self) -> bool:
@@ -108,6 +110,7 @@ class Layout(NamedTuple):
             (f"vpp{self.vpp}", self.vpp > 1 and self.schedule not in V_SCHEDULES),
             (self.schedule, self.schedule != ONE_F_ONE_B),
             (f"dp{self.dp}", True),
+            (f"shard{self.dp_shard}", self.dp_shard is not None),
             (f"mb{self.micro_batch}", True),
             (f"zero{self.zero}", True),
             (f"selective:{self.recompute_modules}".rstrip(":"), self.selective),
@@ -209,10 +212,10 @@ def parse_modules(text: str, name: str = "--recompute-modules") -> str:
 def parse_offload(text: str, name: str = "--offload") -> str:
     word, modules = text.strip().lower(), "|".join(OFFLOADED_MODULES)
     if not re.fullmatch(
-        rf"none|optimizer|activations(:(\d{{1,4}}-layers|({modules})(\+({modules}))?))?", word
+        rf"none|optimizer|parameters|activations(:(\d{{1,4}}-layers|({modules})(\+({modules}))?))?", word
     ):
         raise InputError(
-            f"Unknown {name} {text[:40]!r}. Use none, optimizer or activations; or say which, as "
+            f"Unknown {name} {text[:40]!r}. Use none, optimizer, parameters or activations; or say which, as "
             "activations:40-layers or activations:expert_fc1+moe_act."
         )
     return word

@@ -44,6 +44,8 @@ _LABELS = {
     "cuda_graphs": "CUDA graphs",
     "lora_rank": "LoRA rank",
     "lora_targets": "LoRA targets",
+    "compile": "torch.compile",
+    "dp_shard": "Sharding group (HSDP)",
     "qlora": "4-bit base (QLoRA)",
     "packed_mean_len": "Packed mean length",
     "fused_cross_entropy": "Fused loss",
@@ -58,7 +60,6 @@ _LABELS = {
     "zero": "ZeRO",
     "ep_overlap": "Expert overlap",
     **{name: name.upper().replace("_", " ") for name in ("tp", "sp", "cp", "ep", "etp", "pp", "vpp", "dp")},
-    "dp_shard": "DP shard",
     "tp_overlap": "TP overlap",
 }
 _EMPTY = {

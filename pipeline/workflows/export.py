@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pipeline.frameworks.registry import parse_target
+from pipeline.launch.flags import megatron_family
 from pipeline.launch.mismatches import mismatches
 from pipeline.launch.notes import script_notes
 from pipeline.launch.recipe import launch_recipe
@@ -39,6 +40,8 @@ class Export:
     original: Path | None = None
     original_text: str = ""
     encoding: str = "utf-8"
+    is_config: bool = False
+    """`text` is the target's config file."""
 
     def diff(self, new_name: Path) -> str:
         before, after = (text.splitlines() for text in (self.original_text, self.text))
@@ -86,7 +89,8 @@ def export_plan(
         candidate=candidate,
         flags=recipe.flags,
         environment=recipe.environment,
-        text=recipe.launcher if recipe.is_script else recipe.flags_line + "\n",
+        text=recipe.text if recipe.is_script or recipe.config else recipe.flags_line + "\n",
+        is_config=recipe.config is not None,
         is_script=recipe.is_script,
         notes=(*recipe.notes, *([] if candidate.fits else ["This plan does not fit the memory limit."])),
     )
@@ -101,6 +105,7 @@ def as_launcher(export: Export) -> Export:
 def into_script(
     export: Export, path: Path, variables: Mapping[str, str], asked: Collection[str] = ()
 ) -> Export:
+    megatron_family(export.problem)
     code, encoding = load_code(path)
     script = parse_script(code, str(path), variables)
     problem, strategy = export.problem, export.candidate.strategy

@@ -22,12 +22,13 @@ def deliver_export(
         "flags": export.flags,
         "environment": dict(export.environment),
         "launcher": export.text if export.is_script and not script else None,
+        "config": export.text if export.is_config else None,
         "output": output,
         "diff": export.diff(output) if script and output else None,
         "notes": export.notes,
     }
     if output:
-        saves_json = not script and (as_json or output.suffix == ".json")
+        saves_json = not script and not export.is_config and (as_json or output.suffix == ".json")
         text = json.dumps(document, indent=2, default=str) + "\n" if saves_json else None
         save_export(export, output, store.home, text, force)
     return document

@@ -5,11 +5,13 @@ from itertools import product
 from math import isclose
 from pathlib import Path
 
+from pipeline.frameworks.registry import launchable
 from pipeline.planning.options import PlanRequest
 from pipeline.planning.strategy import StatedPlan, checked
 from pipeline.report.plan_sweep import Outcomes, Size
 from pipeline.search import cost_model
 from pipeline.search.cost import price
+from pipeline.search.legality import split_rule
 from pipeline.search.search import search
 from pipeline.spec.errors import InputError
 from pipeline.spec.result import Candidate, Search
@@ -44,6 +46,13 @@ def plan(store: Store, request: PlanRequest, remedies: bool = True) -> Planned:
     if problem.job.generation.startswith("ascend") and not request.target and problem.job.target == Target():
         notes.append(
             "An Ascend device runs MindSpeed, and these are Megatron's plans: add --target mindspeed."
+        )
+    rule, counted = split_rule(problem, 1, 1), space.recompute.isdigit() and space.recompute != "0"
+    if (counted and rule.recomputes_all_or_none) or (
+        space.recompute == "per-stage" and not launchable(problem.job.target).has_per_stage_launcher
+    ):
+        raise InputError(
+            f"{problem.job.target} cannot launch --recompute {space.recompute}. Use auto, none or full."
         )
     today = _today(resolved, notes)
     result = search(problem, space)

@@ -10,6 +10,7 @@ SELECT
     vpp,  -- Interleaved chunks per stage.
     if(schedule = '1f1b' AND vpp > 1, 'interleaved-1f1b', schedule) AS schedule,  -- As --schedule names it.
     dp,  -- Data-parallel size.
+    dp_shard,  -- Replicas in one sharding group; NULL is all.
     micro_batch,  -- Sequences per micro-batch.
     zero,  -- ZeRO stage.
     selective,  -- Selective recompute.

@@ -44,4 +44,9 @@ def test_every_plan_that_is_found_launches_and_no_two_are_launched_alike(tmp_pat
     candidates = found.result.candidates
     assert candidates
     assert not [why for each in candidates for why in check_strategy(found.problem, each.strategy)]
-    assert len({export_plan("", found.problem, each).text for each in candidates}) == len(candidates)
+    assert len(
+        {
+            (export.text, export.flags)
+            for export in (export_plan("", found.problem, each) for each in candidates)
+        }
+    ) == len(candidates)

@@ -1,7 +1,7 @@
 """Chooses the method for a group of layouts, and the recompute counts and table sizes worth trying."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -99,6 +99,13 @@ class Solver:
 
     def solve(self, limit_bytes: Floats, cutoff_s: float = np.inf) -> Plans:
         """Each layout's fastest plan that fits, if that is under `cutoff_s`."""
+        if self.rule.recomputes_all_or_none and (free := self.count < 0).any():
+            none, every = (
+                replace(self, count=np.where(free, count, self.count)).solve(limit_bytes, cutoff_s)
+                for count in (0, self.costs.chain.layers)
+            )
+            none.improve(np.arange(len(self.costs)), every)
+            return none
         costs, best = self.costs, no_plans(self.costs)
         bounds, counts = self._bounds(limit_bytes)
         everyone, column = np.arange(len(costs)), bounds.step_s.argmin(axis=1)
@@ -237,6 +244,8 @@ class Solver:
     def polish(self, row: int, plan: Plans, limit_bytes: float) -> None:
         """Spend more on one inexact plan, in place."""
         count, layers = self.count[row : row + 1], self.costs.chain.layers
+        if self.rule.recomputes_all_or_none:
+            count = np.array([layers * plan.counts.any()])
         task = Task(
             self.costs.take(slice(row, row + 1)),
             count,

@@ -22,6 +22,7 @@ from pipeline.spec.result import Candidate
 from pipeline.store.searches import load_candidate
 from pipeline.store.store import Store
 from pipeline.workflows.files import is_same_file, refuse_own_files, would_lose, write_whole
+from pipeline.workflows.show import not_recommended
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ def export_candidate(
             f"Search with --target {problem.job.target} for plans that it can."
         )
     export = export_plan(search.search_id, problem, candidate, search.result.notes, with_model)
+    export = replace(export, notes=(*not_recommended(search, reference), *export.notes))
     return export if script is None else into_script(export, script, variables or {}, search.options)
 
 

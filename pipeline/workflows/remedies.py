@@ -6,6 +6,7 @@ from typing import Any
 
 from pipeline.planning.options import PlanRequest
 from pipeline.search.cost import price
+from pipeline.search.legality import check_strategy
 from pipeline.search.search import anything_fits
 from pipeline.spec.errors import InputError
 from pipeline.spec.option import option_name
@@ -68,8 +69,11 @@ def fp8_gain(store: Store, request: PlanRequest, problem: Problem, chosen: Candi
     layout = chosen.strategy.layout
     point: dict[str, Any] = {**layout.sharding._asdict(), "micro_batch": layout.micro_batch}
     try:
-        low = price(resolve(store, replace(request, precision="fp8", **point)).problem, chosen.strategy)
-    except InputError:  # The device or the target has no FP8.
+        in_fp8 = resolve(store, replace(request, precision="fp8", **point)).problem
+        low = price(in_fp8, chosen.strategy)
+    except InputError:  # The device has no FP8.
+        return []
+    if check_strategy(in_fp8, chosen.strategy):
         return []
     gain = chosen.step_time_s / low.step_time_s - 1
     if gain < _WORTH_SAYING:

@@ -19,10 +19,13 @@ from pipeline.spec.limits import MAX_DEVICES, check_limit
 from pipeline.spec.model import Model, distinct_blocks
 from pipeline.spec.precision import LOW_PRECISIONS
 from pipeline.spec.profile import Block, BlockSample, Profile, ProfileInfo, Sharding
+from pipeline.spec.recipe import Recipe
 from pipeline.spec.units import DTYPE_BYTES
 from pipeline.spec.vision import Images
 
 MICRO_BATCHES = (1, 2, 4, 8)
+_FUSED_LOSS = "The loss is taken to be fused: launch with Transformer Engine's cross-entropy."
+_GRAPHED = "CUDA graphs are assumed: "
 _WITHOUT_FLASH = ("volta", "turing")
 
 
@@ -145,7 +148,9 @@ def _notes(model: Model, device: Device, work: Work, dtype: str) -> tuple[str, .
     if work.kernels.attention == "flash" and (device.generation in _WITHOUT_FLASH or dtype == "fp32"):
         notes.append(f"FlashAttention does not run in {dtype} on {device.name}; a kernel like it is assumed.")
     if work.kernels.fused_cross_entropy:
-        notes.append("The loss is taken to be fused: launch with Transformer Engine's cross-entropy.")
+        notes.append(_FUSED_LOSS)
+    if graphed := work.kernels.graphed:
+        notes.append(f"{_GRAPHED}{'full' if 'full' in graphed else 'partial:' + '+'.join(graphed)}.")
     if model.indexer:
         notes.append(
             "Sparse attention is taken to run in a fused kernel, as with Megatron's --dsa-kernel-backend "
@@ -157,3 +162,14 @@ def _notes(model: Model, device: Device, work: Work, dtype: str) -> tuple[str, .
             "its table must grow, which is not counted."
         )
     return (*model.warnings, *notes, *image_notes(model.vision, work.images, work.tokens))
+
+
+def noted_kernels(info: ProfileInfo) -> Recipe:
+    """The choices that a stored estimate records only in its notes. An export must turn them on."""
+    graphs = [note.removeprefix(_GRAPHED).rstrip(".") for note in info.notes if note.startswith(_GRAPHED)]
+    fused = _FUSED_LOSS in info.notes or None
+    return Recipe(
+        fused_cross_entropy=fused,
+        cross_entropy_fusion_impl="te" if fused else None,
+        cuda_graphs=next(iter(graphs), None),
+    )

@@ -16,6 +16,9 @@ def profile(
     kernels: Annotated[
         bool, typer.Option("--kernels", help="Time one device's kernels, for estimates of any model.")
     ] = False,
+    vocab_size: Annotated[
+        int | None, typer.Option(min=1, help="The vocabulary's size, where a script does not state it.")
+    ] = None,
     seq_len: Annotated[str | None, sizes_option("Tokens per sequence.")] = None,
     framework: Annotated[
         str | None,
@@ -118,6 +121,7 @@ def profile(
         model=model,
         script=script,
         variables=options.parse_pairs(variables, "--set"),
+        vocab_size=vocab_size,
         seq_lens=parse_sizes(seq_len, "--seq-len"),
         framework=framework,
         framework_version=framework_version,

@@ -106,8 +106,9 @@ class MegatronFamily(Launchable):
         settings |= self.sharding_settings(problem, layout) | self.recompute_settings(problem, strategy)
         return settings | self.overlap_settings(problem, layout)
 
+    @abstractmethod
     def sharding_settings(self, problem: Problem, layout: Layout) -> Settings:
-        return {"use_distributed_optimizer": None} if layout.zero else {}
+        """Where weights, gradients and the optimizer's state are kept."""
 
     def recompute_settings(self, problem: Problem, strategy: Strategy) -> Settings:
         if strategy.layout.selective:

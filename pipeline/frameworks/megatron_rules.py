@@ -129,6 +129,7 @@ def _optimizer_rules(core: Core, problem: Problem, layout: Layout) -> Iterator[s
 
 def _ep_overlap_rules(core: Core, problem: Problem, layout: Layout) -> Iterator[str]:
     shape, mtp = problem.profile.shape, mtp_layers(problem)
+    whole_graph = problem.job.training.cuda_graphs == "full"
     faults = {
         "needs interleaving in a pipeline": layout.pp > 1 and layout.vpp == 1,
         "needs another dispatcher than allgather": layout.dispatcher == "allgather",
@@ -136,6 +137,7 @@ def _ep_overlap_rules(core: Core, problem: Problem, layout: Layout) -> Iterator[
         "needs 16-bit weights": problem.profile.dtype == "fp32",
         "is not known to work under FSDP": layout.zero > 1,
         "has no schedule for a hybrid model": shape and shape.one_part_layers,
+        "excludes a graph of the whole step before core 0.18": whole_graph and core < (0, 18),
         "excludes hyper-connections": shape and shape.residual_streams > 1,
         "takes at most one MTP layer before core 0.21": mtp > 1 and core < (0, 21),
         "needs a pipeline beside MTP before core 0.21": mtp and layout.pp == 1 and core < (0, 21),

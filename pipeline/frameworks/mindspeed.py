@@ -15,7 +15,7 @@ from pipeline.frameworks.megatron_family import (
     has_experts,
     switches,
 )
-from pipeline.frameworks.megatron_options import FLEX_DISPATCHERS
+from pipeline.frameworks.megatron_options import FLEX_DISPATCHERS, has_distributed_optimizer
 from pipeline.spec.errors import InputError
 from pipeline.spec.lora import megatron_names
 from pipeline.spec.problem import Problem
@@ -144,7 +144,8 @@ class MindSpeed(MegatronFamily):
         yield from (f"{what} is not known to work on {self}" for what, holds in unknown.items() if holds)
         if layout.schedule == "dualpipev" and layout.overlap:  # MS pipeline_parallel/dualpipev_feature.py
             yield f"{self} refuses dualpipev with overlapped gradient traffic (see --no-overlap)"
-        if layout.offload == "optimizer" and not (layout.zero and training.optimizer in (None, "adam")):
+        is_sharded_adam = has_distributed_optimizer(problem, layout) and training.optimizer in (None, "adam")
+        if layout.offload == "optimizer" and not is_sharded_adam:
             yield "--swap-optimizer needs Adam and ZeRO 1"
         if layout.ep_overlap:  # MS moe/fb_overlap.py
             faults = {
@@ -197,8 +198,9 @@ class MindSpeed(MegatronFamily):
         return {**padded, **even_split(strategy)}
 
     def sharding_settings(self, problem: Problem, layout: Layout) -> Settings:
-        return super().sharding_settings(problem, layout) | switches(
-            swap_optimizer=layout.offload == "optimizer"
+        return switches(
+            use_distributed_optimizer=has_distributed_optimizer(problem, layout),
+            swap_optimizer=layout.offload == "optimizer",
         )
 
     def recompute_settings(self, problem: Problem, strategy: Strategy) -> Settings:

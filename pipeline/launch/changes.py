@@ -12,8 +12,10 @@ from pipeline.ingest.megatron.arguments import Arguments, flag_of
 from pipeline.ingest.megatron.model import read_layers
 from pipeline.ingest.megatron.options import read_dispatcher
 from pipeline.ingest.megatron.training import read_training
+from pipeline.launch.dialects import effective_arguments
 from pipeline.launch.flags import megatron_family
 from pipeline.launch.obsolete import PLAN_FLAGS, arities, forbidden_flags
+from pipeline.launch.script import Script
 from pipeline.search import legality
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem
@@ -51,9 +53,10 @@ class Changes:
     notes: tuple[str, ...]
 
 
-def plan_changes(old: Arguments, problem: Problem, strategy: Strategy, asked: Collection[str]) -> Changes:
+def plan_changes(script: Script, problem: Problem, strategy: Strategy, asked: Collection[str]) -> Changes:
     """`asked` names the options that the search was given."""
-    own, layout = read_training(old), strategy.layout
+    old, layout = script.arguments(), strategy.layout
+    own = read_training(effective_arguments(script, problem.job.target))
     problem, notes = _as_the_script_trains(old, own, problem, strategy, asked)
     framework, training = megatron_family(problem), problem.job.training
     settings = framework.settings(problem, strategy) | framework.training_settings(problem, layout)

@@ -9,7 +9,7 @@ from pipeline.frameworks.registry import launchable
 from pipeline.ingest.megatron.arguments import Arguments, flag_of
 from pipeline.ingest.megatron.model import read_model
 from pipeline.ingest.megatron.training import read_dtype
-from pipeline.launch.dialects import is_mindspeed
+from pipeline.launch.dialects import effective_arguments, is_mindspeed
 from pipeline.launch.script import Script
 from pipeline.search.legality import check_strategy
 from pipeline.spec.errors import InputError
@@ -18,11 +18,12 @@ from pipeline.spec.strategy import Layout, Strategy
 
 
 def mismatches(script: Script, problem: Problem, strategy: Strategy) -> list[str]:
-    args, target = script.arguments(), problem.job.target
+    args, target = effective_arguments(script), problem.job.target
     found = [*_other_model(args, problem, strategy), *_rests_on_the_old_plan(script, args, strategy.layout)]
     if is_mindspeed(script) and not isinstance(launchable(target), MindSpeed):
         found.append(f"the flags are for {target}, but the script looks like MindSpeed's; see --target")
-    if args.has("overlap_grad_reduce") and not strategy.layout.overlap and strategy.layout.zero < 2:
+    keeps_overlap = args.has("overlap_grad_reduce") and strategy.layout.schedule != "dualpipev"
+    if keeps_overlap and not strategy.layout.overlap and strategy.layout.zero < 2:
         found.append("the plan was priced without overlap, but the script's overlap switches are kept")
     if args.has("deepspeed"):
         found.append("DeepSpeed is no target: its config file, ZeRO stage and partitioning are not changed")

@@ -46,7 +46,7 @@ def rewrite_script(
         )
     if script.command.per_stage_counts:
         script = parse_script(without_per_stage(script.code), script.origin, variables)
-    changes = plan_changes(script.arguments(), problem, strategy, asked)
+    changes = plan_changes(script, problem, strategy, asked)
     try:
         return _rewrite(script, variables, changes, strategy)
     except InputError:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from pipeline.analytic.estimate import noted_kernels
 from pipeline.analytic.flops import step_flops
 from pipeline.frameworks.base import Framework
 from pipeline.frameworks.registry import framework_of, launchable
@@ -86,7 +87,7 @@ def build_problem(
             by_domain(curves.links, job), cluster.links, elsewhere=cluster.name != info.cluster
         )
         curves = with_packing(info, curves, recipe.packed_mean_len) if recipe.packed_mean_len else curves
-        recipe = Recipe(**training_of(info)).over(recipe)
+        recipe = Recipe(**training_of(info)).over(noted_kernels(info).over(recipe))
         efficiency = constants.efficiency(device, framework_of(None)) if device else None
         links = with_spec_sheet(links, device, efficiency, job)
         recipe = replace(recipe, dtype=info.dtype, precision=info.precision or "bf16")

@@ -1,5 +1,6 @@
 """What a search says beside its ranking: what it assumed, what it left out, and what would help."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ from pipeline.frameworks.registry import launchable
 from pipeline.search import legality
 from pipeline.search.cost import price_all
 from pipeline.search.cost_model import CostModel
+from pipeline.search.legality import TARGET
 from pipeline.search.placement import leaves_its_node
 from pipeline.search.pool import Found, Pool
 from pipeline.search.sensitivity import sensitivities
@@ -29,6 +31,7 @@ _WORTH_SAYING = 0.001
 _LEADERS = 10
 _PER_STAGE_TRIED = 40
 _USUAL_DEVICES_PER_NODE = 8
+_MOST_RULES = 4
 _GAPS = ("unmeasured", "profile_oom")
 
 
@@ -52,6 +55,10 @@ def nothing_legal(model: CostModel, rejections: Sequence[RejectedLayout]) -> Inp
         # A missing point is not the cause where another micro-batch size got further.
         if rejection.reason not in _GAPS or rejection.layout.sharding not in priced:
             examples.setdefault(rejection.reason, rejection)
+    # A target's rules have little in common: the first that fails need not be the one that a pin hits.
+    by_rule = {re.sub(r"\d+", "", one.detail): one for one in rejections if one.reason in (TARGET, "script")}
+    shown = {re.sub(r"\d+", "", example.detail) for example in examples.values()}
+    examples |= {rule: one for rule, one in list(by_rule.items())[:_MOST_RULES] if rule not in shown}
     lines += [f"- {example.detail}" for example in examples.values()]
     if "unmeasured" in examples:
         lines.append(model.coverage())

@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,6 +46,7 @@ class ProfileRequest:
     model: str | None = None
     script: Path | None = None
     variables: Mapping[str, str] = field(default_factory=dict)
+    vocab_size: int | None = None
     seq_lens: tuple[int, ...] = ()
     framework: str | None = None
     framework_version: str | None = None
@@ -140,10 +141,11 @@ def find_subject(request: ProfileRequest) -> Subject:
     seq_lens, words, notes = tuple(dict.fromkeys(request.seq_lens)), None, tuple[str, ...]()
     if request.script is None:
         model = find_model(request.model or "")
+        model = replace(model, vocab=request.vocab_size or model.vocab)
     else:
         from pipeline.workflows.script import read_script
 
-        job = read_script(request.script, request.variables)
+        job = read_script(request.script, request.variables, vocab=request.vocab_size)
         if job.recipe.model is None:
             raise InputError(job.missing["model"])
         if not seq_lens and job.recipe.seq_len is None:

@@ -8,13 +8,18 @@ from pipeline.frameworks.registry import parse_target
 from pipeline.launch.recipe import launch_recipe
 from pipeline.launch.rewrite import rewrite_script
 from pipeline.launch.script import parse_script
+from pipeline.planning.options import PlanRequest
 from pipeline.search.legality import check_strategy
 from pipeline.spec.curves import Curves
+from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Job, Problem
 from pipeline.spec.profile import ProfileInfo
 from pipeline.spec.recipe import Training, training_of
 from pipeline.spec.strategy import DISPATCHERS, RECOMPUTE_MODULES, Layout, Strategy
+from pipeline.store.store import Store
 from pipeline.workflows.catalog import find_model
+from pipeline.workflows.export import export_candidate
+from pipeline.workflows.plan import run_search
 from pipeline.workflows.script import read_script
 from tests.launch.plans import CASES
 
@@ -47,6 +52,8 @@ AWKWARD = (
     f"{FSDP} --init-model-with-meta-device --use-nccl-ub --fsdp-manual-registration --fsdp-double-buffer",
 )
 """Each is added to rewrite_plainmoe.sh. Megatron takes them all, but not under every layout."""
+PINS = ({"pp": 1}, {"zero": 3}, {"ep": 1}, {"cp": 8}, {"recompute": "full"})
+CANNOT_LAUNCH = {("rewrite_muon.sh", "zero"), ("rewrite_local.sh", "cp")}
 
 
 def problem_of(model, training, target, devices, generation, global_batch=1024):
@@ -150,3 +157,27 @@ def rewrites(path, target, count):
         problem, strategy = legal_plan(rng, model, target, training)
         new = rewrite_script(parse_script(code, path.name, {}), {}, problem, strategy).code
         yield script_case(path.name, new, problem, strategy)
+
+
+def searched_rewrites(path, target, pins, home):
+    """The best plan under each pin, by way of a real search and `export`."""
+    store = Store(home)
+    for pin in pins:
+        narrow = {
+            "tp": "1,4",
+            "cp": 1,
+            "pp": "1,4",
+            "vpp": "1,2",
+            "micro_batch": 1,
+            "keep": 1,
+            "alternatives": 0,
+        }
+        try:
+            found = run_search(
+                store, PlanRequest(script=path, device="h100-sxm-80gb", target=target, **narrow | pin)
+            )
+        except InputError:
+            assert (path.name, *pin) in CANNOT_LAUNCH
+            continue
+        new = export_candidate(store, "last:1", path).text
+        yield script_case(f"{path.name} {pin}", new, found.problem, found.result.candidates[0].strategy)

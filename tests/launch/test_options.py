@@ -265,3 +265,27 @@ def test_fsdp_builds_on_the_meta_device_and_is_advised_against_beside_tp_before_
 def test_a_version_newer_than_the_rules_gets_a_note(target, is_newer):
     recipe = launch_recipe(problem_of(find_model("llama3-8b"), Training(), target, 8, "hopper"), plan(32))
     assert any("is newer than the rules" in note for note in recipe.notes) == is_newer
+
+
+def test_a_stored_estimate_is_exported_with_its_kernels(cli):
+    job = ("--model", "llama3.2-1b", "--device", "h100-sxm-80gb", "--seq-len", 4096, "--tp", 1, "--cp", 1)
+    cli("estimate", *job, "--fused-cross-entropy", "--cuda-graphs", "partial", "--name", "tuned")
+    cli("search", "--profile", "tuned", "--nodes", 1, "--global-batch", 8, "--pp", 1)
+    flags = cli("export", "last").out
+    assert "--cross-entropy-fusion-impl te" in flags and "--cuda-graph-modules attn mlp" in flags
+
+
+def test_a_pin_that_the_scripts_optimizer_rules_out_says_so(cli):
+    job = ("--script", CASES / "rewrite_muon.sh", "--device", "h100-sxm-80gb", "--tp", 2, "--cp", 1)
+    assert "Muon runs neither under FSDP" in cli("search", *job, "--zero", 3, code=2).err
+
+
+def test_every_plan_for_a_mindspeed_script_with_experts_is_exported(cli, tmp_path):
+    (script := tmp_path / "t.sh").write_text(ASCEND_MOE + FB_OVERLAP)
+    pins = ("--tp", 2, "--cp", 1, "--pp", 4, "--ep", 8, "--micro-batch", 1, "--keep", 12, "--alternatives", 0)
+    found = cli("search", "--script", script, "--device", "910b-64gb", *pins, "--json").json["candidates"]
+    assert "dualpipev" in {candidate["schedule"] for candidate in found}
+    for candidate in found:
+        cli("export", f"last:{candidate['rank']}", "--script", script, "-o", tmp_path / "new.sh", "--force")
+    again = cli("simulate", "--script", tmp_path / "new.sh", "--device", "910b-64gb", "--json").json
+    assert again["launchable"] and again["step_time_s"] == pytest.approx(found[-1]["step_time_s"])

@@ -13,7 +13,7 @@ from pipeline.ingest.megatron.dump import dump_arguments, framework_of_dump
 from pipeline.ingest.megatron.options import unpriced_values
 from pipeline.ingest.megatron.unmodelled import flags, model_warnings, refused_features, unpriced_flags
 from tests.launch.plans import CASES
-from tests.launch.real_cases import awkward_scripts, exports, rewrites
+from tests.launch.real_cases import PINS, awkward_scripts, exports, rewrites, searched_rewrites
 from tests.megatron_wheels import NEWEST, OLDEST_WITH_PARSER, wheel_folder
 
 pytestmark = pytest.mark.skipif(not find_spec("torch"), reason="Megatron's parser imports torch")
@@ -25,10 +25,16 @@ EXPORTS, REWRITES = 200, 4
 @pytest.fixture(scope="module", params=[OLDEST_WITH_PARSER, NEWEST])
 def parsed(request, tmp_path_factory):
     target = f"megatron@{request.param}"
-    scripts = [*sorted(CASES.glob("rewrite_*.sh")), *awkward_scripts(tmp_path_factory.mktemp("scripts"))]
+    folder, cases = tmp_path_factory.mktemp("scripts"), sorted(CASES.glob("rewrite_*.sh"))
+    scripts = [*cases, *awkward_scripts(folder)]
+    # Each version takes three of the five pins.
+    pins = PINS[:3] if request.param == OLDEST_WITH_PARSER else (PINS[1], *PINS[3:])
     groups = {
         "exports": list(exports(target, EXPORTS)),
         "rewrites": [case for path in scripts for case in rewrites(path, target, REWRITES)],
+        "searched": [
+            case for path in cases for case in searched_rewrites(path, target, pins, folder / "home")
+        ],
     }
     sound = groups["exports"][0]
     groups["broken"] = [
@@ -45,7 +51,7 @@ def parsed(request, tmp_path_factory):
     return document | groups
 
 
-@pytest.mark.parametrize("group", ["exports", "rewrites"])
+@pytest.mark.parametrize("group", ["exports", "rewrites", "searched"])
 def test_megatron_takes_each_and_builds_the_plans_chunks(parsed, group):
     refused = [f"{case['name']}: {case['error']}" for case in parsed[group] if "error" in case]
     assert not refused, "\n".join(refused)

@@ -25,6 +25,7 @@ _FIXED_BY: dict[str, dict[str, tuple[int | str, ...]]] = {
     "dynamic_context_parallel": {"zero": _NOT_SHARDED},
     "sequence_packing_scheduler": {"dispatcher": ("alltoall", "deepep")},
     "use_varlen_dataset": {"dispatcher": ("alltoall", "deepep")},
+    "actor_num_nodes": {"zero": (1,)},  # slime always takes the distributed optimizer.
     "moe_no_drop": {"pp": (1,)},
 }
 """Flags that a rewrite may not drop, since training would change, and the axes that each restricts."""

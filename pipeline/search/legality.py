@@ -158,7 +158,10 @@ def _layout_rules(problem: Problem, layout: Layout) -> Iterator[Rejection]:
                 yield Rejection("script", f"{cause} has a batch that is no multiple of {unit} sequences")
         elif axis == "zero" and layout.dp * layout.cp == 1 and layout.zero < 2:
             continue  # With nothing to shard over, the export may switch the distributed optimizer on.
-        elif (value := getattr(layout, axis)) not in (None, *allowed):
+        elif axis == "tp_overlap":
+            if layout.overlaps_tp and layout.sp:
+                yield Rejection("script", f"{cause} rules out overlapping tp traffic")
+        elif axis != "recompute" and (value := getattr(layout, axis)) not in (None, *allowed):
             yield Rejection("script", f"{cause} rules out {axis} {value}")
     yield from _of_target(launchable(problem.job.target).layout_rejections(problem, layout))
 
@@ -167,6 +170,9 @@ def recompute_rejection(problem: Problem, layout: Layout) -> Rejection | None:
     """Why whole layers cannot be recomputed under this layout."""
     if layout.selective:  # T:1903
         return Rejection("recompute", "selective recompute excludes recomputing whole layers")
+    for limit in problem.job.training.limits or ():
+        if limit.axis == "recompute":
+            return Rejection("script", f"{limit.cause} rules out recomputing whole layers")
     detail = launchable(problem.job.target).recompute_rejection(problem, layout)
     return Rejection(TARGET, detail) if detail else None
 

@@ -21,7 +21,8 @@ class Limit(NamedTuple):
     """The values of one axis that a script's way of training leaves open."""
 
     axis: str
-    """A field of Layout, or `batch_unit`: the sequences that a global batch must be a multiple of."""
+    """A field of Layout; `recompute`, which is then ruled out for whole layers; or `batch_unit`, the
+    sequences that a global batch must be a multiple of."""
     allowed: tuple[int | str, ...]
     cause: str
 

@@ -45,6 +45,7 @@ AWKWARD = (
     "--optimizer-cpu-offload --use-precision-aware-optimizer --optimizer-offload-fraction 0.5",
     "--use-precision-aware-optimizer --main-grads-dtype bf16 "
     "--check-weight-hash-across-dp-replicas-interval 9",
+    "--deterministic-mode",
     "--cpu-offloading-num-layers 8 --num-distributed-optimizer-instances 2",
     "--context-parallel-size 4 --cp-comm-type a2a+p2p --hierarchical-context-parallel-sizes 2 2",
     "--tensor-model-parallel-size 2 --recompute-granularity full --recompute-method block "
@@ -143,6 +144,7 @@ def awkward_scripts(folder):
     plain = (CASES / "rewrite_plainmoe.sh").read_text().rstrip()
     for number, flags in enumerate(AWKWARD):
         code = plain.replace("CONNECTIONS=1", "CONNECTIONS=8") if FSDP in flags else plain
+        code = code.replace("export ", "export NCCL_ALGO=Ring ")
         (path := folder / f"awkward_{number}.sh").write_text(f"{code} {flags}\n")
         yield path
 

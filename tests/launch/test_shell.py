@@ -110,6 +110,7 @@ def test_random_arithmetic_equals_bash(tmp_path):
         (f"f() {{ f; f; }}\nf\n{LAUNCH}", "too deeply"),
         (f"A='eval $A'; eval $A\n{LAUNCH}", "too deeply"),
         ("A=" + "${B:-" * 5000 + "}" * 5000, "too deeply"),
+        ("[ -f a ] && A=1\n" * 60_000, "line 5001: .* more than the limit of 5,000 branches"),
         ("#" * (2**20 + 1), "the limit is 1,048,576 bytes"),
         ("\x7fELF\0\0\1\2\3", "not a text file"),
     ],

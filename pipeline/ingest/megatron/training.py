@@ -18,7 +18,9 @@ _FP32 = ("", "fp32", "float32")
 _NOT_SHARDED = (0, 1)
 _FIXED_BY: dict[str, dict[str, tuple[int | str, ...]]] = {
     "wide_residual": {"pp": (1,), "ep_overlap": (False,)},
-    "moe_shortcut_connection": {"zero": _NOT_SHARDED},
+    "moe_shortcut_connection": {"zero": _NOT_SHARDED, "recompute": ()},
+    "deterministic_mode": {"tp_overlap": (False,)},
+    "fake_process_group": {"dispatcher": ("allgather", "alltoall")},
     "moe_num_hash_layers": {"ep_overlap": (False,)},
     "batch_invariant_mode": {"dispatcher": ("alltoall",)},
     "hybrid_context_parallel": {"pp": (1,), "zero": _NOT_SHARDED},

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pipeline.launch.shell.arithmetic import Arithmetic
 from pipeline.launch.shell.printing import printed
 from pipeline.launch.shell.scope import Scope
-from pipeline.launch.shell.syntax import Syntax, Word
+from pipeline.launch.shell.syntax import MAX_BRANCHES, Syntax, TooManyBranchesError, Word
 from pipeline.launch.shell.text import Piece, Text, Unknown, join, part_of
 from pipeline.launch.shell.words import Part, Parts, ShellSyntaxError
 from pipeline.spec.errors import InputError
@@ -36,6 +36,12 @@ class Source:
         except ShellSyntaxError as error:
             line = scope.reading.line_at(self.position(error.position))
             raise scope.reading.refusal(f"this is not valid shell: {error}.", line) from None
+        except TooManyBranchesError as error:
+            raise scope.reading.refusal(
+                f"the script has more than the limit of {MAX_BRANCHES:,} branches. Put its launch command "
+                "in a simpler script.",
+                scope.reading.line_at(self.position(error.position)),
+            ) from None
 
     def position(self, offset: int) -> int | None:
         """Where the script holds the character at `offset`."""

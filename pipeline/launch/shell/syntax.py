@@ -33,6 +33,15 @@ _ARRAY = re.compile(r"[A-Za-z_]\w*\+?=\(")
 _PLAIN_WORD = re.compile(r"[\w./=+,:\[\]-]++(?=[ \t\n;])")
 _TEST_OPERATOR = re.compile(r"&&|\|\||[()<>]")
 _REGEX = re.compile(r"""(?:"[^"]*"|'[^']*'|\\.|\S)+""")
+_BRANCH = ("if ", "elif ", "&&", "||", ";;")
+MAX_BRANCHES = 5000
+
+
+class TooManyBranchesError(Exception):
+    """Raised in the scan, so that such a script is refused before the rest of it is parsed."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
 
 
 class Word(NamedTuple):
@@ -61,9 +70,11 @@ class Syntax:
     def _scan(self) -> None:
         code, position = self.code, 0
         command: list[str] = []
-        owner = -1
+        owner, branches = -1, 0
         while (position := _skip(_BLANK, code, position)) < len(code):
             start, character = position, code[position]
+            if code.startswith(_BRANCH, start) and (branches := branches + 1) > MAX_BRANCHES:
+                raise TooManyBranchesError(start)
             if (redirect := _REDIRECT.match(code, start)) and not PLACEHOLDER.match(code, start):
                 position = self._redirect(redirect, owner)
                 if not command:

@@ -61,7 +61,7 @@ def plan_changes(script: Script, problem: Problem, strategy: Strategy, asked: Co
     framework, training = megatron_family(problem), problem.job.training
     settings = framework.settings(problem, strategy) | framework.training_settings(problem, layout)
     settings |= _kernels(old, problem, layout)
-    removed = arities(PLAN_FLAGS)
+    removed = arities(PLAN_FLAGS + " hybrid_override_pattern=" * ("hybrid_layer_pattern" in settings))
     kept = {name for name in _CHOICE_FLAGS if getattr(training, name, "") in (None, getattr(own, name, None))}
     if _keeps_dispatcher(old, problem, layout):
         kept.add("dispatcher")

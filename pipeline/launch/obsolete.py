@@ -21,7 +21,7 @@ PLAN_FLAGS = """
     use_custom_fsdp use_torch_fsdp2 data_parallel_sharding_strategy= pipeline_model_parallel_layout=
     num_layers_per_virtual_pipeline_stage= num_virtual_stages_per_pipeline_rank=
     decoder_first_pipeline_num_layers= decoder_last_pipeline_num_layers= standalone_embedding_stage
-    account_for_embedding_in_pipeline_split account_for_loss_in_pipeline_split hybrid_override_pattern=
+    account_for_embedding_in_pipeline_split account_for_loss_in_pipeline_split
     num_layer_list= noop_layers= pipeline_num_transformer_layers= recompute_granularity= recompute_method=
     recompute_num_layers= recompute_activations recompute_modules* checkpoint_activations
     moe_layer_recompute enable_recompute_layers_per_pp_rank

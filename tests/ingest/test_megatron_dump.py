@@ -37,7 +37,7 @@ def test_a_line_cut_at_any_place_is_joined_again(prefix):
     for index in (1, 3, 5, 6, 10):
         for at in range(1, len(lines[index])):
             pieces = [*lines[:index], lines[index][:at], lines[index][at:], *lines[index + 1 :]]
-            labelled = [prefix + piece for piece in pieces]
+            labelled = [prefix + piece + " " * (at % 2) for piece in pieces]
             labelled.insert(index + 1, "7: NCCL INFO Connected all rings")
             assert parse_dump("\n".join(labelled)) == whole, lines[index][:at]
 

@@ -289,3 +289,9 @@ def test_every_plan_for_a_mindspeed_script_with_experts_is_exported(cli, tmp_pat
         cli("export", f"last:{candidate['rank']}", "--script", script, "-o", tmp_path / "new.sh", "--force")
     again = cli("simulate", "--script", tmp_path / "new.sh", "--device", "910b-64gb", "--json").json
     assert again["launchable"] and again["step_time_s"] == pytest.approx(found[-1]["step_time_s"])
+
+
+def test_a_hybrid_scripts_pattern_is_cut_into_the_plans_chunks(rewritten):
+    strategy = Strategy(Layout(pp=2, dp=4, zero=1), (5, 3), (0, 0))
+    words, _ = rewritten((CASES / "hybrid_pattern.sh").read_text(), strategy)
+    assert "--hybrid-layer-pattern M-M-M|-*-" in words and "override" not in words

@@ -53,7 +53,7 @@ def _rejoined(text: str) -> Iterator[str]:
         if not start:
             yield line
             continue
-        piece = line[start.end() :]
+        piece = line[start.end() :].rstrip()
         if joined := _joined(last, piece, is_labelled=start.end() > 0):
             last = joined
         elif _ARGUMENT.match(piece.lstrip()) or not _BEGINNING.fullmatch(last) or "." not in last:
@@ -68,12 +68,11 @@ def _joined(first: str, second: str, is_labelled: bool) -> str | None:
     if second.startswith("  ") and _ARGUMENT.match(second.lstrip()):
         return None
     if first.strip() and _BEGINNING.fullmatch(first):
-        is_value = (
-            first.rstrip().endswith(".") and _REST_OF_VALUE.fullmatch(second.strip()) and second[0] != "."
-        )
-        joined = f"{first} {second}" if is_value else first + second
-        is_plausible = is_value or second.startswith(".") or not first.rstrip().endswith(".")
-        return joined if is_plausible and _WHOLE.fullmatch(joined) else None
+        in_dots = first.endswith(".")
+        is_plausible = not in_dots or second.startswith(".") or _REST_OF_VALUE.fullmatch(second.strip())
+        # A space at the cut may have been lost.
+        joins = (first + second, f"{first} {second}")
+        return next(filter(_WHOLE.fullmatch, joins), None) if is_plausible else None
     # Without a prefix, a lone word may as well be another rank's.
     if not (is_labelled and _WHOLE.fullmatch(first) and _REST_OF_VALUE.fullmatch(second)):
         return None

@@ -30,6 +30,7 @@ class RunPricer:
         self._calibrator = calibrator
         self._limit_bytes = None if memory_limit is None else parse_size_bytes(memory_limit, "--memory-limit")
         self._basis = cache(self._load_basis)
+        self._with_kernels = cache(lambda device, name: with_stored_kernels(store, device, name, self.notices))
         self._search = cache(lambda search_id: load_search(store, search_id, rejections=False))
         self.notices: list[str] = []
 
@@ -84,7 +85,7 @@ class RunPricer:
         if profile_id is None or info is None:
             device = find_device(device_name, store.home) if device_name else None
             cluster = cluster or (device.cluster if device else None)
-            device = device and with_stored_kernels(store, device, cluster, self.notices)
+            device = device and self._with_kernels(device, cluster)
         elif not info.blocks:
             known = known_device(device_name or info.device, store.home)
             device = device_of_kernels(load_profile(store, profile_id), known, self.notices)

@@ -20,7 +20,7 @@ from fitting import Fit, MemoryFit, Tables, TimeFit, family
 from parameters import CENTRES
 
 from pipeline.accuracy.prediction import Basis, build_case, predict
-from pipeline.accuracy.scoring import Scored
+from pipeline.accuracy.scoring import Scored, score_sources
 from pipeline.curves.derive import derive_curves
 from pipeline.ingest.native import read_folder
 from pipeline.ingest.runs_csv import read_runs
@@ -181,6 +181,7 @@ def main() -> None:
         "--fold-rounds", type=int, default=2, help="most steps of each refit that leaves runs out (2)"
     )
     parser.add_argument("--write", action="store_true", help=f"write {CONSTANTS_FILE.name}")
+    parser.add_argument("--quick", action="store_true", help="leave no runs out, and keep the shipped ranges")
     options = parser.parse_args()
     by_file = read_all(options.data)
     runs = [run for own in by_file.values() for run in own]
@@ -189,6 +190,14 @@ def main() -> None:
     rounds = (8 if options.afresh else 3) if options.rounds is None else options.rounds
     solved = [Solved(fit(batches), start, rounds) for fit in (TimeFit, MemoryFit)]
     tables = merged(solved, lambda run: False)
+    if options.quick:
+        if options.write:
+            write_constants(tables | {name: dict(shipped_constants().tables[name]) for name in ERRORS})
+        for score in score_sources(scored_with(runs, tables)):
+            print(
+                f"{score.source}: median error {score.time.median:.1%}, {score.wrong_does_not_fit} wrong no"
+            )
+        return
     scored = {"nothing": scored_with(runs, tables)}
     scored |= {by: list(held_out(runs, solved, by, options.fold_rounds)) for by in HOLD_OUT}
     profiled = from_profile(options.data / "native" / "opt350m-gh200", tables)

@@ -30,7 +30,9 @@ class RunPricer:
         self._calibrator = calibrator
         self._limit_bytes = None if memory_limit is None else parse_size_bytes(memory_limit, "--memory-limit")
         self._basis = cache(self._load_basis)
-        self._with_kernels = cache(lambda device, name: with_stored_kernels(store, device, name, self.notices))
+        self._with_kernels = cache(
+            lambda device, name: with_stored_kernels(store, device, name, self.notices)
+        )
         self._search = cache(lambda search_id: load_search(store, search_id, rejections=False))
         self.notices: list[str] = []
 

@@ -207,8 +207,9 @@ def _per_stage_gain(problem: Problem, pool: Pool, best: Sequence[Found], first: 
     overhead_s, limit_bytes = problem.runtime.step_overhead_s, problem.job.memory_limit_bytes
     tried = [found.position for found in best if any(found.counts) or found.peak_bytes > 0.8 * limit_bytes]
     cutoff_s = (first.step_time_s - overhead_s) * (1 - _WORTH_SAYING)
+    positions = np.array(tried[:_PER_STAGE_TRIED], dtype=np.int64)
     freed = pool.solve(
-        np.array(tried[:_PER_STAGE_TRIED], dtype=np.int64), limit_bytes, cutoff_s, per_stage=True
+        positions[pool.unlimited_s[positions] < cutoff_s], limit_bytes, cutoff_s, per_stage=True
     )
     if not freed:
         return "--recompute per-stage would gain nothing for the leading layouts."

@@ -114,7 +114,8 @@ class Pool:
             ]
             solver = Solver(costs, split_rule(problem, costs.pp, costs.vpp), np.array(counts))
             size = _BOUND_CELLS_AT_ONCE // (self._model.chain.layers + 3 * costs.chunks) + 1
-            parts = [solver.take(part).least(self.limit_bytes) for part in _slices(len(group), size)]
+            pieces = [solver] if len(group) <= size else map(solver.take, _slices(len(group), size))
+            parts = [piece.least(self.limit_bytes) for piece in pieces]
             yield own, solver, Bounded(*map(np.concatenate, zip(*parts, strict=True)))
 
     def _batches(self, positions: Ints) -> Iterator[tuple[Ints, Solver]]:

@@ -114,6 +114,7 @@ def test_a_deep_model_of_one_kind_gets_the_split_of_the_general_method(seed, mon
     def times():
         return {c.strategy.layout: c.step_time_s for c in search(problem, space).candidates}
 
+    monkeypatch.setattr("pipeline.search.split.solver._FEW_CELLS", 2000)
     by_ranges = times()
     monkeypatch.setattr(Solver, "_uniform", False)
     assert by_ranges == pytest.approx(times(), rel=1e-9)

@@ -8,6 +8,7 @@ loses a plan in silence. Each step below therefore only makes the problem easier
 3. That rank, and the mean of all ranks, bound each term of the step time (`_step_s`).
 """
 
+from copy import copy
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -83,6 +84,7 @@ class Relaxed:
         distinct, which = np.unique(costs.micro_batches, return_inverse=True)
         self.held = np.array([_least_held(costs.schedule, count) for count in distinct.tolist()])[which]
         self.pinned = per_rank(costs, costs.pinned_totals)
+        self._least_pinned = self.pinned.min(axis=1)
         workspace = per_rank(costs, costs.pinned_peaks.workspace_bytes, np.maximum)
         self.bare_bytes = (
             self.pinned[..., Total.STATE_BYTES] + self.held * self.pinned[..., Total.ACTIVATION_BYTES]
@@ -90,7 +92,7 @@ class Relaxed:
         transient = np.maximum(workspace, terms[:, kinds, CostTerm.WORKSPACE_BYTES].min(axis=1)[:, None])
         self.occupied_bytes = self.bare_bytes + transient
         self.bare_bytes = self.bare_bytes + workspace
-        self._level: tuple[Floats, Floats, Floats] | None = None
+        self._level: list[Floats] = []
         if level_chunks and costs.vpp > 1 and costs.chunks > _LEVEL_ABOVE_CHUNKS:
             held = np.array([_level_held(costs.schedule, count) for count in distinct.tolist()])
             self._assume_level(held[which], _uneven_saving(held)[which], transient)
@@ -115,7 +117,16 @@ class Relaxed:
             )
             saving[:, rank] += pushed * np.maximum(held[:, rank, own] - mean[:, rank], 0)
             occupied[:, rank] += held[:, rank, own] * pinned[:, Total.ACTIVATION_BYTES]
-        self._level = mean, occupied - saving * saved, occupied - saving * self.kept_bytes[:, None]
+        self._level = [mean, occupied - saving * saved, occupied - saving * self.kept_bytes[:, None]]
+
+    def take(self, rows: Ints | slice, costs: LayoutCosts) -> "Relaxed":
+        """For these rows, whose costs are given. Every array here has a row for each layout."""
+        taken = copy(self)
+        vars(taken).update(
+            {name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        )
+        taken.costs, taken._level = costs, [value[rows] for value in self._level]
+        return taken
 
     def bounds(self, limit_bytes: Floats, most_recomputed: Ints, least_recomputed: Ints) -> Bounds:
         """For recompute counts between `least_recomputed` and `most_recomputed`, both [layout, column]."""
@@ -163,7 +174,7 @@ class Relaxed:
         costs, total_s = self.costs, self.costs.total_s[:, None]
         update_s = (costs.totals[..., Total.UPDATE_S] @ costs.chain.counts)[:, None]
         pp, vpp, micro_batches = costs.pp, costs.vpp, costs.micro_batches[:, None]
-        low, high = self.pinned.min(axis=1).T[..., None], self.pinned.max(axis=1).T[..., None]
+        low, slowest_s = self._least_pinned.T[..., None], self._whole_layers_s[:, None]
         layer, forward_s = self.layer.T[..., None], self.forward_s[:, None]
         # The fullest rank recomputes its count, and every chunk between the ends at least one layer.
         recomputed = count + max(vpp - 2, 0) * (count > 0)
@@ -174,7 +185,7 @@ class Relaxed:
         everywhere = np.maximum(everywhere, (count > 0) * max(costs.chunks - 2, 0))
         total_s = total_s + np.maximum(recompute_s, everywhere * forward_s)
         slowest = np.maximum(level * layer[Total.TIME_S] + recompute_s + low[Total.TIME_S], total_s / pp)
-        slowest = np.maximum(slowest, np.maximum(high[Total.TIME_S], self._whole_layers_s[:, None]))
+        slowest = np.maximum(slowest, slowest_s)
         heaviest = np.maximum(level * layer[Total.UPDATE_S] + low[Total.UPDATE_S], update_s / pp)
         bare_s = costs.pinned_totals[..., Total.TIME_S]
         chunk_s = np.ceil(level / vpp) * layer[Total.TIME_S] + bare_s.min(axis=1, keepdims=True)
@@ -194,7 +205,7 @@ class Relaxed:
         whole, fractions = np.divmod(np.minimum(pinned / layer_s, 2.0**40), 1)
         used = self.layers + whole.sum(axis=1).astype(np.int64)
         fraction = np.sort(fractions, axis=1)[np.arange(len(used)), (used - 1) % pp]
-        return np.asarray((-(-used // pp) + fraction) * layer_s[:, 0])
+        return np.asarray(np.maximum((-(-used // pp) + fraction) * layer_s[:, 0], pinned.max(axis=1)))
 
     def widest(self, step_s: Floats) -> Floats:
         """[layout]: a rank with more layers than this makes the step slower than `step_s`."""

@@ -25,6 +25,7 @@ MOST_MIXED_LAYERS = 160
 """The exact search over mixed layers, or per-stage counts, grows with the cube of the layers."""
 _COUNTS_AT_ONCE = 6
 _PARTS = 3
+_MANY_ROWS = 200
 _CELLS_AT_ONCE = 400_000
 """Keeps each table to a few megabytes, whatever the model."""
 _FEW_CELLS = 50_000
@@ -43,7 +44,10 @@ class Solver:
     """Settle for a good split where the exact one is slow to find."""
 
     def take(self, rows: Ints | slice) -> "Solver":
-        return Solver(self.costs.take(rows), self.rule, self.count[rows], self.quick)
+        taken = Solver(self.costs.take(rows), self.rule, self.count[rows], self.quick)
+        if "_relaxed" in vars(self):
+            vars(taken)["_relaxed"] = self._relaxed.take(rows, taken.costs)
+        return taken
 
     def joined(self, other: "Solver") -> "Solver":
         return Solver(
@@ -80,11 +84,15 @@ class Solver:
 
     def least(self, limit_bytes: float) -> tuple[Floats, Floats, Floats]:
         """Bounds on the time (infinite if nothing fits), the peak, and the time with unlimited memory."""
-        return (
-            self._bounds(np.full(len(self.costs), float(limit_bytes)))[0].step_s.min(axis=1),
-            self._relaxed.least_bytes((self.count != 0).astype(np.float64)),
-            self._relaxed.unlimited_s(np.maximum(self.count, 0)),
-        )
+        least_bytes = self._relaxed.least_bytes((self.count != 0).astype(np.float64))
+        least_s, rows = np.full(len(least_bytes), np.inf), np.flatnonzero(least_bytes <= limit_bytes)
+        # A table of all counts is the dear part, so it is made only for the layouts that need it.
+        pinned = self.count[rows] != ANY_COUNT
+        for own in (rows[pinned], rows[~pinned]) if len(rows) > _MANY_ROWS else (rows,):
+            if len(own):
+                bounds = self.take(own)._bounds(np.full(len(own), float(limit_bytes)))[0]
+                least_s[own] = bounds.step_s.min(axis=1)
+        return least_s, least_bytes, self._relaxed.unlimited_s(np.maximum(self.count, 0))
 
     def _bounds(self, limit_bytes: Floats) -> tuple[Bounds, Ints]:
         """A column per recompute count; the last stands for that count and all above it."""
@@ -194,7 +202,7 @@ class Solver:
         while True:
             first, end = np.searchsorted(ranges, ranges), np.searchsorted(ranges, ranges, side="right")
             wide = end - first > _COUNTS_AT_ONCE
-            if not wide.any():
+            if not wide.any() or self.costs.pp * widths[wide].sum() < _FEW_CELLS:
                 return rows, counts, widths
             part = wide * (np.arange(len(rows)) - first) * _PARTS // (end - first)
             _, lows, ranges = np.unique(first * _PARTS + part, return_index=True, return_inverse=True)

@@ -31,9 +31,9 @@ class Traffic:
         self._largest_bytes = max((point.bytes for point in problem.curves.links), default=2**30)
         shape = problem.profile.shape
         self._tied = bool(shape and shape.tied_embeddings)
-        self.rates = cache(self._rates)
+        self.rates, self.group = cache(self._rates), cache(self._group)
 
-    def group(self, ranks: int, pp: int, gradient_bytes: float) -> Group:
+    def _group(self, ranks: int, pp: int, gradient_bytes: float) -> Group:
         """Gradients move in a few large buffers, so one bandwidth serves however the layers are split."""
         job = self.problem.job
         size = min(2 ** round(log2(max(gradient_bytes / pp, 1))), self._largest_bytes)

@@ -85,7 +85,7 @@ class _Table:
     def recompute_s(self, rows: Ints, caps: Ints) -> Floats:
         """The least time that a split within these caps spends on recompute."""
         count = self.task.recompute[rows]
-        recomputed, partly = np.where(count > 0, self.layers, 0), self._partly(rows, caps)
+        recomputed, partly = np.where(count > 0, self.layers, 0), self.partly(rows, caps)
         if len(partly):
             recomputed[partly] = (
                 np.minimum(self._drained(caps[partly]), count[partly, None]).sum(axis=2).min(axis=0)
@@ -96,14 +96,14 @@ class _Table:
         """For every row, the split within its caps that recomputes least. Less memory breaks a tie."""
         allowed = np.arange(self.task.width + 1) <= caps[..., None]
         keys = np.where(self.forced, -np.inf, np.where(allowed, self.memory, np.inf))
-        splits, partly = cheapest_slots(keys, self.slots) - 1, self._partly(np.arange(len(caps)), caps)
+        splits, partly = cheapest_slots(keys, self.slots) - 1, self.partly(np.arange(len(caps)), caps)
         if len(partly):
             options = np.concatenate([splits[None, partly], self._drained(caps[partly])])
             best = np.minimum(options, self.task.recompute[partly, None]).sum(axis=2).argmin(axis=0)
             splits[partly] = options[best, np.arange(len(partly))]
         return splits
 
-    def _partly(self, rows: Ints, caps: Ints) -> Ints:
+    def partly(self, rows: Ints, caps: Ints) -> Ints:
         """Where some layers are recomputed and some not. Elsewhere all splits recompute as much."""
         count = self.task.recompute[rows]
         return np.flatnonzero((count > 0) & (count < caps.max(axis=1)))
@@ -156,8 +156,13 @@ def split_uniform(task: Task, memory_count: Ints | None = None) -> Ints:
             rise_s, np.where(net > 0, gain_s.clip(0) / np.maximum(net, 1e-9), np.inf)
         )
         which, slow = _steps(table.time[rows], slowest[rows], raised)
-        better, better_caps = _best_pairs(table, rows[which], slow, best_s[rows[which]])
-        caps[better] = better_caps
+        # Under the lowest limit, a longer update can pay only by saving recompute.
+        may_save = np.zeros(len(costs), dtype=bool)
+        may_save[table.partly(everyone, time_caps)] = True
+        rows = rows[which]
+        if (tried := np.flatnonzero((slow > slowest[rows]) | may_save[rows])).size:
+            better, better_caps = _best_pairs(table, rows[tried], slow[tried], best_s[rows[tried]])
+            caps[better] = better_caps
     return table.split(caps)
 
 

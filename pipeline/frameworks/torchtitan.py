@@ -35,6 +35,9 @@ class Automodel(Fsdp2):
     kernels = Kernels(fused_cross_entropy=True, vocab_multiple=1)
 
 
+_ONLY_FSDP = "shards with FSDP2 (--zero 3, or 2 to keep weights gathered), or has DDP alone"
+
+
 class Torchtitan(Fsdp2, Launchable):
     name = names = relatives = target_name = "torchtitan"
     usage = "torchtitan[@0.2|0.4]"
@@ -83,12 +86,20 @@ class Torchtitan(Fsdp2, Launchable):
         if layout.pp > 1 and problem.profile.shape and problem.profile.shape.tied_embeddings:
             yield f"{self} cannot tie the embedding to the head across stages"
 
+    def schedule_rejections(self, problem: Problem, layout: Layout) -> Iterator[str]:
+        if layout.schedule == "dualpipev" and problem.job.micro_batches(layout) < layout.chunks:
+            yield f"torch's DualPipeV needs at least as many micro-batches as its {layout.chunks} chunks"
+
+    def zero_rejections(self, pp: int, zero: int, overlap: bool) -> Iterator[str]:
+        if zero == 1 or (zero == 0 and pp > 1):
+            yield f"{self} {_ONLY_FSDP}"
+        if zero == 2 and pp > 1:
+            yield "in a pipeline the weights stay gathered anyway, so ZeRO 2 is the same plan as 3"
+
     def layout_rejections(self, problem: Problem, layout: Layout) -> Iterator[str]:
         is_plain = layout.tp * layout.cp * layout.pp * layout.ep == 1
-        if layout.zero == 1 or (layout.zero == 0 and not is_plain):
-            yield f"{self} shards with FSDP2 (--zero 3, or 2 to keep weights gathered), or has DDP alone"
-        if layout.zero == 2 and layout.pp > 1:
-            yield "in a pipeline the weights stay gathered anyway, so ZeRO 2 is the same plan as 3"
+        if layout.zero == 0 and not is_plain:
+            yield f"{self} {_ONLY_FSDP}"
         if layout.dp_shard and (layout.dp_shard * layout.cp * layout.tp) % (layout.ep * layout.etp):
             yield f"ep {layout.ep} x etp {layout.etp} must divide dp-shard x cp x tp"
         if layout.offload not in ("none", "parameters") or (layout.offload != "none" and layout.zero < 3):

@@ -40,6 +40,21 @@ def test_simulate_names_the_schedule_and_gives_it_its_chunks(cli, given, schedul
         (("--pp", 1, "--schedule", "zb-1p"), "needs pp above 1"),
         (("--pp", 4, "--schedule", "interleaved-1f1b", "--vpp", 1), "--vpp above 1"),
         (("--pp", 8, "--schedule", "dualpipev", "--global-batch", 8), "at least 15 micro-batches"),
+        (
+            (
+                "--pp",
+                8,
+                "--schedule",
+                "dualpipev",
+                "--global-batch",
+                15,
+                "--target",
+                "torchtitan",
+                "--zero",
+                3,
+            ),
+            "as many micro-batches as its 16 chunks",
+        ),
         (("--pp", 4, "--schedule", "zb-v", "--target", "megatron"), "has no zb-v schedule"),
     ],
 )

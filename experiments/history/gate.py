@@ -22,7 +22,13 @@ LIMIT, STRETCH, FEWEST = 0.05, 5, 15
 
 
 def part(log, index):
-    timers = {name: Timer(*(column[index] for column in timer)) for name, timer in log.timers.items()}
+    timers = {
+        name: Timer(
+            np.arange(index.size), *(column[np.searchsorted(timer.position, index)] for column in timer[1:])
+        )
+        for name, timer in log.timers.items()
+        if np.isin(np.flatnonzero(log.steady), timer.position).all()
+    }
     steps = np.arange(1, index.size + 1) * log.interval
     phase = np.full(index.size, STEADY)
     return replace(log, step=steps, time_s=log.time_s[index], phase=phase, skipped=0 * steps, timers=timers)
@@ -39,8 +45,8 @@ def planted(log, shares, rng, one_rank):
     added_s, timers = shares * log.time_s.mean(), dict(log.timers)
     name = cause = str(rng.choice(sorted(timers))) if timers else None
     while name not in (None, STEP):
-        least_s, most_s, rank = timers[name]
-        timers[name] = Timer(least_s + added_s * (not one_rank), most_s + added_s, rank)
+        position, least_s, most_s, rank = timers[name]
+        timers[name] = Timer(position, least_s + added_s * (not one_rank), most_s + added_s, rank)
         name = outer_timer(name, timers)
     return replace(log, time_s=log.time_s + added_s, timers=timers), cause
 

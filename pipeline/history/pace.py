@@ -77,7 +77,6 @@ class Pace:
 
 def standard_error(values: Seconds) -> float:
     """Of their mean. Step times drift, so whole stretches are the samples (the method of batch means)."""
-    values = values[~np.isnan(values)]
     if values.size < 2:
         return 0.0
     means = [block.mean() for block in np.array_split(values, min(_BLOCKS, values.size))]

@@ -66,11 +66,10 @@ def is_communication(timer: str) -> bool:
 
 def reading(timer: Timer, chosen: NDArray[np.bool_]) -> Reading | None:
     """None if none of the chosen timings has the timer."""
-    most_s = timer.most_s[chosen]
-    if np.isnan(most_s).all():
+    _, least_s, most_s, _ = timer.where(chosen)
+    if not most_s.size:
         return None
-    least_s = np.where(np.isnan(timer.least_s[chosen]), most_s, timer.least_s[chosen])
-    return Reading(float(np.nanmean(least_s)), float(np.nanmean(most_s)))
+    return Reading(float(np.where(np.isnan(least_s), most_s, least_s).mean()), float(most_s.mean()))
 
 
 def timer_changes(before: Pace, after: Pace, with_stalls: bool) -> dict[str, TimerChange]:
@@ -81,7 +80,9 @@ def timer_changes(before: Pace, after: Pace, with_stalls: bool) -> dict[str, Tim
         old, new = before.log.timers[name], after.log.timers[name]
         first, second = reading(old, chosen[0]), reading(new, chosen[1])
         if first and second:
-            error_s = hypot(standard_error(old.most_s[before.usual]), standard_error(new.most_s[after.usual]))
+            error_s = hypot(
+                standard_error(old.where(before.usual).most_s), standard_error(new.where(after.usual).most_s)
+            )
             changes[name] = TimerChange(
                 name, first, second, STANDARD_ERRORS * error_s, _slowest(new, chosen[1])
             )
@@ -90,7 +91,7 @@ def timer_changes(before: Pace, after: Pace, with_stalls: bool) -> dict[str, Tim
 
 def _slowest(timer: Timer, chosen: NDArray[np.bool_]) -> int | None:
     """Each timing votes with its gap, so a rank that stalls now and then is found too."""
-    listed = chosen & (timer.slowest_rank >= 0)
+    listed = chosen[timer.position] & (timer.slowest_rank >= 0)
     ranks, vote = np.unique(timer.slowest_rank[listed], return_inverse=True)
     gaps_s: Seconds = np.bincount(vote, (timer.most_s - timer.least_s)[listed]).astype(np.float64)
     return int(ranks[gaps_s.argmax()]) if ranks.size and gaps_s.max() > gaps_s.sum() / 2 else None

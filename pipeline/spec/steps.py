@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Seconds = NDArray[np.float64]
-Counts = NDArray[np.int64]
+Counts = NDArray[np.signedinteger[Any]]
 
 PauseKind = Literal["checkpoint", "evaluation"]
 PHASES = ("steady", "warm_up", "ramp_up", "checkpoint", "evaluation")
@@ -17,16 +17,20 @@ STEADY = PHASES.index("steady")
 
 
 class Timer(NamedTuple):
-    """One value for each timing of the log; NaN, or -1 for a rank, where the log does not give it."""
+    """One value for each timing that the log prints the timer with."""
 
+    position: Counts
+    """The timing's place in the StepLog."""
     least_s: Seconds
     most_s: Seconds
-    """Over the ranks. A log that prints one figure gives only this."""
+    """Over the ranks. Where a log prints one figure, the least is NaN."""
     slowest_rank: Counts
+    """-1 unless the log lists the ranks."""
 
-    @staticmethod
-    def unknown(timings: int) -> "Timer":
-        return Timer(np.full(timings, np.nan), np.full(timings, np.nan), np.full(timings, -1, np.int64))
+    def where(self, chosen: NDArray[np.bool_]) -> "Timer":
+        """`chosen` has a value for each timing of the log."""
+        own = chosen[self.position]
+        return Timer(self.position[own], self.least_s[own], self.most_s[own], self.slowest_rank[own])
 
 
 class Pause(NamedTuple):

@@ -1,7 +1,7 @@
 """Every timing of a stored log."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, cast
 
 import numpy as np
 from duckdb import DuckDBPyConnection
@@ -18,23 +18,28 @@ _ROWS_AT_ONCE = 200_000
 def replace_steps(connection: DuckDBPyConnection, run_id: str, log: StepLog) -> None:
     for table in MEASURED_RUNS.parts:
         connection.execute(f"DELETE FROM raw.{table} WHERE run_id = ?", [run_id])
-    steps = {"step": log.step, "time_s": log.time_s.round(9), "skipped": log.skipped}
-    steps |= {"position": np.arange(log.step.size), "phase": np.array(PHASES, object)[log.phase]}
-    _insert(connection, "raw.run_steps", steps, run_id=run_id)
+    for part in _parts(log.step.size):
+        steps = {"step": log.step[part], "time_s": log.time_s[part].round(9), "skipped": log.skipped[part]}
+        steps |= {
+            "position": np.arange(part.start, part.stop),
+            "phase": np.array(PHASES, object)[log.phase[part]],
+        }
+        insert_columns(connection, "raw.run_steps", cast(Any, steps), run_id=run_id)
     for name, timer in log.timers.items():
-        position = np.flatnonzero(~np.isnan(timer.most_s))
-        least_s, most_s, rank = (column[position] for column in timer)
-        values = {"position": position, "most_s": most_s.round(9)}
-        values["least_s"] = np.where(np.isnan(least_s), None, least_s.round(9))  # type: ignore[call-overload]
-        values["slowest_rank"] = np.where(rank < 0, None, rank)  # type: ignore[call-overload]
-        _insert(connection, "raw.run_timers", values, run_id=run_id, timer=name)
+        for part in _parts(timer.position.size):
+            position, least_s, most_s, rank = (column[part] for column in timer)
+            values: dict[str, Any] = {"position": position, "most_s": most_s.round(9)}
+            # A masked value travels as NULL.
+            values |= {
+                "least_s": np.ma.masked_invalid(least_s.round(9)),
+                "slowest_rank": np.ma.masked_less(rank, 0),
+            }
+            insert_columns(connection, "raw.run_timers", values, run_id=run_id, timer=name)
     insert_list(connection, "raw.run_pauses", Pause._fields, log.pauses, run_id=run_id)
 
 
-def _insert(connection: DuckDBPyConnection, table: str, columns: Mapping[str, Any], **shared: str) -> None:
-    for start in range(0, len(columns["position"]), _ROWS_AT_ONCE):
-        part = {name: column[start : start + _ROWS_AT_ONCE] for name, column in columns.items()}
-        insert_columns(connection, table, part, **shared)
+def _parts(rows: int) -> Iterator[slice]:
+    return (slice(start, min(start + _ROWS_AT_ONCE, rows)) for start in range(0, rows, _ROWS_AT_ONCE))
 
 
 def load_steps(store: Store, run_id: str) -> StepLog | None:
@@ -45,11 +50,10 @@ def load_steps(store: Store, run_id: str) -> StepLog | None:
             FROM raw.run_steps WHERE run_id = ? ORDER BY position
         """
         steps = connection.execute(query, [list(PHASES), run_id]).fetchnumpy()
-        size = len(steps["step"])
-        if not size:
+        if not len(steps["step"]):
             return None
         names = connection.execute("SELECT DISTINCT timer FROM raw.run_timers WHERE run_id = ?", [run_id])
-        timers = {name: _timer(connection, run_id, name, size) for (name,) in sorted(names.fetchall())}
+        timers = {name: _timer(connection, run_id, name) for (name,) in sorted(names.fetchall())}
         pauses = tuple(
             map(Pause._make, select_list(connection, "raw.run_pauses", Pause._fields, run_id=run_id))
         )
@@ -58,13 +62,10 @@ def load_steps(store: Store, run_id: str) -> StepLog | None:
     )
 
 
-def _timer(connection: DuckDBPyConnection, run_id: str, name: str, size: int) -> Timer:
+def _timer(connection: DuckDBPyConnection, run_id: str, name: str) -> Timer:
     query = """
         SELECT position, coalesce(least_s, 'nan') AS least_s, most_s,
             coalesce(slowest_rank, -1) AS slowest_rank
-        FROM raw.run_timers WHERE run_id = ? AND timer = ?
+        FROM raw.run_timers WHERE run_id = ? AND timer = ? ORDER BY position
     """
-    rows, timer = connection.execute(query, [run_id, name]).fetchnumpy(), Timer.unknown(size)
-    for field, column in timer._asdict().items():
-        column[rows["position"]] = rows[field]
-    return timer
+    return Timer._make(map(np.asarray, connection.execute(query, [run_id, name]).fetchnumpy().values()))

@@ -231,8 +231,7 @@ def test_trainer_shows_evaluation_apart_and_needs_times(read):
 def test_every_form_of_timers_belongs_to_the_step_above_it(read, printed, expected):
     log = read(dump() + timers(load_checkpoint=5) + steps([1000] * 3) + printed + steps([1000], first=4)).log
     assert "load-checkpoint" not in log.timers
-    assert [column[2] for column in log.timers["optimizer"]] == pytest.approx(expected, nan_ok=True)
-    assert np.isnan(log.timers["optimizer"].most_s[[0, 1, 3]]).all()
+    assert np.concatenate(log.timers["optimizer"]) == pytest.approx((2, *expected), nan_ok=True)
 
 
 def test_a_pause_is_set_apart_only_where_it_made_a_step_longer(read):

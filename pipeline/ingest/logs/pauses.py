@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pipeline.spec.steps import PHASES, STEADY, Counts, Pause, PauseKind, Seconds, log_interval
 
@@ -65,11 +66,13 @@ class Pauses:
             if index >= 0
         )
 
-    def _follows(self, kind: PauseKind, step: Counts, interval: int, every: int | None) -> Counts:
+    def _follows(self, kind: PauseKind, step: Counts, interval: int, every: int | None) -> NDArray[np.bool_]:
         """Which timings cover the time just after such a pause."""
-        follows = np.isin(np.arange(step.size) - 1, list(self._after_index[kind]))
-        after = np.sort(list(self._after_step[kind]))
-        follows |= np.searchsorted(after, step) > np.searchsorted(after, step - interval)
+        follows = np.zeros(step.size + 1, np.bool_)
+        follows[[index + 1 for index in self._after_index[kind]]] = True
+        follows = follows[:-1]
+        if after := sorted(self._after_step[kind]):
+            follows |= np.searchsorted(after, step) > np.searchsorted(after, step - interval)
         if every:
-            follows |= (step - 1) // every * every >= np.maximum(step - interval, 1)
-        return follows  # type: ignore[return-value]
+            follows |= ((step - 1) % every < interval) & (step > every)
+        return follows

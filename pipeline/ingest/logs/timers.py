@@ -31,19 +31,20 @@ _NOT_OF_A_STEP = ("-setup", "load-checkpoint", "load-pretrained-checkpoint", "_m
 
 class _Values:
     def __init__(self) -> None:
-        self.index, self.rank = array("q"), array("q")
-        self.least_ms, self.most_ms = array("d"), array("d")
+        self.index, self.rank = array("i"), array("i")
+        self.least_s, self.most_s = array("d"), array("d")
 
-    def add(self, index: int, least_ms: float, most_ms: float, rank: int) -> None:
-        if rank >= 0 and self.index and self.index[-1] == index:
-            self.least_ms[-1] = min(self.least_ms[-1], least_ms)
-            if most_ms > self.most_ms[-1]:
-                self.most_ms[-1], self.rank[-1] = most_ms, rank
+    def add(self, index: int, least_s: float, most_s: float, rank: int) -> None:
+        """A timing's timer comes again for each rank that is listed, or that prints it."""
+        if not self.index or self.index[-1] != index:
+            self.index.append(index)
+            self.least_s.append(least_s)
+            self.most_s.append(most_s)
+            self.rank.append(rank)
             return
-        self.index.append(index)
-        self.least_ms.append(least_ms)
-        self.most_ms.append(most_ms)
-        self.rank.append(rank)
+        self.least_s[-1] = min(self.least_s[-1], least_s)
+        if most_s > self.most_s[-1]:
+            self.most_s[-1], self.rank[-1] = most_s, rank
 
 
 class Timers:
@@ -61,7 +62,7 @@ class Timers:
                 if rank <= 0:
                     pauses.add_timed(_PAUSES[name], index, most_ms / 1e3)
             elif index >= 0 and (values := self._values.get(name) or self._new(name)):
-                values.add(index, least_ms, most_ms, rank)
+                values.add(index, least_ms / 1e3, most_ms / 1e3, rank)
 
         for match in _OVER_RANKS.finditer(text):
             at = match.start()
@@ -83,13 +84,13 @@ class Timers:
             return None
         return self._values.setdefault(name, _Values())
 
-    def columns(self, timings: int) -> dict[str, Timer]:
-        timers = {}
-        for name, values in self._values.items():
-            timer = Timer.unknown(timings)
-            index = np.array(values.index)
-            timer.least_s[index] = np.array(values.least_ms) / 1e3
-            timer.most_s[index] = np.array(values.most_ms) / 1e3
-            timer.slowest_rank[index] = values.rank
-            timers[name] = timer
-        return timers
+    def columns(self) -> dict[str, Timer]:
+        return {
+            name: Timer(
+                np.asarray(each.index),
+                np.asarray(each.least_s),
+                np.asarray(each.most_s),
+                np.asarray(each.rank),
+            )
+            for name, each in self._values.items()
+        }

@@ -16,7 +16,7 @@ from pipeline.ingest.logs.timers import Timers
 from pipeline.ingest.text import open_text
 from pipeline.spec.limits import MAX_LOG_BYTES
 from pipeline.spec.run import Measurement
-from pipeline.spec.steps import PHASES, STEADY, Counts, PauseKind, StepLog
+from pipeline.spec.steps import PHASES, STEADY, Counts, PauseKind, Seconds, StepLog
 from pipeline.spec.units import MIB
 
 WARM_UP_STEPS = 2
@@ -46,7 +46,7 @@ class Timed(NamedTuple):
 
 
 class Timings:
-    """The steps of one job, over all its restarts. A timing takes some 30 bytes, and each timer as many."""
+    """The steps of one job, over all its restarts. A timing takes 24 bytes, as does each of its timers."""
 
     def __init__(self, lag: int = 0) -> None:
         """`lag` is how many steps one rank's lines may trail another's, where every rank prints each step."""
@@ -104,39 +104,39 @@ class Timings:
         scale: float = 1.0,
     ) -> Timed:
         """`global_batch` is the one that the job was given, and `scale` turns the timings into seconds."""
-        step = np.array(self._step, dtype=np.int64)
+        step = np.asarray(self._step)
         last = int(step[-1]) if step.size else None
         status = self.ending.status(last, self._nan_at == len(self) - 1, remarks)
         if not step.size:
             return Timed(Measurement(status), None, global_batch)
-        printed_s, timers = np.array(self._time_s), self.timers.columns(len(self))
-        digest = sha256(step.tobytes() + printed_s.tobytes() + repr(sorted(self._skipped.items())).encode())
-        for name, timer in sorted(timers.items()):
-            digest.update(name.encode() + timer.least_s.tobytes() + timer.most_s.tobytes())
-        time_s = printed_s * scale
+        printed_s, timers = np.asarray(self._time_s), self.timers.columns()
+        digest = sha256(repr([sorted(self._skipped.items()), sorted(timers)]).encode())
+        for column in (step, printed_s, *(column for name in sorted(timers) for column in timers[name])):
+            digest.update(column.data)
+        time_s = printed_s if scale == 1 else printed_s * scale
         phase, global_batch = self._phases(global_batch, remarks)
-        timed_s = time_s[phase == STEADY]
+        median_s, timings, spread_s = _middle(time_s[phase == STEADY])
         pauses = self.pauses.set_apart(step, time_s, phase, pause_every or {})
         digest.update(repr([pause[:2] for pause in pauses] + self.pauses.timed).encode())
         skipped = np.zeros(step.size, np.int64)
         for index, count in self._skipped.items():
             skipped[max(index, 0)] = count
         log = StepLog(digest.hexdigest(), step, time_s, phase, skipped, timers, pauses)
-        median_s, steady_s = float(np.median(timed_s)), time_s[log.steady]
+        steady_s = time_s[log.steady]
         if median_s <= 0:
             return Timed(Measurement(status), None, global_batch)
         measured = Measurement(
             status,
             step_time_s=round(median_s, 9),
-            steps=timed_s.size,
-            step_spread_s=round(float(np.median(np.abs(timed_s - median_s))), 9),
+            steps=timings,
+            step_spread_s=round(spread_s, 9),
             mean_step_time_s=round(float(steady_s.mean()), 9),
-            p95_step_time_s=round(float(np.percentile(steady_s, 95)), 9),
+            p95_step_time_s=round(float(np.percentile(steady_s, 95, overwrite_input=True)), 9),
         )
         return Timed(measured, log, global_batch)
 
     def _phases(self, global_batch: int | None, remarks: list[str]) -> tuple[Counts, int | None]:
-        phase, batch = np.full(len(self), STEADY, np.int64), np.array(self._batch)
+        phase, batch = np.full(len(self), STEADY, np.int8), np.asarray(self._batch)
         for start in self._starts:
             phase[start : start + WARM_UP_STEPS] = _WARM_UP
         if not (phase == STEADY).any():
@@ -151,6 +151,13 @@ class Timings:
             remarks.append(f"Its steps at its last global batch, {chosen}, are the ones timed.")
         phase[(phase == STEADY) & (batch != chosen)] = _RAMP_UP
         return phase, chosen or global_batch
+
+
+def _middle(time_s: Seconds) -> tuple[float, int, float]:
+    """The median, the count, and the median distance from the median. It overwrites the times."""
+    median_s = float(np.median(time_s, overwrite_input=True))
+    time_s -= median_s
+    return median_s, time_s.size, float(np.median(np.abs(time_s, out=time_s), overwrite_input=True))
 
 
 def chunks_of(path: Path) -> Iterator[str]:

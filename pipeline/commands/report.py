@@ -33,7 +33,7 @@ def report(
 ) -> None:
     """Write one HTML file, which works offline, for a search or a comparison.
 
-    With two names or more it takes the options of compare.
+    With two names or more, or with a run or a trace, it takes the options of compare.
 
     Example: stagewise report last -o report.html
     """

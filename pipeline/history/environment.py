@@ -7,11 +7,12 @@ from typing import NamedTuple
 from pipeline.spec.model import model_to_dict
 from pipeline.spec.profile import ProfileInfo
 from pipeline.spec.result import Search
-from pipeline.spec.run import MeasuredRun
+from pipeline.spec.run import MeasuredRun, RunSetup
 from pipeline.spec.trace import TracedJob
 from pipeline.spec.units import GIB
 
 Facts = dict[str, str]
+_OF_A_DUMP = set(RunSetup._fields) - {"device", "devices_per_node", "framework", "framework_version"}
 
 
 class Difference(NamedTuple):
@@ -123,6 +124,8 @@ def run_differences(before: MeasuredRun, after: MeasuredRun) -> tuple[Difference
     found = differences(run_facts(before), run_facts(after))
     if not (before.arguments and after.arguments):
         return found
+    # Both dumps state everything, so a fact that one run lacks was only read by a later release.
+    found = tuple(each for each in found if None not in each or each.name not in _OF_A_DUMP)
     printed = differences(dict(before.arguments), dict(after.arguments))
     both = [each for each in printed if None not in each and each not in found]
     found += tuple(each._replace(name=f"argument {each.name}") for each in both)

@@ -140,7 +140,7 @@ def _about_clusters(comparison: Comparison) -> list[str]:
 
 def _against_plan(step: StepChange, names: Sequence[str]) -> list[str]:
     found = [
-        f"{names[1]} takes {duration(step.after_s)} a step, against {duration(step.before_s)} predicted for "
+        f"{names[1]} takes {duration(step.after_s)} a step, against {duration(step.before_s)} predicted by "
         f"{names[0]} ({signed(step.total_s)}, {step.total_s / step.before_s:+.1%})."
     ]
     if len(step.changes) > 1:

@@ -13,4 +13,5 @@ class Table(NamedTuple):
 
 
 def signed(seconds: float) -> str:
+    seconds = round(seconds, 9) + 0.0  # Less is floating point's own noise.
     return ("+" if seconds > 0 else "") + duration(seconds)

@@ -136,7 +136,7 @@ def _read_again(
     unlabelled = ({name: each[name] for name in each if name not in _SETUP_LABELS} for each in (old, setup))
     changes = describe_changes(*unlabelled)
     if not has_row(connection, "raw.run_steps", "run_id", before["run_id"]):
-        changes += ("added its steps",)
+        changes = ("added its steps",)
     if not changes:
         return ()
     values = {"setup": setup, "log_id": log_id, "labelled_at": utc_now()}

@@ -69,7 +69,7 @@ def run_against_plan(
         raise InputError(
             f"{run.pricing_notes[-1]} Name a second run to compare it with, or give --candidate."
         )
-    beside = _beside(run.side.name, "its estimate", price(*run.plan), run.plan, run.stored.run, run.log)
+    beside = _beside(run.side.name, "an estimate", price(*run.plan), run.plan, run.stored.run, run.log)
     return against_plan(
         "runs", run.side, beside, notes + [note for note in run.pricing_notes if note != _FROM_SPEC_SHEETS]
     )
@@ -94,7 +94,7 @@ def _load(store: Store, reference: str, calibration: str | None, candidate: str 
     beside: tuple[Beside, ...] = ()
     linked = candidate or (stored.search_id and f"{stored.search_id}:{stored.rank}")
     if linked and stored.run.measured.step_time_s:
-        chosen = chosen_candidate(store, linked, calibration)
+        chosen = chosen_candidate(store, linked, calibration, keep_own=candidate is None)
         beside = (_beside(side.name, chosen.side.name, chosen.candidate, chosen.plan, stored.run, log),)
     try:
         plan = Plan(*price_run(store, stored, calibration, notes))

@@ -43,10 +43,13 @@ def compare_searches(store: Store, references: Sequence[str], calibration: str |
     return [_two_searches(first, other) for other in others]
 
 
-def chosen_candidate(store: Store, reference: str, calibration_name: str | None) -> Chosen:
+def chosen_candidate(
+    store: Store, reference: str, calibration_name: str | None, keep_own: bool = False
+) -> Chosen:
+    """With `keep_own`, a search that has a calibration of its own keeps it, where otherwise it is refused."""
     search, candidate = load_candidate(store, reference, rejections=False)
     problem, notes = search.problem, []
-    if calibration_name is not None and calibration_name != search.calibration:
+    if calibration_name not in (None, search.calibration) and not (keep_own and search.calibration):
         if search.calibration:
             raise InputError(
                 f"Search {reference} was calibrated with {search.calibration}; two do not add up."

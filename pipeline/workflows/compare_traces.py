@@ -54,7 +54,7 @@ def _load(store: Store, reference: str, candidate: str | None, calibration: str 
     name = job.name if reference == "last" or job.trace_ids[0].startswith(reference) else reference
     beside: tuple[Beside, ...] = ()
     if linked := candidate or (job.search_id and f"{job.search_id}:{job.candidate_rank}"):
-        chosen = chosen_candidate(store, linked, calibration)
+        chosen = chosen_candidate(store, linked, calibration, keep_own=candidate is None)
         terms = trace_terms(chosen.candidate, chosen.plan.problem.job.global_batch, job.traces)
         beside = (Beside(name, chosen.side.name, terms),)
     side = Side(name, job.trace_ids[0], model=job.traces[0].model, device=job.traces[0].device)

@@ -44,5 +44,9 @@ def test_a_script_runs_at_a_small_size(line):
     assert SMALL_RUNS[line] in python(*f"experiments/{line}".split())
 
 
+def test_the_gate_experiment_runs(data):
+    assert "| every step 20% slower | 100.0%" in python("experiments/history/gate.py", data, "--pairs", "1")
+
+
 def test_every_job_file_is_valid():
     assert all(request_from({}, path).model for path in (ROOT / "experiments" / "jobs").glob("*.toml"))

@@ -1,5 +1,9 @@
 """Faults planted in made-up GPU traces must be named, and noise must not."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 from pipeline.history.kernels import kernel_series
@@ -116,3 +120,30 @@ def test_an_operation_planted_in_real_training_on_the_cpu_is_named(cli, tmp_path
     document = cli("compare", "plain", "sorting", "--json").json
     assert "aten::sort" in [each["kernel"] for each in document["kernels"] if each["verdict"] == "appeared"]
     assert {"matmul", "attention", "optimizer"} <= {each["kernel_class"] for each in document["classes"]}
+
+
+TWO_RANKS = """
+import os, sys, time, torch
+folder, rank = sys.argv[1], int(os.fork() == 0)
+torch.distributed.init_process_group("gloo", f"file://{folder}/.store", rank=rank, world_size=2)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
+schedule = torch.profiler.schedule(wait=0, warmup=2, active=3, repeat=1)
+with torch.profiler.profile(schedule=schedule) as profile:
+    for _ in range(5):
+        with torch.profiler.record_function("load_batch"):
+            time.sleep(0.4 * rank)
+        model(torch.randn(8, 64)).sum().backward()
+        profile.step()
+profile.export_chrome_trace(f"{folder}/rank{rank}_trace.json")
+os._exit(os.wait()[1] > 0 if rank == 0 else 0)
+"""
+
+
+def test_a_slow_rank_in_real_training_on_the_cpu_is_named(cli, tmp_path):
+    pytest.importorskip("torch")
+    (folder := tmp_path / "job").mkdir()
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([sys.executable, "-c", TWO_RANKS, folder], env=environment, check=True, timeout=300)
+    cli("ingest", folder)
+    late = cli("compare", "job", "--json").json["after"]["awaited"]
+    assert (late["rank"], late["kernel_class"], late["kernel"]) == (1, "idle", "load_batch")

@@ -14,6 +14,8 @@ from pipeline.accuracy.calibration import Observation, fit_corrections
 from pipeline.accuracy.prediction import predict
 from pipeline.accuracy.scoring import RANKED_LAYOUTS, Scored, mean_regret, score_sources, summarise
 from pipeline.frameworks.base import Framework
+from pipeline.frameworks.megatron import Megatron
+from pipeline.frameworks.megatron_bridge import MegatronBridge
 from pipeline.planning.calibrated import corrected
 from pipeline.planning.constants import MEASURED, error_kind
 from pipeline.report.terminal import percent
@@ -21,7 +23,7 @@ from pipeline.spec.runtime import Runtime
 
 RANGE_COVERS = 0.8
 NEAR = 1.1
-CALIBRATED_ON, DRAWS, MOST_CHECKED, LEAST_RUNS = 8, 10, 60, 15
+CALIBRATED_ON, DRAWS, MOST_CHECKED, LEAST_RUNS = 8, 5, 40, 15
 
 
 def by_source(scored: Iterable[Scored]) -> dict[str, list[Scored]]:
@@ -42,7 +44,7 @@ def is_modern(one: Scored) -> bool:
 def group_of(one: Scored) -> str:
     """The row of the table for modern.csv. The first two are pretraining on Megatron core, no hybrids."""
     setup, framework = one.run.setup, one.prediction.case.framework
-    if not framework.fused_kernels:
+    if not issubclass(framework, Megatron | MegatronBridge):
         return framework.name
     if setup.task not in (None, "pretrain"):
         return "fine-tuning"
@@ -113,7 +115,7 @@ def print_shares(headers: Sequence[str], by_name: Mapping[str, Sequence[float]])
 
 
 def print_figures(scored: Mapping[str, Sequence[Scored]], profiled: Sequence[Scored], ranges: Tables) -> None:
-    print_modern(scored, ranges["time_error"])
+    print_modern({by: runs for by, runs in scored.items() if by != "source"}, ranges["time_error"])
     scored = {
         by: [one for one in runs if not is_modern(one)] for by, runs in scored.items() if by != "device"
     }
@@ -127,7 +129,7 @@ def print_figures(scored: Mapping[str, Sequence[Scored]], profiled: Sequence[Sco
         },
     )
     large = [name for name in sources if scores["model"][name].time.runs >= LEAST_RUNS]
-    trials = (("model", CALIBRATED_ON), ("source", 3), ("source", CALIBRATED_ON))
+    trials = (("source", 3), ("source", CALIBRATED_ON))
     print_shares(
         ("calibrated", *(f"{by} left out, {runs} runs" for by, runs in trials)),
         {

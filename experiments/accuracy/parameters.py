@@ -23,7 +23,7 @@ class Prior(NamedTuple):
 TIME = {
     "matmul": Prior(0.05, most=1.05),
     "throttling": Prior(0.5),
-    "throttling_exponent": Prior(0.4, most=3.5),
+    "throttling_exponent": Prior(0.2, most=3.5),
     "low_throttling": Prior(0.6, most=1.0),
     "moe_throttling": Prior(0.6, most=1.0),
     "fp8_matmul": Prior(0.08),

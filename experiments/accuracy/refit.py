@@ -109,7 +109,7 @@ def sample(runs: Sequence[MeasuredRun]) -> list[MeasuredRun]:
 
 
 def merged(solved: Sequence[Solved], is_left_out: Callable[[MeasuredRun], bool], rounds: int = 1) -> Tables:
-    time, memory = (one.without(is_left_out, rounds) for one in solved)
+    time, memory = (one.without(is_left_out, most) for one, most in zip(solved, (rounds, 1), strict=True))
     # The memory fit leaves the base values as they are.
     return {name: memory.get(name, {}) | time.get(name, {}) for name in time | memory}
 
@@ -188,7 +188,7 @@ def main() -> None:
     batches = list(map(Batch, sample(runs)))
     start = {} if options.afresh else shipped_constants().tables
     rounds = (8 if options.afresh else 3) if options.rounds is None else options.rounds
-    solved = [Solved(fit(batches), start, rounds) for fit in (TimeFit, MemoryFit)]
+    solved = [Solved(TimeFit(batches), start, rounds), Solved(MemoryFit(batches), start, (rounds + 1) // 2)]
     tables = merged(solved, lambda run: False)
     if options.quick:
         if options.write:
@@ -199,7 +199,9 @@ def main() -> None:
             )
         return
     scored = {"nothing": scored_with(runs, tables)}
-    scored |= {by: list(held_out(runs, solved, by, options.fold_rounds)) for by in HOLD_OUT}
+    older, modern = by_file.values()
+    for by, predicted in (("model", runs), ("device", modern), ("source", older)):
+        scored[by] = list(held_out(predicted, solved, by, options.fold_rounds))
     profiled = from_profile(options.data / "native" / "opt350m-gh200", tables)
     errors = error_tables(scored, profiled, with_borrowed_rates(scored["nothing"], tables))
     print_figures(scored, profiled, errors)

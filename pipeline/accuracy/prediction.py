@@ -115,6 +115,10 @@ def build_case(
     recipe = replace(
         recipe,
         fp8_attention=setup.fp8_attention or setup.precision_detail == "fp8-attention",
+        # Scales by row cost what scales by block do: a second cast, and a slower product.
+        precision="fp8-block"
+        if "rowwise" in (setup.precision_detail or "") and setup.precision
+        else setup.precision,
         padded_experts=setup.moe_routing == "token-drop",
         imbalance=(constants or shipped_constants()).natural_imbalance
         if setup.moe_routing == "natural"

@@ -22,6 +22,7 @@ class DeepSpeed(Launchable):
     name = target_name = "deepspeed"
     names = r"(?:(?:hf|trainer|transformers)[-_+ ])?deepspeed(?:[-_ ]zero\d?)?"
     relatives = r"deepspeed"
+    older_attention = True
     usage = "deepspeed"
     kernels = Kernels(vocab_multiple=1, eager=True, returns_logits=True, grouped_gemm=False)
     grad_dtype = "bf16"

@@ -40,6 +40,7 @@ _ONLY_FSDP = "shards with FSDP2 (--zero 3, or 2 to keep weights gathered), or ha
 
 class Torchtitan(Fsdp2, Launchable):
     name = names = relatives = target_name = "torchtitan"
+    older_attention = True
     usage = "torchtitan[@0.2|0.4]"
     has_dp_shard = True
 

@@ -10,7 +10,7 @@ class Efficiency:
     matmul: float = 0.95
     """The share of its rate that a matrix product keeps in a long run."""
     throttling: float = 0.1
-    throttling_exponent: float = 2.0
+    throttling_exponent: float = 3.0
     """The power limit adds `throttling` to a kernel's time at 1 TFLOP/s a watt, and more by this power."""
     low_throttling: float = 0.7
     moe_throttling: float = 0.7

@@ -45,6 +45,7 @@ class Megatron(MegatronFamily):
     names = r"megatron(?:[-_ ]?(?:core|lm|llm))?|mcore"
     relatives = r"megatron|mcore|primus"
     has_lora = False
+    has_dp_shard = True
     fused_kernels = True
     runtime = MappingProxyType({"placeholder_gradients": True})
     target_name = "megatron"
@@ -156,6 +157,8 @@ class Megatron(MegatronFamily):
                 "ckpt_format": "fsdp_dtensor",
                 "no_gradient_accumulation_fusion": None,
             }
+        if (copies := layout.dp // (layout.dp_shard or layout.dp)) > 1:
+            settings["num_distributed_optimizer_instances"] = str(copies)
         # Without it, a rank builds its whole tp shard on the device before FSDP shards that.
         on_meta = layout.zero == 3 and problem.job.training.transformer_engine is not False
         return settings | switches(init_model_with_meta_device=on_meta)

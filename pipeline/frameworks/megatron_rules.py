@@ -87,6 +87,8 @@ def layout_rules(core: Core, problem: Problem, layout: Layout) -> Iterator[str]:
         yield from (_needs(what, since) for what, since in _options(problem, layout) if core < since)
     if training.optimizer not in (None, "adam") or layout.offload == "optimizer":
         yield from _optimizer_rules(core, problem, layout)
+    if layout.dp_shard and layout.ep > 1:
+        yield "--dp-shard beside ep is not known to work on Megatron FSDP"
     if layout.ep_overlap:
         yield from _ep_overlap_rules(core, problem, layout)
     if layout.selective or layout.offload != "none":

@@ -1,21 +1,10 @@
-"""A strategy as the flags of its job's target."""
-
-import shlex
+"""What the launcher and the rewriter both need to know of a plan."""
 
 from pipeline.frameworks.megatron_family import MegatronFamily
 from pipeline.frameworks.registry import launchable
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem
 from pipeline.spec.strategy import Strategy
-
-
-def launch_flags(problem: Problem, strategy: Strategy) -> list[str]:
-    """The words that every rank is given. Per-stage recompute is not among them: see `launcher`."""
-    return launchable(problem.job.target).flags(problem, strategy)
-
-
-def flags_line(problem: Problem, strategy: Strategy) -> str:
-    return shlex.join(launch_flags(problem, strategy))
 
 
 def megatron_family(problem: Problem) -> MegatronFamily:

@@ -100,6 +100,8 @@ def random_strategy(rng, model, devices):
         dispatcher=rng.choice(DISPATCHERS) if model.experts else None,
         offload=rng.choice(["none"] * 4 + ["optimizer", "activations"]),
     )
+    if layout.zero > 1 and layout.dp > 2 and rng.random() < 0.5:
+        layout = layout._replace(dp_shard=layout.dp // 2)
     even = [layers * chunk // layout.chunks for chunk in range(1, layout.chunks)]
     cuts = rng.choice([even, sorted(rng.sample(range(1, layers), layout.chunks - 1))])
     split = tuple(end - start for start, end in pairwise([0, *cuts, layers]))

@@ -137,3 +137,10 @@ def test_the_names_of_2021_are_read(cli):
     cli("ingest", CASES / "old_names.log")
     (row,) = cli("sql", "SELECT tp, micro_batch, step_time_s FROM measured_runs", "--json").json
     assert list(row.values()) == [2, 1, 0.4]
+
+
+def test_a_lora_script_fits_and_keeps_its_adapters_through_a_rewrite(cli, priced, tmp_path):
+    assert priced("lora.sh", NPU)["fits"]
+    cli("search", "--script", CASES / "lora.sh", *NPU, "--tp", 2, "--cp", 1, "--pp", 2, "--no-overlap")
+    cli("export", "last", "--script", CASES / "lora.sh", "-o", new := tmp_path / "new.sh")
+    assert "--lora-r 16 --lora-alpha 32 --lora-target-modules linear_qkv linear_proj" in new.read_text()

@@ -92,7 +92,7 @@ def test_a_script_for_another_job_is_warned_of(cli, script):
 
 def test_another_target_is_taken_only_if_it_can_launch_the_plan(cli):
     job = ("--model", "llama3-8b", "--device", "h100-sxm-80gb", "--seq-len", 4096, "--global-batch", 60)
-    cli("search", *job, "--nodes", 3, "--tp", 8, "--pp", 3, "--vpp", 1)
+    cli("search", *job, "--nodes", 3, "--tp", 8, "--pp", 3, "--vpp", 1, "--no-overlap")
     assert "--num-layer-list" in cli("export", "last", "--target", "mindspeed@2.0.0").out
     assert "no flags for the split" in cli("export", "last", "--target", "megatron@0.8", code=2).err
 

@@ -11,7 +11,6 @@ import pytest
 from pipeline.frameworks.megatron import layout_string
 from pipeline.frameworks.registry import launchable
 from pipeline.launch import per_stage
-from pipeline.launch.flags import flags_line
 from pipeline.launch.recipe import launch_recipe
 from pipeline.spec.strategy import Layout, Strategy
 from pipeline.workflows.script import read_script
@@ -44,7 +43,7 @@ def test_random_plans_read_back_the_same_with_each_layer_once(target, tmp_path):
 def line(target, split, vpp=1, dense=0, mtp=0, counts=0, **layout):
     pp = len(split) // vpp
     strategy = Strategy(Layout(pp=pp, vpp=vpp, **layout), tuple(split), (counts,) * pp)
-    return flags_line(problem_for(strategy, target, dense, mtp), strategy)
+    return launch_recipe(problem_for(strategy, target, dense, mtp), strategy).flags_line
 
 
 def test_forty_layers_on_sixteen_stages_take_a_layout_string():

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.launch.flags import launch_flags
 from pipeline.launch.recipe import launch_recipe
 from pipeline.spec.strategy import Layout, Strategy
 from tests.launch.plans import problem_for, random_plan
@@ -34,14 +33,16 @@ def random_exports():
         problem, strategy = random_plan(rng, rng.choice(["megatron@0.12", "megatron", "megatron"]), mtp=mtp)
         yield (
             strategy,
-            {"flags": launch_flags(problem, strategy), "layers": problem.profile.layers, "mtp": mtp},
+            {"flags": launch_recipe(problem, strategy).flags, "layers": problem.profile.layers, "mtp": mtp},
         )
 
 
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    run = {name: launch_flags(problem_for(PLANS[name]), PLANS[name]) for name in ("uneven", "interleaved")}
+    run = {
+        name: launch_recipe(problem_for(PLANS[name]), PLANS[name]).flags for name in ("uneven", "interleaved")
+    }
     (folder / "plans.json").write_text(
         json.dumps({"run": run, "accept": [plan for _, plan in random_exports()]})
     )

@@ -92,6 +92,8 @@ def unpriced_values(args: Arguments) -> list[str]:
         found.append("--cpu-offloading-num-layers")
     if (optimizer := args.text("optimizer") or "adam") != "adam" and "muon" not in optimizer:
         found.append(f"--optimizer {optimizer}")
+    if (args.number("num_distributed_optimizer_instances") or 1) > 1 and not args.is_on("use_megatron_fsdp"):
+        found.append("--num-distributed-optimizer-instances")
     if args.text("exp_avg_dtype") != args.text("exp_avg_sq_dtype"):
         found.append("two types for Adam's moments")
     return [text[:100] for text in found]

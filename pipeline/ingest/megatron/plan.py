@@ -51,6 +51,7 @@ def _layout(args: Arguments, devices: int, pp: int, vpp: int) -> Layout:
         raise InputError(
             f"{args.origin}: tp x cp x pp is {replica}, which does not divide {devices} devices."
         )
+    dp, copies = devices // replica, args.number("num_distributed_optimizer_instances") or 1
     ep, etp = 1, tp
     if has_experts(args) or not args.has("num_experts"):
         ep = args.number("expert_model_parallel_size", "moe_expert_parallel_size") or 1
@@ -66,9 +67,10 @@ def _layout(args: Arguments, devices: int, pp: int, vpp: int) -> Layout:
         pp=pp,
         vpp=vpp,
         schedule=_schedule(args),
-        dp=devices // replica,
+        dp=dp,
         micro_batch=args.need("micro_batch_size", "batch_size"),
         zero=_zero(args),
+        dp_shard=dp // copies if _zero(args) > 1 and copies > 1 and not dp % copies else None,
         **read_options(args, recomputes_layers=_recompute_count(args, 1) > 0),
     )
 

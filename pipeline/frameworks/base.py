@@ -87,6 +87,8 @@ class Launchable(Framework, ABC):
     usage: ClassVar[str]
     """How `--target` spells it."""
     has_dp_shard: ClassVar[bool] = False
+    searches_dp_shard: ClassVar[bool] = True
+    """False where no measured run backs its price, so that it is tried only when pinned."""
     has_qlora: ClassVar[bool] = False
     usual_memory_limit_bytes: ClassVar[int | None] = None
     """For a profile whose device is unknown."""

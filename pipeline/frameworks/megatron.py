@@ -46,6 +46,7 @@ class Megatron(MegatronFamily):
     relatives = r"megatron|mcore|primus"
     has_lora = False
     has_dp_shard = True
+    searches_dp_shard = False
     fused_kernels = True
     runtime = MappingProxyType({"placeholder_gradients": True})
     target_name = "megatron"

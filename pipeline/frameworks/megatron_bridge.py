@@ -55,6 +55,7 @@ class MegatronBridge(Megatron):
     overlap = True
     sp = True
     has_lora = True
+    has_dp_shard = False
 
     @classmethod
     def read_version(cls, text: str | None) -> str:

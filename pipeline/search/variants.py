@@ -76,7 +76,9 @@ class Variants:
 
     def _shard_sizes(self, layout: Layout) -> Sequence[int]:
         """All replicas, and for HSDP those of one NVLink domain, which spares the network their weights."""
-        if self._space.dp_shard or layout.zero < 2 or not launchable(self._problem.job.target).has_dp_shard:
+        framework = launchable(self._problem.job.target)
+        is_open = framework.has_dp_shard and framework.searches_dp_shard
+        if self._space.dp_shard or layout.zero < 2 or not is_open:
             return self._space.dp_shard or (layout.dp,)
         within = gcd(layout.dp, max(self._problem.job.domain // (layout.tp * layout.cp), 1))
         return (layout.dp, within) if 1 < within < layout.dp else (layout.dp,)

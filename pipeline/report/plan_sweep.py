@@ -68,17 +68,16 @@ def sweep_notes(outcomes: Outcomes) -> list[str]:
             texts[kind] = note
             places[kind].append(size)
     searched = [size for size, outcome in outcomes.items() if not isinstance(outcome, str)]
-    several = len({size.device for size in outcomes}) > 1
-    return [
-        note if places[kind] == searched else f"{note.removesuffix('.')} ({_place(places[kind], several)})."
-        for kind, note in texts.items()
-    ]
+    return [_with_place(note, places[kind], searched) for kind, note in texts.items()]
 
 
-def _place(sizes: list[Size], with_device: bool) -> str:
-    nodes = ",".join(map(str, sorted({size.nodes for size in sizes})))
-    devices = ", ".join(dict.fromkeys(str(size.device) for size in sizes))
-    return f"{devices}, " * with_device + f"--nodes {nodes}"
+def _with_place(note: str, sizes: list[Size], searched: list[Size]) -> str:
+    """It names the devices and the sizes only where the note is not about all of them."""
+    devices, nodes = (sorted({getattr(size, part) or 0 for size in sizes}) for part in Size._fields)
+    some_devices = len(devices) < len({size.device for size in searched}) and str(devices[0]) not in note
+    some_nodes = nodes != sorted({size.nodes for size in searched})
+    place = [*devices * some_devices, *[f"--nodes {','.join(map(str, nodes))}"] * some_nodes]
+    return f"{note.removesuffix('.')} ({', '.join(place)})." if place else note
 
 
 def sweep_table(outcomes: Outcomes) -> tuple[list[str], list[list[str]]]:
@@ -155,7 +154,16 @@ def sweep_verdict(outcomes: Outcomes) -> str:
         else f"{about(pick['device_hours'], 2)} device-hours"
     )
     least = "Cheapest" if pick["cost"] else "Fewest device-hours"
-    return f"{least}{within}: {_cluster_words(pick)}\nabout {spread_words(pick, 'days', ' days')} and {spent}"
+    verdict = (
+        f"{least}{within}: {_cluster_words(pick)}\nabout {spread_words(pick, 'days', ' days')} and {spent}"
+    )
+    if not deadline_days or pick["days_high"] <= deadline_days:
+        return verdict
+    safe = cheapest_row([row for row in fitting if row["days_high"] <= deadline_days])
+    instead = (
+        f"Over its whole range, {_cluster_words(safe)} would meet it." if safe else "So may every other."
+    )
+    return f"{verdict}\nIt may miss the deadline. {instead}"
 
 
 def _cells(row: Row, outcome: Search | str, deadline_days: float | None) -> dict[str, str]:

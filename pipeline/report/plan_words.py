@@ -11,6 +11,8 @@ from pipeline.spec.strategy import Layout, Strategy
 from pipeline.spec.units import GIB
 
 _SHARDED = ("", "distributed optimizer", "FSDP of gradients", "FSDP")
+_USUAL = (_SHARDED[1], "overlap on", "uneven split")
+"""A table names only what departs from these."""
 _DISPATCHERS = {"deepep": "DeepEP", "hybridep": "HybridEP", "allgather": "all-gather dispatch"}
 
 
@@ -70,7 +72,10 @@ def choice_words(strategy: Strategy, brief: bool = False) -> list[str]:
         f"offload {layout.offload}" * (layout.offload != "none"),
         "uneven split" * (len(set(strategy.layers_per_chunk)) > 1),
     )
-    return [word for word in words if word]
+    if not brief:
+        return [word for word in words if word]
+    unsharded = "no distributed optimizer" * (layout.zero == 0 and layout.dp * layout.cp > 1)
+    return [word for word in (unsharded, *words) if word and word not in _USUAL]
 
 
 def plan_words(strategy: Strategy) -> str:
@@ -82,9 +87,10 @@ def headline(search: Search, candidate: Candidate) -> list[str]:
     job = search.problem.job
     spread = (candidate.step_time_high_s - candidate.step_time_low_s) / 2 / max(candidate.step_time_s, 1e-30)
     limit = "" if job.memory_limit_bytes == NO_LIMIT_BYTES else f" of {whole_gib(job.memory_limit_bytes)}"
+    is_low = job.training.precision not in (None, "bf16")
     figures = [
         f"about {about(candidate.tokens_per_device_s)} tokens/s {device_word(job)} (±{spread:.0%})",
-        "" if candidate.mfu is None else f"{candidate.mfu:.0%} MFU",
+        "" if candidate.mfu is None else f"{candidate.mfu:.0%} MFU" + " (of the 16-bit peak)" * is_low,
         f"{whole_gib(candidate.peak_memory_bytes)}{limit} GiB" + " (tight)" * candidate.at_risk,
         f"{about(candidate.step_time_s, 2)} s a step",
     ]

@@ -76,7 +76,7 @@ def _with_place(note: str, sizes: list[Size], searched: list[Size]) -> str:
     devices, nodes = (sorted({getattr(size, part) or 0 for size in sizes}) for part in Size._fields)
     some_devices = len(devices) < len({size.device for size in searched}) and str(devices[0]) not in note
     some_nodes = nodes != sorted({size.nodes for size in searched})
-    place = [*devices * some_devices, *[f"--nodes {','.join(map(str, nodes))}"] * some_nodes]
+    place = [*map(str, devices * some_devices), *[f"--nodes {','.join(map(str, nodes))}"] * some_nodes]
     return f"{note.removesuffix('.')} ({', '.join(place)})." if place else note
 
 

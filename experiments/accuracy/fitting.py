@@ -22,6 +22,8 @@ Tables = dict[str, dict[str, float]]
 
 NOISY = ("nanotron", "ascend-modellink")
 """One timed step, and assumed layouts: their times count little in the fit, and not in the means."""
+ODD, ODD_DEVIATION = ("torchao",), 0.3
+"""Its devices were held to a lower power, so its speed as a whole is its own."""
 NOISE, MOE_NOISE, NOISY_NOISE = 0.03, 0.06, 0.06
 """The error of a run that is predicted well."""
 FULL_WEIGHT_RUNS, REPEATS = 40, 2
@@ -59,6 +61,8 @@ class Fit(ABC):
         kinds = {table: kind for own in takes for table, kind in own.items()}
         self.keys = [(t, name) for name in priors for t in sorted(kinds) if getattr(priors[name], kinds[t])]
         self.deviations = np.array([getattr(priors[name], kinds[table]) for table, name in self.keys])
+        odd = [(SOURCE + source, "compute_scale") for source in ODD]
+        self.deviations[[key in odd for key in self.keys]] = ODD_DEVIATION
         self.most = np.log(
             [priors[name].most / CENTRES[name] if t == BASE else np.inf for t, name in self.keys]
         )

@@ -43,7 +43,7 @@ TIME = {
     "kernel_us": Prior(0.5),
     "routing_us": Prior(0.6),
     "expert_kernel_us": Prior(0.7),
-    "launch_us": Prior(0.25, framework=0.4),
+    "launch_us": Prior(0.25, framework=0.2),
     "bare_launch": Prior(0.2),
     "backward_launch": Prior(0.15),
     "transfer_launch": Prior(0.5),

@@ -26,7 +26,7 @@ def track(
     as_json: options.Json = False,
     home: options.Home = None,
 ) -> None:
-    """Log to MLflow what it lacks of the store, and show how far it is.
+    """Make MLflow equal to the store, and show how far it is.
 
     It resumes after a failure, or fills a new server. Runs are matched by id, so none is logged twice.
 

@@ -54,6 +54,8 @@ def ranking_html(search: Search, form: Form) -> Html:
 
 def sweep_html(outcomes: Outcomes, form: Form) -> Html:
     first, *rest = sweep_verdict(outcomes).splitlines()
+    info = next(found for found in outcomes.values() if not isinstance(found, str)).problem.profile
+    basis = "Estimated, not measured." if info.source == "estimated" else f"Predicted from {info.name}."
     notes, (headers, rows) = sweep_notes(outcomes), sweep_table(outcomes)
     left = [index for index, name in enumerate(headers) if name in ("device", "fastest plan", "deadline")]
     return join(
@@ -63,7 +65,13 @@ def sweep_html(outcomes: Outcomes, form: Form) -> Html:
                 for note in notes
                 if note.startswith("Warning")
             ),
-            tag("div", tag("b", first), *(tag("div", line) for line in rest), class_="answer fits"),
+            tag(
+                "div",
+                tag("b", first),
+                *(tag("div", line) for line in rest),
+                tag("small", basis),
+                class_="answer fits",
+            ),
             tag("h4", "The fastest plan for each cluster"),
             table(headers, rows, left),
             _folded(notes, form),

@@ -65,7 +65,8 @@ class PlanTab:
     def _connect(self, tab: Any, button: Any, message: Any) -> None:
         blank = {self.ranking: "", self.link: "", self.picked: gr.update(visible=False)}
         self.form.on_click(button, self._search, message, blank | self._no_candidate())
-        self.picked.input(self._show, self.picked, list(self._no_candidate()), **PRIVATE)
+        # Not `input`, which fires twice for one pick: the two requests race, and an old pick can land last.
+        self.picked.change(self._show, self.picked, list(self._no_candidate()), **PRIVATE)
         fields = self.form.fields
         listed = [fields[name] for name in ("profile", "cluster", "calibration")]
         tab.select(self._list_stored, None, listed, **PRIVATE)

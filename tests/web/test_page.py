@@ -110,7 +110,7 @@ def test_bad_input_shows_a_message_beside_the_form_and_uploads_work(cli, page, s
     for values, message in (
         ({"tp": 7}, "tp 7 does not divide the 64 attention heads"),
         ({"tp": 4, "batch": -1}, "at least 1, not -1"),
-        ({"batch": "<b>two</b>"}, "Batch per replica must be a whole number, not '<b>two</b>'"),
+        ({"batch": "<b>two</b>"}, "must be a whole number, not '<b>two</b>'"),
     ):
         fill(page, "infer", **values)
         press(page, "Estimate", "infer-message", message)
@@ -174,7 +174,8 @@ def test_training_plans_equal_the_command_line(cli, page, site):
         page.get_by_text("Download the launch recipe").click()
     reference = page.locator("#plan-chosen pre.command").text_content().split()[-1]
     saved, exported = download.value.path().read_text(), cli("export", reference, *home)
-    assert saved.startswith("export CUDA_DEVICE_MAX_CONNECTIONS=") and saved.endswith(exported.out)
+    environment = cli("export", reference, "--json", *home).json["environment"]
+    assert saved.endswith(exported.out) and all(name in saved for name in environment)
     assert saved.rstrip() == page.locator("#plan-chosen pre.flags").text_content()
 
     choose(page, "plan-profile", "mine")
@@ -210,11 +211,18 @@ def test_on_a_slow_link_the_last_search_and_the_last_pick_win(cli, page, site):
     expect(page.locator("#plan-ranking")).to_contain_text("The fastest plan for each cluster")
     expect(page.locator("#plan-link a")).to_have_attribute("href", f"/mlflow/search/{shown_search(page)}")
 
+    def note_pick(request):
+        picked.extend(re.findall(r'"[0-9a-f]{16}:(\d+)"', request.post_data or ""))
+
+    picked = []
+    page.on("request", note_pick)
     hold_next_request()
     choose(page, "plan-candidate", "1 node, 2. ")
     choose(page, "plan-candidate", "2 nodes, 3. ")
     held.pop().continue_()
     expect(page.locator("#plan-chosen a.download")).to_contain_text("rank 3")
+    page.remove_listener("request", note_pick)
+    assert picked[-1] == "3" and picked.count("3") == 1, "two requests for one pick would race"
 
     # The link answers once all that is queued has been logged.
     page.request.get(site[0] + f"mlflow/search/{shown_search(page)}", max_redirects=0, timeout=0)

@@ -16,10 +16,10 @@ from pathlib import Path
 from time import process_time
 
 from experiments.search.cubic_dp import cubic_search
+from pipeline.frameworks.registry import parse_target
 from pipeline.planning.options import PlanRequest
 from pipeline.search.search import search
 from pipeline.spec.problem import Space
-from pipeline.spec.target import parse_target
 from pipeline.store.store import Store
 from pipeline.workflows.job_file import request_from
 from pipeline.workflows.resolve import resolve
@@ -30,12 +30,12 @@ TINKERS_SPACE = Space(cp=(1,), vpp=(1,), zero=(0, 1), overlap=False, alternative
 
 
 def command(*arguments):
-    """The CPU seconds and the peak resident MB of a fresh process."""
+    """The CPU seconds of a fresh process."""
     words = [str(Path(sys.executable).with_name("stagewise")), *map(str, arguments)]
     with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, f"stagewise {' '.join(words[1:])} failed"
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+    return usage.ru_utime + usage.ru_stime
 
 
 def timed(repeats, function, *arguments):
@@ -97,17 +97,14 @@ def growth(data):
 
 
 def large(_):
-    print("\n| job | devices | layouts | search | whole command | MB |")
+    print("\n| job | devices | layouts | search | whole command |")
     for path in sorted(JOBS.glob("*.toml")):
         request = request_from({}, path)
         problem = resolve(Store(None), request).problem
-        found, search_s = timed(2, search, problem, replace(request.space(), overlap=None))
+        found, search_s = timed(2, search, problem, request.space())
         layouts = len(found.rejections) + sum(not candidate.leaner for candidate in found.candidates)
-        whole_s, peak_mb = min(command("search", "--job", path) for _ in range(2))
-        print(
-            f"| {path.stem} | {problem.job.devices:,} | {layouts:,} | {search_s:.2f} | {whole_s:.2f} "
-            f"| {peak_mb:.0f} |"
-        )
+        whole_s = min(command("search", "--job", path) for _ in range(2))
+        print(f"| {path.stem} | {problem.job.devices:,} | {layouts:,} | {search_s:.2f} | {whole_s:.2f} |")
 
 
 def main(data, names):

@@ -18,8 +18,7 @@ from pipeline.search.split.task import Plans, Task, cheapest_slots, evaluate, no
 _NEAR_MISS = 1.25
 
 
-def split_by_rank(task: Task) -> Ints:
-    """[row, chunk]"""
+def split_by_rank(task: Task) -> Plans:
     costs = task.costs
     even = np.array([level_split(costs.chain.layers, costs.chunks)])
     best, last = _shared_out(task, even)
@@ -27,7 +26,7 @@ def split_by_rank(task: Task) -> Ints:
     again = np.flatnonzero(np.isinf(best.step_s) & (last.peak_bytes < _NEAR_MISS * task.limit_bytes))
     if costs.chain.layer_kinds > 1 and len(again):
         best.improve(again, _shared_out(task.take(again), last.splits[again])[0])
-    return best.splits
+    return best
 
 
 def _shared_out(task: Task, guess: Ints) -> tuple[Plans, Plans]:

@@ -32,6 +32,10 @@ _FEW_CELLS = 50_000
 """A table this small stays in the cache, and costs little more than NumPy's calls do."""
 
 
+def _priced(split: Callable[[Task], Ints]) -> Callable[[Task], Plans]:
+    return lambda task: evaluate(task, split(task))
+
+
 @dataclass(frozen=True)
 class Solver:
     """Layouts of one schedule, pp and vpp."""
@@ -128,7 +132,8 @@ class Solver:
             + 1
         )
         narrow = np.minimum(narrow, most[everyone, column]).astype(np.int64)
-        rows = np.flatnonzero(bounds.step_s[everyone, column] < cutoff_s)
+        if not len(rows := np.flatnonzero(bounds.step_s[everyone, column] < cutoff_s)):
+            return best
         tried = np.zeros(len(costs), np.int64)
         tried[rows] = self._try(best, rows, counts[rows, column[rows]], narrow[rows], limit_bytes, cutoff_s)
 
@@ -183,11 +188,9 @@ class Solver:
         """Solve these rows into `best`. Returns the widths really used."""
         used = widths.copy()
         for batch, width in self._batches(widths):
-            task, used[batch] = (
-                self._task(best, rows[batch], counts[batch], width, limit_bytes, cutoff_s),
-                width,
-            )
-            best.improve(rows[batch], evaluate(task, self._method(width)[0](task)))
+            task = self._task(best, rows[batch], counts[batch], width, limit_bytes, cutoff_s)
+            best.improve(rows[batch], self._method(width)[0](task))
+            used[batch] = width
         return used
 
     def _narrowed(
@@ -232,7 +235,7 @@ class Solver:
             later = ~now & np.isfinite(best.step_s[rows]) & (np.abs(counts - best.counts[rows, 0]) < stride)
             rows, counts, widths = rows[later], counts[later], widths[later]
 
-    def _method(self, width: int) -> tuple[Callable[[Task], Ints], int]:
+    def _method(self, width: int) -> tuple[Callable[[Task], Plans], int]:
         """The method, and the table cells that it needs for a row."""
         costs, layers = self.costs, self.costs.chain.layers
         if self.rule.form == "even" or costs.chunks == 1:
@@ -240,14 +243,15 @@ class Solver:
         elif self.rule.form == "first_last":
             splits = listed.first_last_splits(layers, costs.pp, costs.vpp, width)
         elif self._uniform:
-            return split_uniform, costs.pp * (width + 1)
+            return _priced(split_uniform), costs.pp * (width + 1)
         elif self._tabulated:
-            return split_mixed, (costs.pp * len(costs.chain.windows(width)[0]) + layers) * (width + 1)
+            starts = len(costs.chain.windows(width)[0])
+            return _priced(split_mixed), (costs.pp * starts + layers) * (width + 1)
         elif self._few_splits:
             splits = listed.every_split(layers, tuple(self._least.tolist()))
         else:
             return split_by_rank, 2 * costs.chunks * width
-        return lambda task: listed.split_listed(task, splits), costs.chunks * max(len(splits), 1)
+        return _priced(lambda task: listed.split_listed(task, splits)), costs.chunks * max(len(splits), 1)
 
     def polish(self, row: int, plan: Plans, limit_bytes: float) -> None:
         """Spend more on one inexact plan, in place."""

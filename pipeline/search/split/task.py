@@ -10,7 +10,7 @@ from pipeline.search.load import fitted_load, rank_load, step_s_if_fits
 
 
 class Task(NamedTuple):
-    """One row per layout and recompute count. A method returns one split per row, fitting or not."""
+    """One row per layout and recompute count. A method finds one split per row, fitting or not."""
 
     costs: LayoutCosts
     recompute: Ints

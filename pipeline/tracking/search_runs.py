@@ -197,8 +197,10 @@ def _launch_tags(search: Search, candidate: Candidate, whole: bool) -> dict[str,
         recipe = launch_recipe(search.problem, candidate.strategy, search.result.notes)
     except InputError as error:
         return tags | {"not_launchable": str(error), _DESCRIPTION: str(error)}
+    # The flags alone are not the plan where a file tells it, or each stage has its own recompute count.
+    is_flags = not (recipe.is_script or recipe.config)
     # MLflow does not wrap a code block, so each flag gets a line.
-    text = recipe.text if recipe.is_script else recipe.text.replace(" --", " \\\n--")
+    text = recipe.text.replace(" --", " \\\n--") if is_flags else recipe.text
     notes = "".join(f"\n- {note}" for note in recipe.notes)
     description = (
         f"Launch recipe for {search.problem.job.target}, from `{command}`:\n\n```\n{text}```\n{notes}"
@@ -207,8 +209,7 @@ def _launch_tags(search: Search, candidate: Candidate, whole: bool) -> dict[str,
         description = f"{_answer(search)}\n\n{description}"
     if len(description) > MAX_VALUE:  # MLflow would cut it, and part of a recipe launches another plan.
         return tags
-    # The flags alone are not the plan where each stage has its own recompute count.
-    flags = None if recipe.is_script else recipe.flags_line
+    flags = recipe.flags_line if is_flags else None
     return tags | {"launch_recipe": recipe.text, "launch_flags": flags, _DESCRIPTION: description}
 
 

@@ -100,12 +100,13 @@ def candidate_html(search: Search, plan: Candidate, form: Form) -> Html:
             f"of {gib(problem.job.memory_limit_bytes)} GiB",
         ),
     )
+    own_name = f"plan-{short_id(search.search_id)}-{plan.rank}.{'sh' if recipe.is_script else 'txt'}"
     # The file is inside the link, so it cannot be another plan's than the one shown.
     download = tag(
         "a",
         f"Download the launch recipe of rank {plan.rank}",
         href=f"data:text/plain;charset=utf-8,{quote(recipe.text)}",
-        download=f"plan-{short_id(search.search_id)}-{plan.rank}.{'sh' if recipe.is_script else 'txt'}",
+        download=recipe.config.name if recipe.config else own_name,
         class_="download",
     )
     return join(

@@ -79,6 +79,12 @@ class Form:
             name, gr.Dropdown, label, value, choices=[*listed, *((str(each), each) for each in choices)]
         )
 
+    def choice_or_text(self, name: str, label: str, choices: Iterable[str], empty: str) -> None:
+        listed = [(empty, NOT_GIVEN), *((each, each) for each in choices)]
+        self.add(name, gr.Dropdown, label, NOT_GIVEN, choices=listed, allow_custom_value=True)
+        # Gradio may take the words shown for no choice as typed text.
+        self._readers[name] = lambda text: NOT_GIVEN if text == empty else text
+
     def switch(self, name: str, label: str, empty: str) -> None:
         """On, off, or left to the command, which a checkbox cannot say."""
         self.choice(name, label, _SWITCH, NOT_GIVEN, empty)

@@ -145,8 +145,7 @@ def _field(form: Form, name: str, empty: str = "default") -> None:
         form.choice(name, label, (), NOT_GIVEN, _LISTED[name])
     elif name == "target":
         # A version can be typed after the name.
-        choices = [(empty, NOT_GIVEN), *((target, target) for target in sorted(TARGETS))]
-        form.add(name, gr.Dropdown, label, NOT_GIVEN, choices=choices, allow_custom_value=True)
+        form.choice_or_text(name, label, sorted(TARGETS), empty)
     elif words := _words(option):
         form.choice(name, label, words, NOT_GIVEN, empty)
     elif kinds == {bool}:

@@ -258,9 +258,10 @@ def _kept_by_operation(table: Table, priced: Priced) -> tuple[float, float]:
     """The time and the bytes of what torchtitan's selective recompute does not rerun.
 
     That is attention, each reduce-scatter, and every second product: q and v, the gate, and the MLP's output.
+    The backward pass does not need that last one, so a compiled layer drops it.
     """
-    size, time_us = table.work.element_bytes, 0.0
-    size_bytes = table.output_bytes * (1 + 2 * (table.work.sharding.tp > 1))
+    size, time_us, eager = table.work.element_bytes, 0.0, table.work.kernels.eager
+    size_bytes = table.output_bytes * (1 + (1 + eager) * (table.work.sharding.tp > 1))
     for op, cost in priced:
         if op.shape and op.name == "attention_output":
             size_bytes += op.shape.m * op.shape.k * size
@@ -270,7 +271,7 @@ def _kept_by_operation(table: Table, priced: Priced) -> tuple[float, float]:
             kept = {"qkv": 5 / 6, "mlp_down": 1.0}.get(op.name, 0.5)
             time_us, size_bytes = (
                 time_us + kept * cost.forward_us,
-                size_bytes + kept * (op.name != "mlp_down") * op.shape.m * op.shape.n * size,
+                size_bytes + kept * (eager or op.name != "mlp_down") * op.shape.m * op.shape.n * size,
             )
     return time_us, size_bytes
 

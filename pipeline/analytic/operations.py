@@ -155,8 +155,10 @@ def _add_head(table: Table, model: Model, owns_table: bool = True) -> None:
         table.elementwise("loss", "head", logits + forward * wide, logits + backward * wide, wide)
         table.amend(workspace_bytes=logits * (work.element_bytes + FP32_BYTES * work.kernels.compiled_loss))
         if work.kernels.eager:  # The gradients of the log-softmax and of its input are both in fp32.
+            copies = 2 + (work.sharding.tp > 1)  # The parallel loss also makes the softmax anew.
             table.amend(
-                workspace_bytes=logits * (2 * FP32_BYTES + work.kernels.returns_logits * work.element_bytes)
+                workspace_bytes=logits
+                * (copies * FP32_BYTES + work.kernels.returns_logits * work.element_bytes)
             )
     table.transfer(Transfer("loss", "tp", "all_reduce", work.sharding.tp, 1, table.rows * FP32_BYTES, 3, 0))
 

@@ -41,7 +41,8 @@ def export(
 
     Example: stagewise export last:1 --script pretrain.sh -o pretrain-planned.sh
     """
-    from pipeline.report.export import print_environment, print_heading, print_verbatim
+    from pipeline.launch.recipe import SAVED_AS
+    from pipeline.report.export import print_command, print_environment, print_heading, print_verbatim
     from pipeline.report.terminal import notice, print_json, print_notes, print_warnings, short_id
     from pipeline.store.store import Store
     from pipeline.workflows.export import export_candidate
@@ -63,6 +64,8 @@ def export(
         print_environment(result.environment)
     elif result.is_script and not script:
         notice("Each stage has its own recompute count, which no flag can say, so this is a launcher script.")
-    print_notes(notes)
+    print_notes(note for note in notes if not note.startswith(SAVED_AS))
     if output:
         notice(f"Wrote {output}.")
+    if document["command"]:
+        print_command(document["command"], is_saved=bool(output))

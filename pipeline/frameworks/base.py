@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from pipeline.spec.kernels import Kernels
+from pipeline.spec.model import Model
 from pipeline.spec.problem import Problem
 from pipeline.spec.profile import Sharding
+from pipeline.spec.recipe import Training
 from pipeline.spec.strategy import Layout, Strategy
 from pipeline.spec.target import Target
 
@@ -32,7 +34,7 @@ class ConfigFile(NamedTuple):
     name: str
     text: str
     command: str
-    """What follows torchrun's own options, to start a file of that name."""
+    """What follows torchrun's own options. {path} and {module} stand for the file."""
 
 
 class Framework:
@@ -57,6 +59,8 @@ class Framework:
     zero: ClassVar[int] = 0
     overlap: ClassVar[bool] = False
     """For a measured run that does not state them."""
+    master_weights: ClassVar[bool] = True
+    """Its optimizer works on fp32 weights, even where the model computes in 16 bits."""
     sp: ClassVar[bool] = False
     whole_experts: ClassVar[bool] = False
     """Beside ep, its etp is 1 unless stated, and not tp."""
@@ -113,6 +117,18 @@ class Launchable(Framework, ABC):
     def loss_fusion(self) -> str:
         """The implementation of a fused loss where none is stated: te (in place) or native."""
         return "te"
+
+    def usual_training(self, stated: Training) -> dict[str, Any]:
+        """Fields of Training that a plan has unless stated, where the framework's measured runs differ."""
+        return {}
+
+    def can_overlap_tp(self, problem: Problem) -> bool:
+        """If not, a plan's `overlap` leaves tensor-parallel traffic out."""
+        return True
+
+    def can_recompute(self, strategy: Strategy) -> bool:
+        """Whether it can be told this recompute of some layers, where a search tries only all or none."""
+        return False
 
     @property
     def can_interleave(self) -> bool:
@@ -185,6 +201,10 @@ class Launchable(Framework, ABC):
 
     def version_notes(self) -> Iterator[str]:
         """For a version that is newer than the rules."""
+        return iter(())
+
+    def model_notes(self, shape: Model | None) -> Iterator[str]:
+        """For a model that it does not have as it is priced."""
         return iter(())
 
     def launch_notes(self, problem: Problem, strategy: Strategy) -> Iterator[str]:

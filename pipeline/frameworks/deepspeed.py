@@ -15,7 +15,7 @@ from pipeline.spec.profile import Sharding
 from pipeline.spec.strategy import Layout, Strategy
 
 _NEWEST = "0.20"
-_BUCKET_ELEMENTS = 200_000_000
+BUCKET_ELEMENTS = 200_000_000
 
 
 class DeepSpeed(Launchable):
@@ -35,7 +35,7 @@ class DeepSpeed(Launchable):
             "transients_apart": True,
             "offloads_gradients": True,
             "steps_in_parts": True,
-            "bucket_bytes": 6 * _BUCKET_ELEMENTS,
+            "bucket_bytes": 6 * BUCKET_ELEMENTS,
         }
     )
 
@@ -90,8 +90,8 @@ class DeepSpeed(Launchable):
             "stage": layout.zero,
             "overlap_comm": layout.overlap or layout.zero > 1,
             "contiguous_gradients": True,
-            "reduce_bucket_size": _BUCKET_ELEMENTS,
-            "allgather_bucket_size": _BUCKET_ELEMENTS,
+            "reduce_bucket_size": BUCKET_ELEMENTS,
+            "allgather_bucket_size": BUCKET_ELEMENTS,
         }
         if layout.zero == 3:
             zero["stage3_gather_16bit_weights_on_model_save"] = True
@@ -108,7 +108,7 @@ class DeepSpeed(Launchable):
         if job.training.grad_dtype == "fp32":
             config["data_types"] = {"grad_accum_dtype": "fp32"}
         return ConfigFile(
-            "ds_config.json", json.dumps(config, indent=2) + "\n", "train.py --deepspeed ds_config.json"
+            "ds_config.json", json.dumps(config, indent=2) + "\n", "train.py --deepspeed {path}"
         )
 
     def flags(self, problem: Problem, strategy: Strategy) -> list[str]:
@@ -139,9 +139,7 @@ class DeepSpeed(Launchable):
         if layout.zero == 3:
             yield "Make TrainingArguments before you load the model, so that ZeRO 3 shards it as it loads."
         if training.lora_rank:
-            targets = list(adapted_projections(str(training.lora_targets)))
-            config = f"r={training.lora_rank}, target_modules={targets}"
-            yield f"The LoRA arguments are TRL's. With peft alone, give LoraConfig({config})."
+            yield "The LoRA arguments are TRL's. With peft alone, give LoraConfig that r and those modules."
         if training.qlora and layout.zero == 3:
             yield "ZeRO 3 shards 4-bit weights only with bnb_4bit_quant_storage set to the model's dtype."
         if training.packed_mean_len:

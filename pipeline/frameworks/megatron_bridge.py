@@ -13,6 +13,7 @@ from pipeline.spec.errors import InputError
 from pipeline.spec.kernels import Kernels
 from pipeline.spec.lora import megatron_names
 from pipeline.spec.problem import Problem
+from pipeline.spec.recipe import Training
 from pipeline.spec.strategy import Layout, Strategy
 from pipeline.spec.target import CURRENT_MEGATRON
 
@@ -67,6 +68,11 @@ class MegatronBridge(Megatron):
     def profiled_version(cls, text: str, notes: list[str]) -> str | None:
         return _NEWEST
 
+    def usual_training(self, stated: Training) -> dict[str, Any]:
+        """As its named mixed precisions have them."""
+        usual: dict[str, Any] = {} if stated.dtype == "fp16" else {"grad_dtype": "fp32"}
+        return usual | ({"fp8_param_gather": False} if stated.precision == "fp8-block" else {})
+
     @cached_property
     def core(self) -> tuple[int, int]:
         return Megatron(CURRENT_MEGATRON).core
@@ -92,6 +98,8 @@ class MegatronBridge(Megatron):
             "train.global_batch_size": problem.job.global_batch,
             "dataset.seq_length": problem.job.seq_len,
             "mixed_precision": f"{problem.profile.dtype}{_RECIPES.get(str(training.precision), '')}_mixed",
+            # A recipe's own would overwrite the overlap that is stated here.
+            "comm_overlap": None,
             **_state_overrides(problem, layout),
         }
         if training.lora_rank:
@@ -130,7 +138,7 @@ class MegatronBridge(Megatron):
 
     def launch_notes(self, problem: Problem, strategy: Strategy) -> Iterator[str]:
         yield "Give these to scripts/training/run_recipe.py, after the --recipe of your model."
-        if problem.job.training.grad_dtype == "bf16":
+        if problem.job.training.grad_dtype == problem.profile.dtype == "bf16":
             yield "Warning: bf16 gradients are priced: clear grad_reduce_in_fp32 in the mixed precision."
         if problem.job.training.optimizer == "muon":
             yield "Warning: Muon is priced, so choose a recipe that has it."

@@ -3,13 +3,18 @@
 import re
 from collections.abc import Iterator
 from types import MappingProxyType
+from typing import Any
 
 from pipeline.frameworks.base import ConfigFile, Environment, Framework, Launchable, SplitRule
-from pipeline.frameworks.torchtitan_files import flavor_of, python_recipe, toml_config
+from pipeline.frameworks.torchtitan_files import python_recipe, recompute_interval, toml_config
+from pipeline.frameworks.torchtitan_flavors import flavor_of
 from pipeline.spec.errors import InputError
 from pipeline.spec.kernels import Kernels
+from pipeline.spec.model import Model
+from pipeline.spec.precision import LOW_PRECISIONS
 from pipeline.spec.problem import Problem
 from pipeline.spec.profile import Sharding
+from pipeline.spec.recipe import Training
 from pipeline.spec.strategy import Layout, Strategy
 
 _NEWEST = "0.4"
@@ -28,11 +33,18 @@ class Fsdp2(Framework):
 
 
 class Automodel(Fsdp2):
-    """NVIDIA's NeMo Automodel, which gives Hugging Face's models fused kernels. Only its runs are priced."""
+    """NVIDIA's NeMo Automodel, as its benchmarks run it: Transformer Engine's layers, and Adam in bf16.
+
+    Only its runs are priced.
+    """
 
     name = "automodel"
     names = r"(?:nemo[-_ ])?automodel.*"
     kernels = Kernels(fused_cross_entropy=True, vocab_multiple=1)
+    fused_kernels = True
+    grad_dtype = "bf16"
+    optimizer = "adam-bf16"
+    master_weights = False
 
 
 _ONLY_FSDP = "shards with FSDP2 (--zero 3, or 2 to keep weights gathered), or has DDP alone"
@@ -58,6 +70,22 @@ class Torchtitan(Fsdp2, Launchable):
     def _has_toml(self) -> bool:
         return self.target.version.split(".")[1] == "2"
 
+    @property
+    def _rules(self) -> str:
+        return "0.2" if self._has_toml else _NEWEST
+
+    def usual_training(self, stated: Training) -> dict[str, Any]:
+        if self._has_toml:
+            return {"compile": True} if stated.precision in ("fp8", *LOW_PRECISIONS) else {}
+        # Its models compile the loss, the activation and the rotation, and its recipes chunk the loss.
+        return {"compile": True, "fused_cross_entropy": True}
+
+    def can_overlap_tp(self, problem: Problem) -> bool:
+        return self._has_toml and bool(problem.job.training.compile)
+
+    def can_recompute(self, strategy: Strategy) -> bool:
+        return self._has_toml and recompute_interval(strategy) is not None
+
     def version_notes(self) -> Iterator[str]:
         if self.target.version.split(".")[1] not in ("2", "4"):
             yield f"The rules and the recipe are those of torchtitan {_NEWEST}, not of {self}."
@@ -76,16 +104,26 @@ class Torchtitan(Fsdp2, Launchable):
             yield f"{self} needs a sequence length that tp x 2 x cp divides"
         # Without ep, tp cuts the experts. With it, only 0.2 can.
         allowed = (tp,) if sharding.ep == 1 else (1, tp) if self._has_toml else (1,)
+        if has_experts and sharding.ep < tp and not self._has_toml:
+            yield f"on {self}, ep must be at least tp {tp}"
         if has_experts and sharding.etp not in allowed:
             yield f"on {self}, etp must be {' or '.join(map(str, allowed))} at ep {sharding.ep}"
         if sharding.cp > 1 and self._has_toml and problem.job.training.cp_type == "all_to_all":
             yield f"{self} has no all-to-all context parallelism"
+        flavor = flavor_of(shape, self._rules)
+        if flavor and self._has_toml and sharding.cp > 1 and flavor.model not in ("llama3", "qwen3"):
+            yield f"{self} has no context parallelism for {flavor.model}, whose attention is FlexAttention"
+        if flavor and not self._has_toml and problem.job.seq_len > flavor.max_seq_len:
+            yield f"{self} builds {flavor.model} for at most {flavor.max_seq_len} tokens"
 
     def grid_rejections(self, problem: Problem, layout: Layout) -> Iterator[str]:
         if problem.job.micro_batches(layout) < layout.pp:
             yield f"{self} needs at least as many micro-batches as the {layout.pp} stages"
         if layout.pp > 1 and problem.profile.shape and problem.profile.shape.tied_embeddings:
             yield f"{self} cannot tie the embedding to the head across stages"
+        flavor = flavor_of(problem.profile.shape, self._rules)
+        if layout.pp > 1 and self._has_toml and flavor and flavor.model in ("qwen3", "gpt_oss"):
+            yield f"{self} has no pipeline for {flavor.model}; torchtitan@0.4 has"
 
     def schedule_rejections(self, problem: Problem, layout: Layout) -> Iterator[str]:
         if layout.schedule == "dualpipev" and problem.job.micro_batches(layout) < layout.chunks:
@@ -101,6 +139,10 @@ class Torchtitan(Fsdp2, Launchable):
         is_plain = layout.tp * layout.cp * layout.pp * layout.ep == 1
         if layout.zero == 0 and not is_plain:
             yield f"{self} {_ONLY_FSDP}"
+        if layout.dp_shard == layout.cp == 1 and self._has_toml:
+            yield f"on {self}, --dp-shard 1 is DDP (--zero 0)"
+        if layout.tp > 1 and layout.overlaps_tp and not self.can_overlap_tp(problem):
+            yield "tensor-parallel overlap is planned only for torchtitan@0.2 with --compile"
         if layout.dp_shard and (layout.dp_shard * layout.cp * layout.tp) % (layout.ep * layout.etp):
             yield f"ep {layout.ep} x etp {layout.etp} must divide dp-shard x cp x tp"
         if layout.offload not in ("none", "parameters") or (layout.offload != "none" and layout.zero < 3):
@@ -122,6 +164,8 @@ class Torchtitan(Fsdp2, Launchable):
             yield f"{self} is planned with Adam and fp32 gradients only"
         if training.cuda_graphs not in (None, "none"):
             yield f"CUDA graphs are not planned for {self}"
+        if training.compile is False and (training.precision in LOW_PRECISIONS or not self._has_toml):
+            yield f"{self} is planned with --compile" + " beside FP8, whose casts it fuses" * self._has_toml
         if self._has_toml and (training.lora_rank or training.fused_cross_entropy):
             yield f"{self} has neither LoRA nor a chunked loss; torchtitan@0.4 has both"
 
@@ -153,18 +197,24 @@ class Torchtitan(Fsdp2, Launchable):
     def config_file(self, problem: Problem, strategy: Strategy) -> ConfigFile:
         if self._has_toml:
             return ConfigFile(
-                "plan.toml", toml_config(problem, strategy), "-m torchtitan.train --job.config_file plan.toml"
+                "plan.toml", toml_config(problem, strategy), "-m torchtitan.train --job.config_file {path}"
             )
         return ConfigFile(
-            "plan.py", python_recipe(problem, strategy), "-m torchtitan.train --module plan --config plan"
+            "plan.py", python_recipe(problem, strategy), "-m torchtitan.train --module {module} --config plan"
         )
 
     def environment(self, problem: Problem, layout: Layout) -> Environment:
         return {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}  # As in its own run_train.sh.
 
+    def model_notes(self, shape: Model | None) -> Iterator[str]:
+        if flavor_of(shape, self._rules) is None:
+            name = shape.name if shape else "this model"
+            yield f"Warning: {self} has no flavor known to be {name}. Add one, and name it in the export."
+        elif shape and shape.mtp_layers:
+            yield f"Warning: an MTP layer is priced, which the flavor in {self} lacks: it will run faster."
+
     def launch_notes(self, problem: Problem, strategy: Strategy) -> Iterator[str]:
-        if flavor_of(problem, self._has_toml) is None:
-            yield f"Warning: no flavor is known to be {problem.profile.model}. Name yours in the file."
+        yield from self.model_notes(problem.profile.shape)
         if strategy.layout.selective and (why := self.unsearchable(problem, strategy.layout)):
             yield f"Warning: {why}."
-        yield "Set your tokenizer, data set, learning rate and steps in the file."
+        yield "Set your tokenizer, data set, learning rate, steps and starting checkpoint in the file."

@@ -2,36 +2,42 @@
 
 import json
 import re
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
+from pipeline.frameworks.torchtitan_flavors import flavor_of
 from pipeline.spec.lora import adapted_matrices
 from pipeline.spec.problem import Problem
 from pipeline.spec.schedule import ONE_F_ONE_B
 from pipeline.spec.strategy import Layout, Strategy
 
 SCHEDULES = {"zb-1p": "InterleavedZeroBubble", "zb-v": "ZBVZeroBubble", "dualpipev": "DualPipeV"}
-FLAVORS = {
-    **{f"llama3{minor}-{size}b": ("llama3", f"{size}B") for minor in (".1", "") for size in (8, 70)},
-    "llama3.1-405b": ("llama3", "405B"),
-    **{
-        f"qwen3-{size}": ("qwen3", size.upper())
-        for size in ("0.6b", "1.7b", "4b", "8b", "14b", "32b", "30b-a3b", "235b-a22b")
-    },
-    "deepseek-v2-lite": ("deepseek_v3", "16B"),
-    "deepseek-v3": ("deepseek_v3", "671B"),
-    "gpt-oss-20b": ("gpt_oss", "20b"),
-    "gpt-oss-120b": ("gpt_oss", "120b"),
-}
-"""torchtitan's model and flavor for each of our presets."""
-_LATER_FLAVORS = {"llama3.2-1b": ("llama3", "1B"), "llama3.2-3b": ("llama3", "3B")}
 _UNKNOWN_FLAVOR = ("llama3", "NAME_YOUR_FLAVOR")
-_MATRICES = {"linear_qkv": "wqkv", "linear_proj": "wo", "linear_fc1": "w13", "linear_fc2": "w2"}
+_MATRICES = {"linear_qkv": ["wqkv"], "linear_proj": ["wo"], "linear_fc1": ["w13"], "linear_fc2": ["w2"]}
 
 
-def flavor_of(problem: Problem, has_toml: bool) -> tuple[str, str] | None:
-    name = problem.profile.model
-    return FLAVORS.get(name) or (None if has_toml else _LATER_FLAVORS.get(name))
+def _names(problem: Problem, version: str) -> tuple[str, str]:
+    flavor = flavor_of(problem.profile.shape, version)
+    return (flavor.model, flavor.name) if flavor else _UNKNOWN_FLAVOR
+
+
+def every_nth_layer(strategy: Strategy, interval: int) -> Strategy:
+    """With 0.2's recompute of every so many layers, as the nearest count for each chunk."""
+    counts = (max(strategy.chunks_of(stage)) // interval for stage in range(strategy.layout.pp))
+    return replace(strategy, recompute_counts=tuple(counts))
+
+
+def recompute_interval(strategy: Strategy) -> int | None:
+    """The interval that gives this recompute of some of the layers, if one does."""
+    return next(
+        (
+            interval
+            for interval in range(2, max(strategy.layers_per_chunk) + 1)
+            if every_nth_layer(strategy, interval).recompute_layers == strategy.recompute_layers
+        ),
+        None,
+    )
 
 
 def _parallelism(layout: Layout) -> dict[str, Any]:
@@ -67,12 +73,19 @@ def _dtype(problem: Problem) -> str:
     return "float32" if problem.profile.dtype == "fp32" else "bfloat16"
 
 
+def _checkpointing(strategy: Strategy) -> dict[str, str]:
+    if strategy.recompute in ("none", "full"):
+        return {"mode": strategy.recompute}
+    option = "op" if strategy.layout.selective else str(recompute_interval(strategy))
+    return {"mode": "selective", "selective_ac_option": option}
+
+
 def toml_config(problem: Problem, strategy: Strategy) -> str:
     job, layout, training = problem.job, strategy.layout, problem.job.training
-    name, flavor = flavor_of(problem, has_toml=True) or _UNKNOWN_FLAVOR
+    name, flavor = _names(problem, "0.2")
     converter = {"fp8-current": "float8", "mxfp8": "mx"}.get(str(training.precision))
     parallelism = _parallelism(layout) | {"expert_tensor_parallel_degree": layout.etp if layout.ep > 1 else 1}
-    if layout.overlaps_tp and layout.tp > 1 and training.compile:
+    if layout.overlaps_tp and layout.tp > 1:
         parallelism["enable_async_tensor_parallel"] = True
     if layout.dispatcher == "deepep":
         parallelism["expert_parallel_comm_backend"] = "deepep"
@@ -97,7 +110,7 @@ def toml_config(problem: Problem, strategy: Strategy) -> str:
             "enable_cpu_offload": layout.offload != "none",
         },
         "parallelism": parallelism,
-        "activation_checkpoint": {"mode": strategy.recompute, "selective_ac_option": "op"},
+        "activation_checkpoint": _checkpointing(strategy),
         "compile": {"enable": bool(training.compile)},
     }
     if converter:
@@ -127,9 +140,9 @@ from torchtitan.components.data import ConcatThenSplitPackingConfig, GrainDataLo
 from torchtitan.components.data.text_datasets import DATASETS
 from torchtitan.components.loss import ChunkedLossWrapper, CrossEntropyLoss
 from torchtitan.components.optim import AdamW, Optim, OptimizersContainer
-from torchtitan.config import TrainingConfig, transform
+from torchtitan.config import DebugConfig, TrainingConfig, transform
 from torchtitan.config.parallelism import ParallelismConfig
-from torchtitan.distributed import activation_remat
+from torchtitan.distributed import activation_remat, context_parallel
 from torchtitan.models.common.attention import attention, cp_attention
 from torchtitan.models.common.config_utils import decoder_vocab_size
 from torchtitan.models.{name} import build_model_config
@@ -154,6 +167,7 @@ def plan() -> Trainer.Config:
         training=training,
         loss={loss},
         activation_remat={remat},
+        debug=DebugConfig(distinct_seed_mesh_axes={seeded}),
         # The rest is no part of the plan.
         hf_assets_path="./assets/hf/YOUR_TOKENIZER",
         optim=Optim.Config(
@@ -166,13 +180,21 @@ def plan() -> Trainer.Config:
         checkpointer=None,
         validator=None,
     )
-    return {result}
+{afterwards}    return {result}
 '''
+
+
+def _lora_targets(problem: Problem) -> list[str]:
+    names, shape = dict(_MATRICES), problem.profile.shape
+    if shape and shape.mla:
+        names["linear_qkv"] = [*(["wq_a", "wq_b"] if shape.mla.q_lora_rank else ["wq"]), "wkv_a", "wkv_b"]
+    matrices = adapted_matrices(str(problem.job.training.lora_targets))
+    return [name for matrix in matrices for name in names[matrix]]
 
 
 def python_recipe(problem: Problem, strategy: Strategy) -> str:
     job, layout, training = problem.job, strategy.layout, problem.job.training
-    name, flavor = flavor_of(problem, has_toml=False) or _UNKNOWN_FLAVOR
+    name, flavor = _names(problem, "0.4")
     parallelism = _parallelism(layout) | {"enable_sequence_parallel": layout.sp or layout.tp == 1}
     if layout.pp > 1:
         parallelism |= {
@@ -190,13 +212,21 @@ def python_recipe(problem: Problem, strategy: Strategy) -> str:
     model, transforms = [repr(flavor), f"seq_len={job.seq_len}", "parallelism=parallelism"], []
     if training.precision == "mxfp8":
         model.append("converters=[transform.MXFP8LinearConverter.Config()]")
+    afterwards = []
     if layout.cp > 1:
+        # A config with cp is refused until its attention is transformed, so the degree is set last.
+        afterwards.append(
+            f"parallelism.context_parallel_degree = {parallelism.pop('context_parallel_degree')}"
+        )
+        if training.cp_type != "all_to_all":
+            balancer = "context_parallel.HeadTailCPLoadBalancer.Config()"
+            afterwards.append(f"parallelism.context_parallel_load_balancer = {balancer}")
         kind, shared = ("Varlen", "Ulysses") if training.cp_type == "all_to_all" else ("Flex", "AllGatherKV")
         model.append(f"attn_backend={kind.lower()!r}")
         pair = f"attention.{kind}InnerAttention: cp_attention.{shared}{kind}InnerAttention"
         transforms.append(f"transform.ContextParallelTransform(inner_attention_map={{{pair}}})")
     if rank := training.lora_rank:
-        targets = [_MATRICES[matrix] for matrix in adapted_matrices(str(training.lora_targets))]
+        targets = _lora_targets(problem)
         transforms.append(
             f"transform.LoRATransform(rank={rank}, alpha={2.0 * rank}, target_modules={targets})"
         )
@@ -210,7 +240,10 @@ def python_recipe(problem: Problem, strategy: Strategy) -> str:
         training=_arguments([f"{key}={value!r}" for key, value in batch.items()]),
         model=_arguments(model),
         loss="ChunkedLossWrapper.Config(loss_fn=loss)" if training.fused_cross_entropy else "loss",
+        # Offloaded shards are initialised on the host, where each needs a seed of its own.
+        seeded=["pp", "dp_shard"] if layout.offload != "none" else ["pp"],
         remat=remat and f"activation_remat.{remat}ActivationRematConfig()",
+        afterwards="".join(f"    {line}\n" for line in afterwards),
         result=f"transform.apply_transforms(config, [{', '.join(transforms)}])" if transforms else "config",
     )
 

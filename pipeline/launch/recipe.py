@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from pipeline.frameworks.base import ConfigFile
 from pipeline.frameworks.megatron import Megatron
@@ -15,6 +16,9 @@ from pipeline.spec.errors import OTHER_MODEL, InputError
 from pipeline.spec.option import option_name
 from pipeline.spec.problem import Problem
 from pipeline.spec.strategy import Strategy
+
+SAVED_AS = "Saved as"
+"""How the note begins that holds the command for a config file."""
 
 
 @dataclass(frozen=True)
@@ -64,10 +68,7 @@ def launch_recipe(
     if advice := framework.advice_against(problem, strategy.layout):
         notes.append(f"Warning: {advice}.")
     if config := framework.config_file(problem, strategy):
-        job, variables = problem.job, [f"{name}={value}" for name, value in environment.items()]
-        launcher = f"torchrun --nnodes {job.nodes} --nproc_per_node {job.devices_per_node}"
-        command = " ".join([*variables, launcher, config.command, shlex.join(flags)]).rstrip()
-        notes.append(f"Saved as {config.name}, it starts with: {command}")
+        notes.append(f"{SAVED_AS} {config.name}, it starts with: {start_command(problem, strategy)}")
     notes += [*framework.version_notes(), *framework.launch_notes(problem, strategy)]
     if tower := next((block for block in problem.profile.blocks if block.role == "vision_layer"), None):
         notes.append(
@@ -82,6 +83,21 @@ def launch_recipe(
         launcher=launcher_script(problem, strategy, environment, flags),
         notes=tuple(sorted(dict.fromkeys(notes), key=lambda note: not note.startswith("Warning"))),
     )
+
+
+def start_command(problem: Problem, strategy: Strategy, path: Path | None = None) -> str | None:
+    """What each node runs to start a config file that is saved at `path`. None for a target without one."""
+    framework, job = launchable(problem.job.target), problem.job
+    if (config := framework.config_file(problem, strategy)) is None:
+        return None
+    path, environment = path or Path(config.name), framework.environment(problem, strategy.layout)
+    if "{module}" in config.command and path.parent != Path():
+        environment["PYTHONPATH"] = str(path.parent)
+    words = [f"{name}={shlex.quote(str(value))}" for name, value in environment.items()]
+    words.append(f"torchrun --nnodes {job.nodes} --nproc_per_node {job.devices_per_node}")
+    words += ["--rdzv_backend c10d --rdzv_endpoint $MASTER_ADDR:29500"] * (job.nodes > 1)
+    words.append(config.command.format(path=shlex.quote(str(path)), module=shlex.quote(path.stem)))
+    return " ".join([*words, *map(shlex.quote, framework.flags(problem, strategy))])
 
 
 def _model_flags(problem: Problem, plan_flags: Sequence[str]) -> list[str]:

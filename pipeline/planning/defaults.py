@@ -101,6 +101,8 @@ def with_state_bytes(
     is_precision_aware = optimizer in ("adam-bf16", "adam-8bit")
     if optimizer == "adam-bf16" and training.dtype == "bf16" and not training.fp8_param_gather:
         master = 2  # Only the bits that the bf16 weight lacks are kept.
+    if not framework.master_weights:
+        master, runtime = 0, replace(runtime, fp32_shards=False)
     copy = 4 if gradient < 4 and framework.copies_gradients and not is_precision_aware else 0
     runtime = replace(
         runtime,

@@ -78,6 +78,9 @@ def build_problem(
         raise InputError(f"--compile is for torchtitan and DeepSpeed: {target} has fused kernels of its own.")
     tuning = Assumed()
     recipe = with_lora_defaults(recipe, tuning)
+    if not recipe.framework:
+        usual = launchable(target).usual_training(recipe).items()
+        recipe = replace(recipe, **{name: tuning.fill(name, getattr(recipe, name), on) for name, on in usual})
     if recipe.qlora and not recipe.framework and not launchable(target).has_qlora:
         raise InputError(f"{target} has no 4-bit base for LoRA. Use another --target, or drop --qlora.")
 
@@ -116,7 +119,11 @@ def build_problem(
             if isinstance(basis, Profiled) and info.source != "estimated"
             else None,
         )
-    notes = [] if recipe.framework else list(launchable(target).version_notes())
+    notes = (
+        []
+        if recipe.framework
+        else [*launchable(target).version_notes(), *launchable(target).model_notes(info.shape)]
+    )
     limit_bytes = _memory_limit(cluster, info, target, runtime, notes)
     job = replace(job, memory_limit_bytes=limit_bytes, training=Training(**training_of(recipe)))
     if info.shape and recipe.images is None and any(block.role == "vision_layer" for block in info.blocks):

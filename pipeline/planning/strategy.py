@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline.frameworks.base import Framework
+from pipeline.frameworks.registry import launchable
 from pipeline.search import legality
 from pipeline.search.chain import level_split
 from pipeline.search.cost import with_least_recompute
@@ -135,6 +136,12 @@ def _layout(model: CostModel, stated: StatedPlan, base: Layout | None, framework
     layout = layout._replace(recompute_modules=layout.recompute_modules if selective else "")
     if base and "overlap" in given and "tp_overlap" not in given:
         layout = layout._replace(tp_overlap=None)
+    if (
+        layout.tp > 1
+        and layout.tp_overlap is None
+        and not launchable(model.problem.job.target).can_overlap_tp(model.problem)
+    ):
+        layout = layout._replace(tp_overlap=False)
     if base and sharding.ep == 1 and "ep_overlap" not in given:
         layout = layout._replace(ep_overlap=False)
     layout = layout._replace(schedule=family_of(schedule))

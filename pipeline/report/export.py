@@ -1,7 +1,9 @@
 """Prints an export."""
 
 import re
+import sys
 from collections.abc import Mapping
+from typing import TextIO
 
 from pipeline.launch.launcher import environment_line
 from pipeline.report.terminal import notice
@@ -9,9 +11,14 @@ from pipeline.spec.problem import Problem
 from pipeline.spec.strategy import Strategy
 
 
-def print_verbatim(text: str) -> None:
+def print_verbatim(text: str, file: TextIO | None = None) -> None:
     """Unwrapped, so that it can be pasted; but a script cannot send the terminal control codes."""
-    print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f]", "?", text.rstrip("\n")), flush=True)
+    print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f]", "?", text.rstrip("\n")), file=file, flush=True)
+
+
+def print_command(command: str, is_saved: bool) -> None:
+    notice("On every node, run:" if is_saved else "Save it (-o FILE), and on every node run:")
+    print_verbatim(command, sys.stderr)
 
 
 def print_heading(reference: str, problem: Problem, strategy: Strategy) -> None:

@@ -10,7 +10,7 @@ from pipeline.spec.schedule import ONE_F_ONE_B
 from pipeline.spec.strategy import Layout, Strategy
 from pipeline.spec.units import GIB
 
-_SHARDED = ("", "distributed optimizer", "FSDP of gradients", "FSDP")
+_SHARDED = ("", "distributed optimizer", "ZeRO 2", "FSDP (ZeRO 3)")
 _USUAL = (_SHARDED[1], "overlap on", "uneven split")
 """A table names only what departs from these."""
 _DISPATCHERS = {"deepep": "DeepEP", "hybridep": "HybridEP", "allgather": "all-gather dispatch"}

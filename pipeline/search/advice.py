@@ -8,6 +8,7 @@ from math import ceil
 
 import numpy as np
 
+from pipeline.analytic.parameters import count_parameters
 from pipeline.curves.blocks import text_lengths
 from pipeline.curves.links import ASSUMED_LINK_NOTES
 from pipeline.frameworks.registry import launchable
@@ -81,7 +82,7 @@ def assumptions(model: CostModel, layouts: Sequence[Layout]) -> list[str]:
         notes.append(
             "The profile does not single out expert weights, so all of an MoE layer counts as experts."
         )
-    notes += _on_schedules(problem, layouts)
+    notes += [*_on_host_memory(problem, layouts), *_on_schedules(problem, layouts)]
     notes += [*_on_routing(model, layouts), *_on_lengths(model), *_on_placement(problem, layouts)]
     return list(dict.fromkeys(notes))
 
@@ -95,6 +96,20 @@ def impossible_mfu(problem: Problem, candidate: Candidate) -> list[str]:
         f"Warning: an MFU of {candidate.mfu:.0%} is impossible. The profile is of a smaller model or a "
         "faster device than the one named, or its times are in another unit."
     ]
+
+
+def _on_host_memory(problem: Problem, layouts: Sequence[Layout]) -> Iterator[str]:
+    runtime, shape = problem.runtime, problem.profile.shape
+    layout = next((each for each in layouts if each.offload in ("optimizer", "parameters")), None)
+    if layout is None or shape is None or not runtime.offloads_gradients:
+        return
+    # The fp32 weights, gradients and moments of what learns, and the shards of the weights besides.
+    trained = 1 if runtime.adapter_share is None else max(runtime.adapter_share, runtime.expert_adapter_share)
+    weights = 4 * (1 - trained) if runtime.fsdp2 else 2
+    each_bytes = 16 * trained + weights * (layout.offload == "parameters")
+    copies = layout.dp // (layout.dp_shard or layout.dp)
+    node_bytes = count_parameters(shape).total * each_bytes * copies / problem.job.nodes
+    yield f"--offload {layout.offload} keeps about {node_bytes / GIB:,.0f} GiB in each node's host memory."
 
 
 def _on_schedules(problem: Problem, layouts: Sequence[Layout]) -> Iterator[str]:

@@ -204,7 +204,10 @@ def rejections(problem: Problem, strategy: Strategy, has_experts: bool) -> list[
         found.append(rejection)
     whole = strategy.recompute in ("none", "selective", "full")
     if not whole and split_rule(problem, layout.pp, layout.vpp).recomputes_all_or_none:
-        found.append(Rejection(TARGET, f"{target} recomputes all layers or none"))
+        if not launchable(target).can_recompute(strategy):
+            found.append(
+                Rejection(TARGET, f"{target} cannot recompute that number of layers, only all or none")
+            )
     elif strategy.shared_recompute_count is None and not launchable(target).has_per_stage_launcher:
         found.append(Rejection(TARGET, f"{target} has one recompute count for all stages"))
     if not launchable(target).can_split(problem, strategy):

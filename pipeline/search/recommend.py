@@ -21,6 +21,7 @@ def launch_effort(strategy: Strategy) -> int:
         (4, strategy.shared_recompute_count is None),  # Each stage needs its own flags.
         (3, layout.zero > 1),  # FSDP has its own checkpoint format.
         (2, layout.tp > 1 and not layout.sp),  # Few run this, so it is the less tested path.
+        (4, layout.pp > 1 and layout.zero > 1),  # FSDP alone is the usual path, and needs no split.
         (2, layout.pp > _DEEP_PIPELINE),
         (1, layout.dispatcher not in (None, "alltoall")),
         (1, layout.ep_overlap),

@@ -253,8 +253,9 @@ def block_terms(
         _add_placeholders(terms, chain, blocks)
     terms[..., CostTerm.WORKSPACE_BYTES] += runtime.bucket_bytes * (layouts.dp > 1)
     if runtime.transients_apart:
-        is_sharded = (layouts.zero == 3) & (layouts.dp * layouts.cp > 1)
-        prefetched = (parameters * state.gathered * is_sharded)[:, : chain.layer_kinds].max(axis=1)
+        # FSDP2 fetches the last layer only when the loss has freed its buffers.
+        is_early = (layouts.zero == 3) & (layouts.dp * layouts.cp > 1) & (not runtime.fsdp2)
+        prefetched = (parameters * state.gathered * is_early)[:, : chain.layer_kinds].max(axis=1)
         once = (micro_batches == 1) & (layouts.pp == 1) & runtime.fsdp2
         keep_transients_apart(terms, chain, prefetched, once[:, 0].astype(np.float64))
     terms[..., CostTerm.WEIGHT_GRADIENT_S] = terms[..., CostTerm.BACKWARD_S] * _weight_gradient_share(blocks)
@@ -426,13 +427,15 @@ def _add_state(
     gradients = held(2) * (state.gradient + buffers * (replicas.size > 1)) * trained
     if runtime.fsdp2:
         # The shards are the fp32 weights, frozen ones too. A 16-bit copy exists only while it is gathered.
-        has_shards = (layouts.zero > 0) * (state.weight < _FP32_BYTES)
+        has_shards = (layouts.zero > 0) * (state.weight < _FP32_BYTES) * runtime.fp32_shards
         weights = weights * (1 - has_shards * (layouts.zero == 3)) + has_shards * held(1) * _FP32_BYTES
         optimizer = optimizer - has_shards * held(1) * _FP32_BYTES * trained
         gradients = gradients + (layouts.zero == 1) * (replicas.size > 1) * held(1) * state.gradient * trained
     if runtime.steps_in_parts:
         optimizer = optimizer - (layouts.zero == 3) * held(1) * (_FP32_BYTES - state.gradient) * trained
-    terms[..., CostTerm.WEIGHT_BYTES] += weights * (1 - layouts.offloads_parameters)
+    # Offload takes only the shards, and leaves what a pipeline keeps gathered.
+    resident = parameters * wide * (layouts.zero < 3)
+    terms[..., CostTerm.WEIGHT_BYTES] += np.where(layouts.offloads_parameters, resident, weights)
     terms[..., CostTerm.GRADIENT_BYTES] += gradients * (
         1 - on_host * runtime.offloads_gradients * (layouts.zero > 1)
     )
@@ -527,4 +530,10 @@ def _add_gathered(
         own = parameters[:, head] * weight * (layouts.zero[:, 0] == 3) * (gathered[:, head] > 0)
         loss = terms[:, head, CostTerm.WORKSPACE_BYTES] + terms[:, head, CostTerm.ACTIVATION_BYTES]
         gathered[:, head] = np.maximum(own, gathered[:, head] - loss)
+        if (
+            first := chain.first("embedding")
+        ) is not None:  # Its backward pass is the last: nothing is fetched.
+            gathered[:, first] -= (
+                parameters[:, first] * weight * (layouts.zero[:, 0] == 3) * (gathered[:, first] > 0)
+            )
     terms[..., CostTerm.WORKSPACE_BYTES] += gathered

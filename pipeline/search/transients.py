@@ -23,7 +23,8 @@ def keep_transients_apart(
     working[:, head] += prefetched_bytes
     # The embedding's gradient is made last, when the activations of that micro-batch are gone.
     counts = np.array([kind.count for kind in chain.kinds])
-    kept = (terms[..., CostTerm.ACTIVATION_BYTES] - terms[..., CostTerm.DROPPED_BYTES]) @ counts
+    dropped = terms[..., CostTerm.DROPPED_BYTES] * (np.arange(len(counts)) < chain.layer_kinds)
+    kept = (terms[..., CostTerm.ACTIVATION_BYTES] - dropped) @ counts
     at_the_end = working[:, embedding].copy()
     working[:, embedding] = np.maximum(at_the_end - kept, 0)
     gradients = terms[..., CostTerm.GRADIENT_BYTES] @ counts

@@ -37,6 +37,7 @@ class Variants:
         self._model, self._space, self._problem = model, space, model.problem
         self._dispatchers = cache(self._by_speed)
         self._must_recompute = space.recompute not in ("auto", "per-stage", "none", "selective", "0")
+        self._can_overlap_tp = launchable(model.problem.job.target).can_overlap_tp(model.problem)
         self._state_offloads = ("optimizer", *["parameters"] * model.problem.runtime.offloads_gradients)
         self._module_sets = [
             modules
@@ -61,6 +62,7 @@ class Variants:
             for overlap, dispatcher in product(overlaps, (pinned,) if pinned else dispatchers):
                 tried = layout._replace(
                     overlap=overlap,
+                    tp_overlap=False if layout.tp > 1 and not self._can_overlap_tp else layout.tp_overlap,
                     dispatcher=dispatcher,
                     ep_overlap=ep_overlap,
                     recompute_modules=modules,

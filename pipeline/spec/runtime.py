@@ -62,7 +62,9 @@ class Runtime:
     frozen_weight_bytes: float | None = None
     """Per parameter of the layers, where LoRA's frozen weights are quantised."""
     fsdp2: bool = False
-    """The shards are the fp32 weights. A pipeline keeps weights and gradients whole until its step ends."""
+    """A pipeline keeps weights and gradients whole until its step ends."""
+    fp32_shards: bool = True
+    """FSDP2's shards are the optimizer's fp32 weights. If not, they are of the model's own type."""
     transients_apart: bool = False
     """See `search/transients.py`."""
     offloads_gradients: bool = False

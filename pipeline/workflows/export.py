@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pipeline.frameworks.registry import parse_target
+from pipeline.frameworks.megatron_family import MegatronFamily
+from pipeline.frameworks.registry import launchable, parse_target
 from pipeline.launch.flags import megatron_family
 from pipeline.launch.mismatches import mismatches
 from pipeline.launch.notes import script_notes
@@ -19,6 +20,7 @@ from pipeline.search.legality import check_strategy
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem
 from pipeline.spec.result import Candidate
+from pipeline.spec.target import Target
 from pipeline.store.searches import load_candidate
 from pipeline.store.store import Store
 from pipeline.workflows.files import is_same_file, refuse_own_files, would_lose, write_whole
@@ -66,6 +68,7 @@ def export_candidate(
     search, candidate = load_candidate(store, reference, rejections=False)
     problem = search.problem
     if target is not None:
+        _check_priced_alike(problem.job.target, parse_target(target))
         problem = replace(problem, job=replace(problem.job, target=parse_target(target)))
     if refusals := check_strategy(problem, candidate.strategy):
         raise InputError(
@@ -75,6 +78,17 @@ def export_candidate(
     export = export_plan(search.search_id, problem, candidate, search.result.notes, with_model)
     export = replace(export, notes=(*not_recommended(search, reference), *export.notes))
     return export if script is None else into_script(export, script, variables or {}, search.options)
+
+
+def _check_priced_alike(searched: Target, asked: Target) -> None:
+    """Megatron's family shares one memory model. Each of the others has its own, and defaults by version."""
+    if asked != searched and not all(
+        isinstance(launchable(each), MegatronFamily) for each in (searched, asked)
+    ):
+        raise InputError(
+            f"This plan was priced for {searched}, and its time and memory do not hold on {asked}. "
+            f"Search with --target {asked}."
+        )
 
 
 def export_plan(

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pipeline.launch.recipe import start_command
 from pipeline.report.plan_json import candidate_json, job_json
 from pipeline.store.store import Store
 from pipeline.workflows.export import Export, default_script_path, save_export
@@ -23,6 +24,7 @@ def deliver_export(
         "environment": dict(export.environment),
         "launcher": export.text if export.is_script and not script else None,
         "config": export.text if export.is_config else None,
+        "command": start_command(export.problem, export.candidate.strategy, output),
         "output": output,
         "diff": export.diff(output) if script and output else None,
         "notes": export.notes,

@@ -36,15 +36,36 @@ class ScriptJob:
     recipe: Recipe
     """Its target is MindSpeed's newest version for a script in that dialect: no script states one."""
     layers: int | None
-    nodes: int | None
-    devices_per_node: int | None
     strategy: Strategy | None
     """Its dp is for the script's own cluster, or 1 where the size of that is unknown."""
-    entry: str
-    arguments: tuple[str, ...]
-    """The words after the entry point. A part that is unknown reads $NAME."""
     notes: tuple[str, ...]
     missing: Mapping[str, str]
+    nodes: int | None = None
+    devices_per_node: int | None = None
+    entry: str = ""
+    arguments: tuple[str, ...] = ()
+    """The words after the entry point. A part that is unknown reads $NAME."""
+    devices: int | None = None
+    """A config file may imply this, but not how many make a node."""
+    replica_batch: int | None = None
+    """The sequences of one data-parallel replica, from which a global batch that is not stated follows."""
+    state_copies: int = 1
+    """With HSDP, the groups that each hold all of the state."""
+
+    def on_devices(self, devices: int) -> "ScriptJob":
+        """With what a config file leaves to the size of the cluster."""
+        if not (self.strategy and self.replica_batch):
+            return self
+        layout = self.strategy.layout
+        dp = max(devices // (layout.tp * layout.cp * layout.pp), 1)
+        if dp % self.state_copies:
+            raise InputError(
+                f"{self.path} has {self.state_copies} sharding groups, which do not divide dp {dp}. "
+                "Give other --nodes."
+            )
+        layout = layout._replace(dp=dp, dp_shard=dp // self.state_copies if self.state_copies > 1 else None)
+        recipe = self.recipe.over(Recipe(global_batch=dp * self.replica_batch))
+        return replace(self, recipe=recipe, strategy=replace(self.strategy, layout=layout))
 
 
 def describe_job(

@@ -61,7 +61,10 @@ class PlanRequest(Training):
     seq_len: Annotated[int | None, Option("Tokens per sequence, as 8192 or 8k.", "N", read=parse_length)] = (
         None
     )
-    script: Annotated[Path | str | None, Option("A launch script. It is read, never run.", "FILE")] = None
+    script: Annotated[
+        Path | str | None,
+        Option("A launch script, torchtitan TOML or DeepSpeed config. It is never run.", "FILE"),
+    ] = None
     variables: Annotated[
         Pairs, Option("A value that the script takes from outside.", "NAME=VALUE", "--set")
     ] = None

@@ -91,6 +91,9 @@ def resolve(
     else:
         found = _estimated(store, request, asked, script, stored)
     cluster = _cluster(store, request, script, found)
+    if script:
+        script = script.on_devices(cluster.nodes * cluster.devices_per_node)
+        found = found._replace(recipe=found.recipe.over(Recipe(global_batch=script.recipe.global_batch)))
     _required("global_batch", found.recipe.global_batch, script, "512")
     _required("seq_len", found.recipe.seq_len, script, "8192")
     built = build_problem(
@@ -138,13 +141,22 @@ def _required(name: str, value: T | None, script: "ScriptJob | None", example: s
 def _cluster(store: Store, request: PlanRequest, script: "ScriptJob | None", found: _Found) -> Cluster:
     """Options win over the script, and the script over the profile or the device."""
     per_node = request.devices_per_node or (script.devices_per_node if script else None)
+    per_node, nodes = (
+        per_node or found.usual_devices_per_node or 8,
+        request.one("nodes") or (script and script.nodes),
+    )
+    if script and script.devices and not nodes:
+        per_node = min(per_node, script.devices)
+        nodes, spare = divmod(script.devices, per_node)
+        if spare:
+            raise InputError(f"{script.path} is for {script.devices} devices: give --devices-per-node.")
     limit, name = request.memory_limit, request.cluster or found.own_cluster
     # A profile's own cluster need not have links beside those in the profile.
     asked = request.cluster not in (None, found.own_cluster if request.profile else None)
     return Cluster(
         device=found.device,
-        nodes=_required("nodes", request.one("nodes") or (script.nodes if script else None), script, "8"),
-        devices_per_node=per_node or found.usual_devices_per_node or 8,
+        nodes=_required("nodes", nodes or None, script, "8"),
+        devices_per_node=per_node,
         name=name,
         links=cluster_links(store, name, asked),
         memory_bytes=found.device.usable_memory_bytes if found.device and request.device else None,

@@ -76,7 +76,7 @@ def _of_script(path: Path, variables: Mapping[str, str], notify: Callable[[str],
     if recipe.model:
         stated |= {"shape": recipe.model, "widths": widths_of(recipe.model)}
     return RunSetup(
-        devices=job.nodes and job.devices_per_node and job.nodes * job.devices_per_node,
+        devices=job.devices or (job.nodes and job.devices_per_node and job.nodes * job.devices_per_node),
         devices_per_node=job.devices_per_node,
         seq_len=recipe.seq_len,
         global_batch=recipe.global_batch,

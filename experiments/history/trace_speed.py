@@ -48,7 +48,9 @@ def main():
         write_long(options.trace, path, options.bytes)
         start = time.process_time()
         with path.open() as file:
-            sum(1 for _ in file)
+            # In pieces: a child's peak memory starts at its parent's.
+            while file.read(2**20):
+                pass
         plain_s = time.process_time() - start
         command = [sys.executable, "-c", "from pipeline.commands.app import main; main()", "ingest", path]
         child = subprocess.Popen([*command, "--home", Path(folder) / "home", "--track", "none"])
@@ -56,7 +58,7 @@ def main():
         cpu_s = used.ru_utime + used.ru_stime
         print(
             f"{path.stat().st_size / 1e6:.0f} MB: {cpu_s:.1f} s of CPU ({cpu_s / plain_s:.0f} times a plain "
-            f"read of its lines), peak {used.ru_maxrss * 1024 / 1e6:.0f} MB, exit status {status}"
+            f"read), peak {used.ru_maxrss * 1024 / 1e6:.0f} MB, exit status {status}"
         )
 
 

@@ -9,6 +9,8 @@ from experiments.history.planted import plant
 from pipeline.history.logs import compare_logs, log_regressions
 from pipeline.history.timers import Reading, TimerChange, shares
 from pipeline.ingest.megatron.log import read_log
+from pipeline.store.store import Store
+from pipeline.workflows import demo_logs
 from tests.accuracy.logs import dump, steps, timers
 from tests.ingest.test_training_logs import nemo, titan, trainer
 
@@ -212,3 +214,12 @@ def test_a_linked_run_is_set_beside_its_plan_term_by_term(cli, tmp_path):
     assert sum(term["predicted_s"] for term in terms) == pytest.approx(search["candidates"][0]["step_time_s"])
     assert 1.5 < terms[2]["predicted_s"] / terms[1]["predicted_s"] < 2.6 and terms[-1]["predicted_s"] > 0
     assert document["total_change_s"] == pytest.approx(3 - search["candidates"][0]["step_time_s"])
+
+
+def test_the_demo_names_both_of_its_planted_faults(cli, home):
+    for _ in range(2):
+        demo_logs.store_logs(Store(home))
+    document = cli("compare", demo_logs.OLD, demo_logs.NEW, "--json").json
+    assert [each["term"] for each in document["contributions"][:2]] == ["batch-generator", "stalls"]
+    assert document["after"]["stalls"]["period"] == demo_logs.STALL_EVERY
+    assert "No run has both" in cli("calibrate", "--name", "x", "--device", "h100-sxm-80gb", code=2).err

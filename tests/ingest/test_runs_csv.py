@@ -1,8 +1,10 @@
 """The reader of measured runs."""
 
+from pathlib import Path
+
 import pytest
 
-from pipeline.ingest.runs_csv import looks_like_runs, read_runs
+from pipeline.ingest.runs_csv import COLUMNS, looks_like_runs, read_runs
 from pipeline.spec.errors import InputError
 from pipeline.spec.units import GIB
 
@@ -114,3 +116,8 @@ def test_the_columns_of_modern_runs(read):
 def test_a_word_that_is_not_modelled_names_its_column(read, row, column):
     with pytest.raises(InputError, match=column):
         read(MODERN + row + "\n")
+
+
+def test_the_manual_names_every_column():
+    page = (Path(__file__).parents[2] / "docs" / "formats.md").read_text(encoding="utf-8")
+    assert sorted(column for column in COLUMNS if f"`{column}`" not in page) == []

@@ -170,6 +170,9 @@ def test_torchtitan_states_its_job(read):
     assert (setup.devices, setup.tp, setup.pp, setup.vpp, setup.dp, setup.zero) == (16, 2, 2, 2, 4, 3)
     assert (setup.global_batch, setup.micro_batch, setup.seq_len, setup.recompute) == (32, 1, 4096, "full")
     assert (run.parameters, run.measured.peak_memory_bytes) == (8_030_261_248, 50.25 * GIB)
+    hybrid = TITAN_START.replace("dp_replicate=1, dp_shard=4", "dp_replicate=2, dp_shard=2")
+    other = read(titan([1.0] * 4, start=hybrid.replace("full", "selective"))).setup
+    assert (setup.dp_shard, other.dp, other.dp_shard, other.recompute_modules) == (None, 4, 2, "per-op")
     in_tokens = "Trainer is initialized with 32768 tokens per DP rank, "
     in_tokens += "131072 tokens per train step, maximum context length 4096, "
     assert read(titan([1.0] * 4, start=in_tokens)).setup.global_batch == 32

@@ -136,6 +136,8 @@ def _setup(facts: dict[str, str]) -> RunSetup:
     )
     if policy := facts.get("activation_checkpointing", "").lower():
         setup = setup._replace(recompute="full" if "full" in policy else "selective")
+    if setup.recompute == "selective":
+        setup = setup._replace(recompute_modules="per-op")
     if not any(name in size for name in _DEGREES):
         return setup
     pp, replicas, shards, cp, tp = degrees = [size.get(name, 1) for name in _DEGREES]
@@ -151,6 +153,7 @@ def _setup(facts: dict[str, str]) -> RunSetup:
         vpp=max(size.get("stages", pp) // pp, 1),
         dp=replicas * shards,
         schedule=known_schedule(facts.get("schedule", "")) or facts.get("schedule"),
+        dp_shard=shards if replicas > 1 and shards > 1 else None,
         zero=3 if shards * cp > 1 else 0,
         micro_batch=(global_batch or 0) // passes or None,
     )
@@ -169,6 +172,10 @@ def _clocked_tokens(launch: _Launch) -> float | None:
 def _run(path: Path, name: str, launch: _Launch, supplied: RunSetup) -> tuple[MeasuredRun, list[str]]:
     remarks: list[str] = []
     setup = completed(_setup(launch.facts), supplied, remarks)
+    if setup.recompute_modules == "per-op":
+        remarks.append(
+            "It does not say which selective checkpointing it used; the one by operation is assumed."
+        )
     tokens = clocked = _clocked_tokens(launch)
     if setup.global_batch and setup.seq_len and setup.devices:
         tokens = setup.global_batch * setup.seq_len / setup.devices

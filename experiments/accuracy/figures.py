@@ -15,7 +15,6 @@ from pipeline.accuracy.prediction import predict
 from pipeline.accuracy.scoring import RANKED_LAYOUTS, Scored, mean_regret, score_sources, summarise
 from pipeline.frameworks.base import Framework
 from pipeline.frameworks.megatron import Megatron
-from pipeline.frameworks.megatron_bridge import MegatronBridge
 from pipeline.planning.calibrated import corrected
 from pipeline.planning.constants import MEASURED, error_kind
 from pipeline.report.terminal import percent
@@ -44,7 +43,7 @@ def is_modern(one: Scored) -> bool:
 def group_of(one: Scored) -> str:
     """The row of the table for modern.csv. The first two are pretraining on Megatron core, no hybrids."""
     setup, framework = one.run.setup, one.prediction.case.framework
-    if not issubclass(framework, Megatron | MegatronBridge):
+    if not issubclass(framework, Megatron):
         return framework.name
     if setup.task not in (None, "pretrain"):
         return "fine-tuning"

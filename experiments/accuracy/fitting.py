@@ -13,7 +13,7 @@ from scipy.special import expit
 
 from pipeline.accuracy.prediction import Prediction
 from pipeline.accuracy.scoring import RANKED_LAYOUTS
-from pipeline.frameworks.base import Framework
+from pipeline.frameworks.base import Framework, Launchable
 from pipeline.planning.constants import BASE, UNFUSED, tables_of
 from pipeline.spec.run import MeasuredRun
 from pipeline.spec.runtime import Runtime
@@ -189,14 +189,14 @@ class TimeFit(Fit):
 
 
 class MemoryFit(Fit):
-    """For frameworks whose runs give reserved memory. Megatron's bytes are counted, not fitted."""
+    """For frameworks whose runs give reserved memory. The targets' bytes are counted, not fitted."""
 
     def __init__(self, batches: Sequence[Batch]) -> None:
         told = {
             batch.framework
             for batch in batches
             if batch.run.measured.memory_kind in ("reserved", "nvidia-smi")
-            and not batch.framework.fused_kernels
+            and not (batch.framework.fused_kernels or issubclass(batch.framework, Launchable))
         }
         usable = [
             one for one in batches if one.run.measured.peak_memory_bytes or one.run.measured.status == "oom"

@@ -66,6 +66,7 @@ def print_modern(scored: Mapping[str, Sequence[Scored]], ranges: Mapping[str, fl
         held = [fmean(in_range(one, ranges[kind_of(one)]) for one in own[by]) for by in ("model", "device")]
         models = len({family(one.run) for one in own["model"]})
         shares = [*(error.median for error in errors.values()), errors["model"].p90, *held]
+        shares.append(fmean(one.prediction.fits for one in own["model"]))
         return name, errors["model"].runs, models, *map(percent, shares)
 
     def is_main(one: Scored) -> bool:
@@ -79,7 +80,17 @@ def print_modern(scored: Mapping[str, Sequence[Scored]], ranges: Mapping[str, fl
         rows.append(row(device, lambda one, device=device: is_main(one) and one.run.setup.device == device))
     rows.append(row("dense and moe", is_main))
     print_table(
-        ("modern.csv", "runs", "models", *scored, "90th (model)", "in range (model)", "(device)"), rows
+        (
+            "modern.csv",
+            "runs",
+            "models",
+            *scored,
+            "90th (model)",
+            "in range (model)",
+            "(device)",
+            "said to fit",
+        ),
+        rows,
     )
     for name, runs in (("modern.csv", filter(is_modern, scored["model"])), ("both files", scored["model"])):
         fits = [one.prediction.fits for one in runs if one.run.measured.status == "ok"]

@@ -22,6 +22,7 @@ from parameters import CENTRES
 from pipeline.accuracy.prediction import Basis, build_case, predict
 from pipeline.accuracy.scoring import Scored, score_sources
 from pipeline.curves.derive import derive_curves
+from pipeline.frameworks.megatron import Megatron
 from pipeline.ingest.native import read_folder
 from pipeline.ingest.runs_csv import read_runs
 from pipeline.planning.constants import BASE, CONSTANTS_FILE, ERRORS, Constants, shipped_constants
@@ -186,6 +187,10 @@ def main() -> None:
     by_file = read_all(options.data)
     runs = [run for own in by_file.values() for run in own]
     batches = list(map(Batch, sample(runs)))
+    # Automodel takes the base constants, but its own pipelines and experts should not set them.
+    batches = [
+        one for one in batches if not one.framework.fused_kernels or issubclass(one.framework, Megatron)
+    ]
     start = {} if options.afresh else shipped_constants().tables
     rounds = (8 if options.afresh else 3) if options.rounds is None else options.rounds
     solved = [Solved(TimeFit(batches), start, rounds), Solved(MemoryFit(batches), start, (rounds + 1) // 2)]

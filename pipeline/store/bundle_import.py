@@ -119,23 +119,54 @@ def _merge(connection: DuckDBPyConnection, source: str, kind: Kind) -> Merged:
 
 
 def _reconcile(connection: DuckDBPyConnection, source: str, kind: Kind) -> dict[str, tuple[str, ...]]:
-    """Of two copies of an item, keep the earlier `stored_at` and all else of the one with precedence."""
+    """Of two copies of an item, keep the earlier `stored_at` and all else of the one with precedence.
+
+    What only one copy has read from the item's file is kept either way.
+    """
     key, table, offered = kind.key, f"raw.{kind.table}", f"{source}.raw.{kind.table}"
-    ours = {record[key]: record for record in select_records(connection, f"FROM {table}")}
-    taken = {
-        theirs[key]: describe_changes(_labels(ours[theirs[key]]), _labels(theirs))
-        for theirs in select_records(connection, f"FROM {offered}")
-        if theirs[key] in ours and _precedence(theirs) > _precedence(ours[theirs[key]])
-    }
+    stored = {record[key]: record for record in select_records(connection, f"FROM {table}")}
+    taken, changes = [], {}
+    for theirs in select_records(connection, f"FROM {offered}"):
+        if ours := stored.get(theirs[key]):
+            winner, loser = sorted((ours, theirs), key=_precedence, reverse=True)
+            merged = winner | {name: loser[name] for name in kind.read_later if winner[name] is None}
+            changes[ours[key]] = describe_changes(_labels(ours), _labels(merged))
+            taken += [ours[key]] * (winner is theirs)
     update = (
         f"UPDATE {table} AS ours SET {{}} FROM {offered} AS theirs WHERE ours.{key} = theirs.{key} AND {{}}"
     )
     connection.execute(update.format("stored_at = theirs.stored_at", "theirs.stored_at < ours.stored_at"))
     if taken:
         names = (name for name in column_types(connection, table) if name not in (key, "stored_at"))
-        columns = ", ".join(f'"{name}" = theirs."{name}"' for name in names)
-        connection.execute(update.format(columns, among(f"ours.{key}", "?")), [list(taken)])
-    return {item: changes for item, changes in taken.items() if changes}
+        columns = ", ".join(
+            f'"{name}" = coalesce(theirs."{name}", ours."{name}")'
+            if name in kind.read_later
+            else f'"{name}" = theirs."{name}"'
+            for name in names
+        )
+        connection.execute(update.format(columns, among(f"ours.{key}", "?")), [taken])
+    if kind.read_later:
+        columns = ", ".join(f"{name} = coalesce(ours.{name}, theirs.{name})" for name in kind.read_later)
+        connection.execute(update.format(columns, "true"))
+        _reconcile_parts(connection, source, kind, set(stored) - set(taken), set(stored))
+    return {item: change for item, change in changes.items() if change}
+
+
+def _reconcile_parts(
+    connection: DuckDBPyConnection, source: str, kind: Kind, kept: set[str], stored: set[str]
+) -> None:
+    """Take the bundle's parts of the `stored` items, unless our copy is `kept` and has its own."""
+    for part in kind.parts:
+        ours, theirs = (
+            set(select_ids(connection, f"SELECT DISTINCT {kind.key} FROM {schema}.{part}"))
+            for schema in ("raw", f"{source}.raw")
+        )
+        if ids := sorted((theirs & stored) - (ours & kept)):
+            chosen = among(kind.key, "?")
+            connection.execute(f"DELETE FROM raw.{part} WHERE {chosen}", [ids])
+            connection.execute(
+                f"INSERT INTO raw.{part} BY NAME FROM {source}.raw.{part} WHERE {chosen}", [ids]
+            )
 
 
 def _precedence(record: Mapping[str, Any]) -> tuple[object, ...]:

@@ -18,6 +18,8 @@ class Kind:
     """The tables whose rows belong to one item by its key, each with the item's column that counts them."""
     goes_with: str = "false"
     """SQL: which items travel with the chosen $profiles and $searches, on their $clusters."""
+    read_later: tuple[str, ...] = ()
+    """Columns that reading the item's file again may fill. It may then gain its parts too."""
 
 
 def among(column: str, parameter: str) -> str:
@@ -46,6 +48,7 @@ MEASURED_RUNS = Kind(
     "run_id",
     {"run_steps": None, "run_timers": None, "run_pauses": None},
     goes_with=f"{among('search_id', '$searches')} OR {among('profile_id', '$profiles')}",
+    read_later=("parameters", "log_id", "mean_step_time_s", "p95_step_time_s"),
 )
 TRACES = Kind(
     "traces",

@@ -190,3 +190,23 @@ def test_no_room_for_temporary_files_is_not_called_damage(bundle, home, tmp_path
     ):
         import_bundles(Store(home), [bundle])
     assert not home.exists() and not any((tmp_path / "tmp").iterdir())
+
+
+@pytest.mark.parametrize("labelled", ["unread", "read"])
+def test_a_log_read_again_keeps_its_steps_whichever_copy_was_labelled_last(new_store, tmp_path, labelled):
+    stores = {name: new_store(name) for name in ("unread", "read")}
+    for name, store in stores.items():
+        run_id = add_run(store)
+        with store.write() as connection:
+            if name == "read":
+                connection.execute("UPDATE raw.measured_runs SET parameters = 7, log_id = 'log'")
+                connection.execute("INSERT INTO raw.run_steps VALUES (?, 0, 1, 1.25, 'steady', 0)", [run_id])
+            if name == labelled:
+                connection.execute("UPDATE raw.measured_runs SET name = 'late', labelled_at = '2100-01-01'")
+    bundles = [export_bundle(store, tmp_path / f"bundle-{name}").path for name, store in stores.items()]
+    for store in stores.values():
+        import_bundles(store, bundles)
+        with store.read() as connection:
+            query = "SELECT name, parameters, log_id, time_s FROM raw.measured_runs, raw.run_steps"
+            assert connection.execute(query).fetchall() == [("late", 7, "log", 1.25)]
+    assert contents(stores["unread"]) == contents(stores["read"])

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from pipeline.spec.model import model_to_dict
 from pipeline.spec.profile import ProfileInfo
+from pipeline.spec.recipe import training_of
 from pipeline.spec.result import Search
 from pipeline.spec.run import MeasuredRun, RunSetup
 from pipeline.spec.trace import TracedJob
@@ -77,6 +78,7 @@ def search_facts(search: Search) -> Facts:
         "seq_len": job.seq_len,
         "memory_limit": _size(job.memory_limit_bytes),
         "target": job.target,
+        **(training_of(job.training) | {"limits": None}),
         "imbalance": job.imbalance,
         "extrapolate": job.extrapolate,
         **{f"search {axis}": allowed for axis, allowed in asdict(search.space).items()},

@@ -50,10 +50,17 @@ class ThroughputRow(NamedTuple):
     mfu: float | None
     change: float | None = None
     """Of the throughput, since the row before with the same job."""
+    lora_rank: int | None = None
+    packed_mean_len: int | None = None
 
     @property
     def job(self) -> str:
-        return f"{self.devices} / {self.global_batch} / {self.seq_len}"
+        """LoRA and packing leave work out, so their speed is not comparable with full training's."""
+        return (
+            f"{self.devices} / {self.global_batch} / {self.seq_len}"
+            + f", LoRA {self.lora_rank}" * bool(self.lora_rank)
+            + f", packed {self.packed_mean_len}" * bool(self.packed_mean_len)
+        )
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,8 @@ class SearchSummary:
     devices_per_node: int
     global_batch: int
     seq_len: int
+    lora_rank: int | None
+    packed_mean_len: int | None
     memory_limit_bytes: int
     candidates: int
     rejections: int

@@ -120,4 +120,6 @@ def _throughput(search: SearchSummary) -> ThroughputRow:
         search.best_step_time_s or 0.0,
         search.best_tokens_per_device_s or 0.0,
         search.best_mfu,
+        lora_rank=search.lora_rank,
+        packed_mean_len=search.packed_mean_len,
     )

@@ -45,7 +45,9 @@ SELECT
     best.cost,  -- Their cost at --price.
     s.budget,  -- The tokens, price, goodput and deadline.
     (SELECT min(rank) FROM raw.candidates AS c WHERE c.search_id = s.search_id AND recommended)
-        AS recommended_rank  -- The candidate to launch.
+        AS recommended_rank,  -- The candidate to launch.
+    (s.job ->> '$.training.lora_rank')::INTEGER AS lora_rank,  -- NULL where every weight is trained.
+    (s.job ->> '$.training.packed_mean_len')::BIGINT AS packed_mean_len  -- The mean length of packed documents.
 FROM raw.searches AS s
 JOIN main.profiles AS p ON p.profile_id = s.profile_id
 LEFT JOIN (FROM main.candidates WHERE rank = 1) AS best ON best.search_id = s.search_id

@@ -57,7 +57,9 @@ def _is_verdict(note: str) -> bool:
 
 def plan_rows(shown: Sequence[Candidate], chosen: Candidate) -> list[tuple[int, str, str, str, str, str]]:
     """What every row has in common with the headline is not repeated."""
-    choices = [choice_words(each.strategy, brief=True) for each in shown]
+    choices = [
+        choice_words(each.strategy, brief=True) + ["leaner split"] * bool(each.leaner) for each in shown
+    ]
     common = set(choice_words(chosen.strategy, brief=True)).intersection(*choices)
     return [
         (
@@ -90,6 +92,7 @@ def assumed_words(search: Search) -> str:
     )
     assumed = (
         job.training.precision if job.training.precision not in (None, "bf16") else profile.dtype,
+        f"the optimizer {job.training.optimizer}" * (job.training.optimizer not in (None, "adam")),
         _lora_words(job.training),
         f"documents of {job.training.packed_mean_len} tokens" * bool(job.training.packed_mean_len),
         str(job.target),

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pipeline.report.plan_json import run_figures
-from pipeline.report.plan_words import about, deadline_words, layout_words, spread_words
+from pipeline.report.plan_words import about, deadline_words, duration_words, layout_words, spread_words
 from pipeline.report.terminal import print_table, say, short_id
 from pipeline.spec.result import Search
 
@@ -117,7 +117,7 @@ def next_after_sweep(outcomes: Outcomes) -> str:
     rows = [row for row in sweep_rows(outcomes) if row["strategy"]]
     if not rows:
         return "Next: stagewise sql --named rejection_reasons"
-    pick = next((row for row in rows if row["cheapest"]), rows[0])
+    pick = next((row for row in rows if row["cheapest"]), min(rows, key=lambda row: row["step_time_s"]))
     return f"Next: stagewise show {short_id(pick['search_id'])}:{pick['recommended_rank']}"
 
 
@@ -137,10 +137,8 @@ def sweep_verdict(outcomes: Outcomes) -> str:
         return "Nothing fits on any of these clusters."
     if pick is None and deadline_days:
         quickest = min(fitting, key=lambda row: row["days"])
-        takes = spread_words(quickest, "days", " days")
-        return (
-            f"None meets the deadline of {deadline_days:.3g} days. {_cluster_words(quickest)} take {takes}."
-        )
+        takes = f"On {_cluster_words(quickest)} it takes {duration_words(quickest)}."
+        return f"None meets the deadline of {deadline_days:.3g} days. {takes}"
     if pick is None:
         quickest, leanest = (
             min(fitting, key=lambda row: row["step_time_s"]),
@@ -154,9 +152,7 @@ def sweep_verdict(outcomes: Outcomes) -> str:
         else f"{about(pick['device_hours'], 2)} device-hours"
     )
     least = "Cheapest" if pick["cost"] else "Fewest device-hours"
-    verdict = (
-        f"{least}{within}: {_cluster_words(pick)}\nabout {spread_words(pick, 'days', ' days')} and {spent}"
-    )
+    verdict = f"{least}{within}: {_cluster_words(pick)}\nabout {duration_words(pick)} and {spent}"
     if not deadline_days or pick["days_high"] <= deadline_days:
         return verdict
     safe = cheapest_row([row for row in fitting if row["days_high"] <= deadline_days])

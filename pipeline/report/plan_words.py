@@ -101,9 +101,7 @@ def headline(search: Search, candidate: Candidate) -> list[str]:
 def run_words(search: Search, candidate: Candidate) -> str:
     run, budget = run_figures(search, candidate), search.budget
     assert budget
-    text = (
-        f"The run takes {spread_words(run, 'days', ' days')} and {about(run['device_hours'], 2)} device-hours"
-    )
+    text = f"The run takes {duration_words(run)} and {about(run['device_hours'], 2)} device-hours"
     text += "" if run["cost"] is None else f", and costs {spread_words(run, 'cost')}"
     if budget.deadline_days is None:
         return f"{text}."
@@ -112,6 +110,14 @@ def run_words(search: Search, candidate: Candidate) -> str:
 
 def spread_words(run: dict[str, Any], name: str, unit: str = "") -> str:
     return f"{about(run[name], 2)}{unit} ({about(run[f'{name}_low'], 2)} to {about(run[f'{name}_high'], 2)})"
+
+
+def duration_words(run: dict[str, Any]) -> str:
+    """In hours under two days, as most fine-tuning is."""
+    if run["days"] >= 2:
+        return spread_words(run, "days", " days")
+    hours = {f"hours{end}": 24 * run[f"days{end}"] for end in ("", "_low", "_high")}
+    return spread_words(hours, "hours", " hours")
 
 
 def deadline_words(run: dict[str, Any], deadline_days: float) -> str:

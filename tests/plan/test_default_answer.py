@@ -180,3 +180,12 @@ def test_devices_are_compared_by_days_and_cost(cli):
 def test_a_bad_budget_is_refused(options):
     with pytest.raises(InputError, match=f"--{list(options)[-1]}"):
         PlanRequest(**{"device": "a,b", "tokens": "1T"} | options)
+
+
+def test_a_short_run_is_given_in_hours_and_a_chosen_optimizer_is_named(cli):
+    options = words(DENSE | NARROW | {"tp": 2, "pp": 1, "tokens": "1B", "optimizer": "muon"})
+    screen = " ".join(cli("search", *options).out.split())
+    query = "SELECT days FROM candidates WHERE recommended"
+    days = cli("sql", query, "--json").json[0]["days"]
+    assert float(re.search(r"takes ([\d.]+) hours", screen)[1]) == pytest.approx(24 * days, rel=0.05)
+    assert "the optimizer muon" in screen

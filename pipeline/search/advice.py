@@ -100,14 +100,16 @@ def impossible_mfu(problem: Problem, candidate: Candidate) -> list[str]:
 
 def _on_host_memory(problem: Problem, layouts: Sequence[Layout]) -> Iterator[str]:
     runtime, shape = problem.runtime, problem.profile.shape
-    layout = next((each for each in layouts if each.offload in ("optimizer", "parameters")), None)
-    if layout is None or shape is None or not runtime.offloads_gradients:
+    # Megatron's offload is a last resort, so it is worth a note only where it leads.
+    leaders = layouts if runtime.offloads_gradients else layouts[:1]
+    layout = next((each for each in leaders if each.offload in ("optimizer", "parameters")), None)
+    if layout is None or shape is None:
         return
     # The fp32 weights, gradients and moments of what learns, and the shards of the weights besides.
     trained = 1 if runtime.adapter_share is None else max(runtime.adapter_share, runtime.expert_adapter_share)
     weights = 4 * (1 - trained) if runtime.fsdp2 else 2
     each_bytes = 16 * trained + weights * (layout.offload == "parameters")
-    copies = layout.dp // (layout.dp_shard or layout.dp)
+    copies = layout.dp // (layout.dp_shard or layout.dp) if layout.zero else layout.dp * layout.cp
     node_bytes = count_parameters(shape).total * each_bytes * copies / problem.job.nodes
     yield f"--offload {layout.offload} keeps about {node_bytes / GIB:,.0f} GiB in each node's host memory."
 

@@ -189,3 +189,10 @@ def test_a_short_run_is_given_in_hours_and_a_chosen_optimizer_is_named(cli):
     days = cli("sql", query, "--json").json[0]["days"]
     assert float(re.search(r"takes ([\d.]+) hours", screen)[1]) == pytest.approx(24 * days, rel=0.05)
     assert "the optimizer muon" in screen
+
+
+def test_a_plan_that_offloads_the_optimizer_says_what_the_host_must_hold(cli):
+    job = DENSE | NARROW | {"model": "llama3-70b", "nodes": 1, "tp": 8}
+    outcome = cli("search", *words(job))
+    assert "offload optimizer" in outcome.out.splitlines()[0]
+    assert "about 1,051 GiB" in outcome.err  # 70.55 billion parameters, 16 bytes each.

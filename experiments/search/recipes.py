@@ -6,6 +6,7 @@ NVIDIA tuned these recipes, so a pick that claims far more has usually found a h
 """
 
 import sys
+from collections import defaultdict
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -31,11 +32,13 @@ def picks(recipe, cluster):
 
 def main(path, only=""):
     runs = [run for run in read_runs(Path(path))[0] if run.source == "megatron-bridge" and only in run.model]
-    claims = []
-    for run in (run for run in runs if run.setup.task == "pretrain"):
+    claims, measured = [], defaultdict(list)
+    for run in (run for run in runs if run.setup.task == "pretrain" and run.measured.step_time_s):
         case = build_case(run.setup, Basis(find_device(run.setup.device)))
         job, published = case.problem.job, predict(case).candidate
         cluster = Cluster(device=case.built.device, nodes=job.nodes, devices_per_node=job.devices_per_node)
+        same_job = run.model, run.setup.device, job.devices, job.global_batch, job.training.precision
+        measured[same_job].append((run.measured.step_time_s, len(claims)))
         searched = picks.cache_info().misses
         fastest, pick = picks(replace(case.built.recipe, framework=None, framework_version=None), cluster)
         claims.append(
@@ -46,9 +49,16 @@ def main(path, only=""):
             print(f"{claims[-1][1]:+6.1%} {where}, graphs {job.training.cuda_graphs}", flush=True)
             print(f"       recipe {published.strategy.describe()}{'' if published.fits else ' (no fit)'}")
             print(f"       pick   {pick and pick.strategy.describe()}")
-    for name, column in zip(("fastest", "recommended"), zip(*claims, strict=True), strict=True):
-        slower, far = sum(claim < -1e-9 for claim in column), sum(claim > MOST_CLAIMED for claim in column)
-        print(f"{name}: of {len(column)} recipes, slower than {slower}, and over 15% faster than {far}")
+    outdone = sum(s > (1 + MOST_CLAIMED) * min(rows)[0] for rows in measured.values() for s, _ in rows)
+    print(f"{outdone} recipes were measured over 15% slower than another recipe for the same job")
+    best = [claims[min(rows)[1]] for rows in measured.values()]
+    for which, chosen in (("recipes", claims), ("jobs' best recipes", best)):
+        for name, column in zip(("fastest", "recommended"), zip(*chosen, strict=True), strict=True):
+            slower, far = (
+                sum(claim < -1e-9 for claim in column),
+                sum(claim > MOST_CLAIMED for claim in column),
+            )
+            print(f"{name}: of {len(column)} {which}, slower than {slower}, and over 15% faster than {far}")
 
 
 if __name__ == "__main__":

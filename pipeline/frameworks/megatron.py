@@ -97,6 +97,8 @@ class Megatron(MegatronFamily):
                 "before Blackwell, Megatron advises against FSDP beside tp or cp, since they want different "
                 "values of CUDA_DEVICE_MAX_CONNECTIONS"
             )
+        if layout.ep * layout.etp > problem.job.domain > problem.job.devices_per_node:  # Its MoE guide
+            return "Megatron advises keeping the experts' traffic inside a rack's NVLink domain"
         return None
 
     def _has_layout_strings(self, problem: Problem) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from pipeline.report.plan import describe_job
+from pipeline.report.plan import describe_job, worth_a_row
 from pipeline.report.plan_json import rejection_counts
 from pipeline.report.plan_words import about, choice_words, headline, layout_words, whole_gib
 from pipeline.report.terminal import WIDTH, print_notes, print_table, say, short_id
@@ -33,7 +33,7 @@ def print_answer(search: Search, top: int | None = None, verbose: bool = False) 
     say("\n".join(answer_lines(search)))
     if chosen:
         say()
-        shown = result.candidates[:top] if top else best_of_families(result.candidates, _FAMILIES)
+        shown = _fastest(result.candidates, top) if top else best_of_families(result.candidates, _FAMILIES)
         _print_plans(shown, chosen)
     say()
     say(assumed_words(search))
@@ -49,6 +49,11 @@ def answer_lines(search: Search) -> list[str]:
     if chosen := search.result.recommended:
         return headline(search, chosen)
     return sorted(filter(_is_verdict, search.result.notes)) or ["Nothing fits."]
+
+
+def _fastest(candidates: Sequence[Candidate], top: int) -> Sequence[Candidate]:
+    """Leaner splits do not crowd other layouts out of a table that is cut short."""
+    return candidates if top >= len(candidates) else worth_a_row(candidates)[:top]
 
 
 def _is_verdict(note: str) -> bool:
@@ -119,10 +124,14 @@ def goodput_words(search: Search) -> str:
 
 
 def telling_notes(notes: Iterable[str]) -> list[str]:
-    """Those that change something. Advice names an option that would change the answer, so it comes first."""
+    """Those that change something. Guesses come first, and then advice on an option."""
     wanted = (note for note in notes if not note.startswith(_ROUTINE))
     return sorted(
-        wanted, key=lambda note: not note.startswith(("--", "An Ascend", "The script", "What fits"))
+        wanted,
+        key=lambda note: (
+            " is assumed" not in note,
+            not note.startswith(("--", "An Ascend", "The script", "What fits")),
+        ),
     )
 
 

@@ -130,7 +130,12 @@ class Layouts:
         selective = (False, True) if open_choice else (space.recompute == "selective",)
         for plain, zero, choice in product(self._scheduled(grid, pipelines), zeros, selective):
             layout = plain._replace(zero=zero, selective=choice)
-            if space.advised and (advice := self._framework.advice_against(self._problem, layout)):
+            is_pinned = layout.zero < 2 and space.ep  # Without FSDP, the advice is about the experts.
+            if (
+                space.advised
+                and not is_pinned
+                and (advice := self._framework.advice_against(self._problem, layout))
+            ):
                 self.rejections.append(RejectedLayout(layout, ADVISED_AGAINST, advice))
                 continue
             for each in self.variants.leading(layout):

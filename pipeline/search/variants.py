@@ -115,6 +115,8 @@ class Variants:
     def offloading(self, layout: Layout) -> Iterator[Layout]:
         if not self._space.offload:
             yield from (layout._replace(offload=what) for what in (*self._state_offloads, "activations"))
+            if layout.pp == 1:  # Plain `activations` is half of the layers there.
+                yield layout._replace(offload=f"activations:{3 * self._model.chain.layers // 4}-layers")
 
     def may_recompute_modules(self, layout: Layout) -> bool:
         space = self._space

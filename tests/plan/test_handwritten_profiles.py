@@ -70,7 +70,7 @@ def test_a_sweep_keeps_the_warnings_that_only_some_sizes_have(cli, ingest):
     ingest(TEXT, [row(name) for name, _, _ in TEXT])
     said = words(cli("search", *JOB, "--nodes", "1,2,4", "--vpp", 1).err)
     assert said.count("No inter-node link is known") == 1
-    assert "--nodes 2,4: No inter-node link is known" in said
+    assert "is assumed (--nodes 2,4)" in said
 
 
 def test_a_win_for_fsdp_is_set_beside_the_best_plan_without_it(cli, ingest):
@@ -91,7 +91,7 @@ def test_leaner_splits_do_not_crowd_other_layouts_out_of_the_table(cli, ingest):
 
     def ranks(top):
         table = cli("search", *JOB, "--top", top).out.split("\n\n")[1]
-        return [int(line.split()[0]) for line in table.splitlines()[2:]]
+        return [int(line.split()[0]) for line in table.splitlines()[2:] if line[:4].strip()]
 
     assert ranks(10) == [candidate["rank"] for candidate in found if not candidate["leaner"]][:10]
     assert ranks(len(found)) == [candidate["rank"] for candidate in found]
@@ -129,21 +129,21 @@ def test_a_split_beside_a_script_sets_the_pipeline(cli, ingest, tmp_path):
     for split, expected in (("3,2,2,1", (4, 1)), ("5,3", (2, 1)), ("0,2,1,1,1,1,1,1", (4, 2))):
         found = cli("simulate", *JOB, "--script", script, "--layers-per-stage", split, "--json").json
         assert (found["pp"], found["vpp"]) == expected
-    assert "as if it passed --tp-comm-overlap" in " ".join(found["notes"])
+    assert found["overlap"] and found["tp_overlap"] is False
 
 
 def test_the_notes_say_how_the_best_plan_bears_more_images_and_uneven_routing(cli, ingest):
     blocks = (*TOWER, TEXT[0], ("layer", "moe_layer", 8), TEXT[2])
     ingest(blocks, [row(name, more=",8") for name, _, _ in blocks], ",ep")
-    job = (*JOB, "--pp", 1, "--zero", 0, "--json")
+    job = (*JOB, "--pp", 1, "--zero", 0, "--no-overlap", "--json")
     found = cli("search", *job).json
     step_s, notes = found["candidates"][0]["step_time_s"], " ".join(found["notes"])
     # Four micro-batches, through five vision blocks or eight layers of 3 ms each.
-    assert f"30% more images, the best plan takes {4 * 5 * 0.3 * 3e-3 / step_s:.1%} longer" in notes
+    assert f"30% more images, the plan takes {4 * 5 * 0.3 * 3e-3 / step_s:.1%} longer" in notes
     uneven = cli("simulate", *job, "--imbalance", 1.3).json
     assert uneven["step_time_s"] - step_s == pytest.approx(4 * 8 * 0.3 * 3e-3)
     longer, gib = uneven["step_time_s"] / step_s - 1, uneven["peak_memory_bytes"] / 2**30
-    assert f"--imbalance 1.3, the best plan takes {longer:.1%} longer and needs {gib:.1f} GiB" in notes
+    assert f"--imbalance 1.3, the plan takes {longer:.1%} longer and needs {gib:.1f} GiB" in notes
 
 
 def test_a_search_says_why_it_leaves_out_experts_sampled_without_sp(cli, ingest):

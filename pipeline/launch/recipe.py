@@ -70,6 +70,11 @@ def launch_recipe(
     if config := framework.config_file(problem, strategy):
         notes.append(f"{SAVED_AS} {config.name}, it starts with: {start_command(problem, strategy)}")
     notes += [*framework.version_notes(), *framework.launch_notes(problem, strategy)]
+    if problem.job.training.packed_mean_len:
+        notes.append(
+            "The price has attention within packed documents. The export does not turn that on: your data "
+            "loader must pass the documents' boundaries."
+        )
     if tower := next((block for block in problem.profile.blocks if block.role == "vision_layer"), None):
         notes.append(
             f"The plan has the vision tower {'frozen' if tower.frozen else 'trained'} on the first stage. "

@@ -72,7 +72,6 @@ class CostModel:
         points = problem.curves.blocks
         self.curves = BlockCurves(points, moe, image_lengths(problem.profile.blocks, points))
         self.has_experts = any(kind.name in self.curves.expert_blocks for kind in self.chain.kinds)
-        self._updated = [shares.tolist() for shares in terms.updated_shares(problem, self.chain)]
         self.traffic = Traffic(problem)
         self.point = cache(self._point)
         self._tied_s_per_byte = cache(self.traffic.tied_s_per_byte)
@@ -106,10 +105,11 @@ class CostModel:
         costs = tuple(reading.cost for reading in readings)
         weight, gradient, _ = terms.state_bytes(self.problem.profile.dtype, self.problem.runtime)
         dense = expert = 0.0
-        for kind, cost, *updated in zip(self.chain.kinds, costs, *self._updated, strict=True):
-            routed_bytes = cost.expert_weight_bytes or 0
-            dense += kind.count * (cost.weight_bytes - routed_bytes) * updated[0] * gradient / weight
-            expert += kind.count * routed_bytes * updated[1] * gradient / weight
+        # These sizes choose the links' rates. LoRA leaves them whole, since ZeRO 3 still gathers every weight.
+        for kind, cost in zip(self.chain.kinds, costs, strict=True):
+            routed_bytes, count = cost.expert_weight_bytes or 0, kind.count * (not kind.frozen)
+            dense += count * (cost.weight_bytes - routed_bytes) * gradient / weight
+            expert += count * routed_bytes * gradient / weight
         layers = costs[: self.chain.layer_kinds]
         return Point(
             costs,

@@ -235,7 +235,7 @@ def block_terms(
     layouts = layouts._replace(
         zero=np.where(stays_whole, 1, layouts.zero), overlap=np.maximum(layouts.overlap, stays_whole)
     )
-    dense_updated, expert_updated = updated_shares(problem, chain)
+    dense_updated, expert_updated = _updated_shares(problem, chain)
     for share, replicas, updated in (
         (parameters - expert, grids.dense, dense_updated),
         (expert, grids.expert, expert_updated),
@@ -263,7 +263,7 @@ def block_terms(
     return terms
 
 
-def updated_shares(problem: Problem, chain: Chain) -> tuple[Floats, Floats]:
+def _updated_shares(problem: Problem, chain: Chain) -> tuple[Floats, Floats]:
     """For each kind of block, the parameters that learn over those that it holds: dense, and of experts."""
     runtime = problem.runtime
     if runtime.adapter_share is None:

@@ -109,3 +109,21 @@ def test_targets_are_read_in_any_frameworks_names():
         adapted_projections("q_porj")
     with pytest.raises(InputError, match="needs --lora-rank"):
         pipeline.simulate(**JOB, lora_targets="qkv")
+
+
+@pytest.mark.parametrize("target", ["megatron", "deepspeed"])
+def test_zero_3_shards_experts_that_have_no_adapters(target):
+    job = JOB | {"model": "gpt-oss-20b", "zero": 3, "target": target}
+    full, tuned = (pipeline.simulate(**job, **more) for more in ({}, {"lora_rank": 8, "lora_targets": "qkv"}))
+    assert tuned["stages"][0]["weight_bytes"] == full["stages"][0]["weight_bytes"] < 6 * 2**30
+
+
+def test_an_export_says_that_packing_is_left_to_the_data_loader():
+    pipeline.plan(**JOB, packed_mean_len=500, tp=2, pp=1, cp=1, zero=1, micro_batch=1, track="none")
+    assert any("packed documents" in note for note in pipeline.export("last")["notes"])
+
+
+def test_small_adapters_do_not_slow_the_gathering_of_frozen_weights():
+    job = JOB | {"model": "llama3-70b", "nodes": 4, "zero": 3}
+    small, large = (pipeline.simulate(**job, lora_rank=rank, lora_targets="q_proj") for rank in (1, 256))
+    assert small["step_time_s"] <= large["step_time_s"]

@@ -68,7 +68,7 @@ def nothing_legal(model: CostModel, rejections: Sequence[RejectedLayout]) -> Inp
     return InputError("\n".join(lines))
 
 
-def assumptions(model: CostModel, layouts: Sequence[Layout]) -> list[str]:
+def assumptions(model: CostModel, layouts: Sequence[Layout], chosen: Layout | None = None) -> list[str]:
     """What the figures of these layouts rest on, beyond the profile's samples."""
     problem = model.problem
     notes = [note for layout in layouts for note in model.evidence(layout).notes]
@@ -82,7 +82,7 @@ def assumptions(model: CostModel, layouts: Sequence[Layout]) -> list[str]:
         notes.append(
             "The profile does not single out expert weights, so all of an MoE layer counts as experts."
         )
-    notes += [*_on_host_memory(problem, layouts), *_on_schedules(problem, layouts)]
+    notes += [*_on_host_memory(problem, chosen or layouts[0]), *_on_schedules(problem, layouts)]
     notes += [*_on_routing(model, layouts), *_on_lengths(model), *_on_placement(problem, layouts)]
     return list(dict.fromkeys(notes))
 
@@ -98,12 +98,9 @@ def impossible_mfu(problem: Problem, candidate: Candidate) -> list[str]:
     ]
 
 
-def _on_host_memory(problem: Problem, layouts: Sequence[Layout]) -> Iterator[str]:
+def _on_host_memory(problem: Problem, layout: Layout) -> Iterator[str]:
     runtime, shape = problem.runtime, problem.profile.shape
-    # Megatron's offload is a last resort, so it is worth a note only where it leads.
-    leaders = layouts if runtime.offloads_gradients else layouts[:1]
-    layout = next((each for each in leaders if each.offload in ("optimizer", "parameters")), None)
-    if layout is None or shape is None:
+    if layout.offload not in ("optimizer", "parameters") or shape is None:
         return
     # The fp32 weights, gradients and moments of what learns, and the shards of the weights besides.
     trained = 1 if runtime.adapter_share is None else max(runtime.adapter_share, runtime.expert_adapter_share)
@@ -172,12 +169,14 @@ def _on_lengths(model: CostModel) -> Iterator[str]:
 def on_the_best(
     model: CostModel, space: Space, pool: Pool, best: Sequence[Found], candidates: Sequence[Candidate]
 ) -> list[str]:
-    notes = assumptions(model, [candidate.strategy.layout for candidate in candidates[:_LEADERS]])
+    chosen = next(each for each in candidates if each.recommended)
+    leaders = [candidate.strategy.layout for candidate in candidates[:_LEADERS]]
+    notes = assumptions(model, leaders, chosen.strategy.layout)
     first, problem = candidates[0], model.problem
     notes = [
         *impossible_mfu(problem, first),
         *notes,
-        *sensitivities(problem, next(each for each in candidates if each.recommended)),
+        *sensitivities(problem, chosen),
     ]
     if space.recompute == "auto" and launchable(problem.job.target).has_per_stage_launcher:
         notes.append(_per_stage_gain(problem, pool, best, first))

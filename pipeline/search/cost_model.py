@@ -105,7 +105,7 @@ class CostModel:
         costs = tuple(reading.cost for reading in readings)
         weight, gradient, _ = terms.state_bytes(self.problem.profile.dtype, self.problem.runtime)
         dense = expert = 0.0
-        # These sizes choose the links' rates. LoRA leaves them whole, since ZeRO 3 still gathers every weight.
+        # These sizes choose the links' rates. They stay whole under LoRA: ZeRO 3 gathers every weight.
         for kind, cost in zip(self.chain.kinds, costs, strict=True):
             routed_bytes, count = cost.expert_weight_bytes or 0, kind.count * (not kind.frozen)
             dense += count * (cost.weight_bytes - routed_bytes) * gradient / weight

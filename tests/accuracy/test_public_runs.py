@@ -26,18 +26,18 @@ from pipeline.workflows.catalog import find_device, find_model
 
 # The median and the 90th percentile of the error in step time.
 TIME_CEILINGS = {
-    "ascend-modellink": (0.11, 0.28),
-    "bigscience": (0.18, 0.3),
-    "megatron-selene": (0.03, 0.05),
-    "moe-modelzoo": (0.6, 0.8),
-    "mosaicml": (0.045, 0.4),
-    "nanotron": (0.105, 0.68),
-    "nvidia-dgxc": (0.04, 0.11),
-    "simumax": (0.14, 0.18),
-    "vtrain-multi": (0.045, 0.22),
-    "vtrain-single": (0.075, 0.28),
+    "ascend-modellink": (0.119, 0.24),
+    "bigscience": (0.046, 0.17),
+    "megatron-selene": (0.022, 0.05),
+    "moe-modelzoo": (0.133, 0.69),
+    "mosaicml": (0.032, 0.07),
+    "nanotron": (0.073, 0.7),
+    "nvidia-dgxc": (0.041, 0.06),
+    "simumax": (0.051, 0.09),
+    "vtrain-multi": (0.055, 0.22),
+    "vtrain-single": (0.058, 0.2),
 }
-REGRET_CEILINGS = {"bigscience": 0.055, "nanotron": 0.01, "vtrain-multi": 0.01, "vtrain-single": 0.043}
+REGRET_CEILINGS = {"bigscience": 0.03, "nanotron": 0.01, "vtrain-multi": 0.01, "vtrain-single": 0.043}
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +66,7 @@ def test_our_pick_is_near_the_measured_best(scores, source):
 
 def test_fit_verdicts_are_right_and_err_toward_does_not_fit(scores):
     score = scores["nanotron"]
-    assert score.verdict_accuracy >= 0.95
+    assert score.verdict_accuracy >= 0.97
     assert score.wrong_fits <= score.wrong_does_not_fit
 
 

@@ -183,17 +183,22 @@ def on_the_best(
     plain = next((c for c in candidates if c.strategy.layout.zero < 2), None)
     if problem.profile.source != "estimated" and first.strategy.layout.overlap:
         notes.append("What overlap hides is estimated, not measured. --no-overlap searches without it.")
-    if first.strategy.layout.zero > 1 and not space.zero and launchable(problem.job.target).zero < 2:
-        notes.append(_without_fsdp(first, plain))
+    zero = chosen.strategy.layout.zero
+    if (
+        min(zero, first.strategy.layout.zero) > 1
+        and not space.zero
+        and launchable(problem.job.target).zero < 2
+    ):
+        notes.append(_without_fsdp(zero, first, plain))
     if space.overlap is False and not any(legality.zero_rejections(problem.job.target, 1, 0, True)):
         notes += _overlap_gain(model, [first, plain] if plain and plain is not first else [first])
     return notes
 
 
-def _without_fsdp(first: Candidate, plain: Candidate | None) -> str:
+def _without_fsdp(zero: int, first: Candidate, plain: Candidate | None) -> str:
     """Moving to FSDP is more than a change of flags, so the user should know what it buys."""
     needs = (
-        f"ZeRO {first.strategy.layout.zero} needs Megatron FSDP, which has its own checkpoint format and "
+        f"ZeRO {zero} needs Megatron FSDP, which has its own checkpoint format and "
         "always overlaps its traffic."
     )
     if plain is None:

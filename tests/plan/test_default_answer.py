@@ -196,3 +196,11 @@ def test_a_plan_that_offloads_the_optimizer_says_what_the_host_must_hold(cli):
     outcome = cli("search", *words(job))
     assert "offload optimizer" in outcome.out.splitlines()[0]
     assert "about 1,051 GiB" in outcome.err  # 70.55 billion parameters, 16 bytes each.
+
+
+@pytest.mark.parametrize("more", [{}, {"lora_rank": 16}])
+def test_the_note_on_fsdp_is_about_the_recommended_plan(home, more):
+    _, result = searched(home, **DENSE | {"seq_len": 4096, "nodes": 1, "tp": 1, "pp": 1, "cp": 1}, **more)
+    zero = result.recommended.strategy.layout.zero
+    named = re.findall(r"ZeRO (\d) needs Megatron FSDP, which", " ".join(result.notes))
+    assert named == [str(zero)] * (zero > 1)

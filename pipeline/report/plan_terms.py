@@ -49,6 +49,8 @@ def print_terms(job: Job, candidate: Candidate) -> None:
 def gap_json(job: Job, today: Candidate, best: Candidate | None) -> dict[str, Any]:
     if best is None:
         return {"current": candidate_json(today), "gap": None}
+    if chosen.strategy == today.strategy:
+        return say(f"{text} It is the recommended plan.")
     before, after = step_terms(job, today), step_terms(job, best)
     terms = [{"term": term, "current_s": before[term], "best_s": after[term]} for term in before]
     return {

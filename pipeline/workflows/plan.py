@@ -22,7 +22,7 @@ from pipeline.store.searches import check_search_name, load_search, new_search_i
 from pipeline.store.store import Store
 from pipeline.workflows.author import current_author
 from pipeline.workflows.catalog import find_device
-from pipeline.workflows.remedies import fp8_gain, what_would_fit
+from pipeline.workflows.remedies import compile_gain, fp8_gain, what_would_fit
 from pipeline.workflows.resolve import Resolved, resolve
 from pipeline.workflows.simulate import stated_strategy
 
@@ -57,6 +57,7 @@ def plan(store: Store, request: PlanRequest, remedies: bool = True) -> Planned:
     today = _today(resolved, notes)
     result = search(problem, space)
     if result.recommended:
+        notes += compile_gain(store, request, problem, result.recommended)
         notes += fp8_gain(store, request, problem, result.recommended)
     elif remedies:
         notes += what_would_fit(store, request, problem, space)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import fields, replace
 from typing import Any
 
+from pipeline.frameworks.registry import launchable
 from pipeline.planning.options import PlanRequest
 from pipeline.search.cost import price
 from pipeline.search.legality import check_strategy
@@ -66,16 +67,26 @@ def fp8_gain(store: Store, request: PlanRequest, problem: Problem, chosen: Candi
     """The same plan is priced again. A search in FP8 may find a better one."""
     if request.profile or request.precision or problem.job.training.precision not in (None, "bf16"):
         return []
-    layout = chosen.strategy.layout
-    point: dict[str, Any] = {**layout.sharding._asdict(), "micro_batch": layout.micro_batch}
-    try:
-        in_fp8 = resolve(store, replace(request, precision="fp8", **point)).problem
-        low = price(in_fp8, chosen.strategy)
-    except InputError:  # The device has no FP8.
+    if (gain := _gain(store, replace(request, precision="fp8"), chosen)) is None:
         return []
-    if check_strategy(in_fp8, chosen.strategy):
-        return []
-    gain = chosen.step_time_s / low.step_time_s - 1
     if gain < _WORTH_SAYING:
         return ["--precision fp8 would gain little or nothing with this plan."]
     return [f"--precision fp8 would give about {gain:.0%} more tokens a second, but changes the arithmetic."]
+
+
+def compile_gain(store: Store, request: PlanRequest, problem: Problem, chosen: Candidate) -> list[str]:
+    is_open = problem.job.training.compile is None and launchable(problem.job.target).kernels.eager
+    gain = _gain(store, replace(request, compile=True), chosen) if is_open and not request.profile else None
+    return [f"--compile would give about {gain:.0%} more tokens a second."] if gain and gain >= _WORTH_SAYING else []
+
+
+def _gain(store: Store, changed: PlanRequest, chosen: Candidate) -> float | None:
+    """In throughput, of the same plan. None if the device or the target lacks what was changed."""
+    layout = chosen.strategy.layout
+    point: dict[str, Any] = {**layout.sharding._asdict(), "micro_batch": layout.micro_batch}
+    try:
+        problem = resolve(store, replace(changed, **point)).problem
+        other = price(problem, chosen.strategy)
+    except InputError:
+        return None
+    return None if check_strategy(problem, chosen.strategy) else chosen.step_time_s / other.step_time_s - 1

@@ -55,6 +55,15 @@ def test_megatron_bridge_is_priced_with_the_gradients_of_its_named_precision():
     assert not [note for note in exported(plan).notes if note.startswith("Warning")]
 
 
+def test_a_search_says_what_compile_would_gain_and_knows_a_file_of_its_own_plan(cli, tmp_path):
+    pins = ["--tp", 1, "--cp", 1, "--pp", 1]
+    first = cli("search", "--model", "llama3-8b", *OPTIONS, *pins, "--target", "torchtitan@0.2", "--name", "t")
+    assert "--compile would give" in first.out + first.err
+    cli("export", "t:recommended", "-o", tmp_path / "plan.toml")
+    again = cli("search", "--script", tmp_path / "plan.toml", "--device", "h100-sxm-80gb", *pins)
+    assert "It is the recommended plan." in " ".join(again.out.split())
+
+
 def test_two_nodes_to_a_config_file_and_its_command(cli, tmp_path):
     cli(
         "search", "--model", "llama3-70b", *OPTIONS, "--target", "deepspeed", "--lora-rank", 16, "--name", "t"

@@ -1,4 +1,4 @@
-"""The errors on fine-tuning runs and on the PyTorch stack, each model predicted by a fit that leaves it out.
+"""The errors on fine-tuning runs and on the PyTorch stack, with each model left out of the fit.
 
 python experiments/accuracy/fine_tuning.py ../shared/data
 """
@@ -17,7 +17,9 @@ GROUPS = {
     "SFT and LoRA": lambda run: run.setup.task in ("sft", "lora"),
     "torchtitan and Automodel": lambda run: run.setup.framework.startswith(("torchtitan", "automodel")),
     "torchtitan on Hopper": lambda run: run.setup.framework == "torchtitan" and run.setup.device[0] == "h",
-    "torchtitan on B200 and MI300X": lambda run: run.setup.framework == "torchtitan" and run.setup.device[0] != "h",
+    "torchtitan on B200 and MI300X": lambda run: (
+        run.setup.framework == "torchtitan" and run.setup.device[0] != "h"
+    ),
     "Automodel": lambda run: run.setup.framework.startswith("automodel"),
 }
 
@@ -31,7 +33,7 @@ def main() -> None:
     for model in dict.fromkeys(map(family, runs)):
         tables = merged(solved, lambda run, model=model: family(run) == model, rounds=2)
         scored += scored_with([run for run in runs if family(run) == model], tables)
-    print("| runs | count | median error | 90th percentile | median bias | said to fit |\n|---|---|---|---|---|---|")
+    print("| runs | count | median error | 90th percentile | bias | said to fit |\n" + "|---" * 6 + "|")
     for name, belongs in GROUPS.items():
         own = [one for one in scored if belongs(one.run)]
         errors = np.array([one.prediction.step_time_s / one.run.measured.step_time_s - 1 for one in own])

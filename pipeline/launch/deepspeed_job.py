@@ -34,6 +34,9 @@ def deepspeed_job(keys: ConfigKeys, model: Model | None) -> ScriptJob:
         keys.count(key)
         for key in ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     )
+    if not (steps or keys.is_auto("gradient_accumulation_steps") or (global_batch and micro_batch)):
+        steps = 1  # DeepSpeed's default, where the other two do not imply it.
+    implies_micro_batch = bool(global_batch and steps and not micro_batch)
     replica_batch = micro_batch and steps and micro_batch * steps
     if global_batch and replica_batch and global_batch % replica_batch:
         raise keys.error("train_batch_size", f"Make it a multiple of the {replica_batch} sequences a device.")
@@ -52,7 +55,10 @@ def deepspeed_job(keys: ConfigKeys, model: Model | None) -> ScriptJob:
         global_batch=global_batch,
         target=parse_target("deepspeed"),
     )
-    notes = [*_notes(keys, layout, micro_batch), *keys.unread_warnings(_HARMLESS)]
+    notes = [
+        *_notes(keys, layout, bool(micro_batch) or implies_micro_batch),
+        *keys.unread_warnings(_HARMLESS),
+    ]
     absent = f"{keys.path} does not say: a DeepSpeed config never does."
     return ScriptJob(
         path=keys.path,
@@ -67,6 +73,7 @@ def deepspeed_job(keys: ConfigKeys, model: Model | None) -> ScriptJob:
         },
         devices=global_batch and replica_batch and global_batch // replica_batch,
         replica_batch=replica_batch,
+        accumulation_steps=steps if implies_micro_batch else None,
     )
 
 
@@ -91,7 +98,7 @@ def _offload(keys: ConfigKeys, stage: int) -> str:
     return "parameters" if parameters and stage == 3 else "optimizer" if optimizer and stage else "none"
 
 
-def _notes(keys: ConfigKeys, layout: Layout, micro_batch: int | None) -> Iterator[str]:
+def _notes(keys: ConfigKeys, layout: Layout, has_micro_batch: bool) -> Iterator[str]:
     name = keys.path.name
     if "adam" not in (optimizer := keys.text("optimizer.type", "adam")).lower():
         yield f"Warning: {name} has the optimizer {optimizer[:40]!r}, which is priced as Adam."
@@ -99,6 +106,6 @@ def _notes(keys: ConfigKeys, layout: Layout, micro_batch: int | None) -> Iterato
         size = keys.count(key) or (0 if keys.is_auto(key) else _DEFAULT_BUCKET_ELEMENTS)
         if size > BUCKET_ELEMENTS and layout.zero and ("reduce" in key or layout.zero < 3):
             yield f"Warning: {key} is {size:,}, and the smaller {BUCKET_ELEMENTS:,} is priced."
-    if micro_batch is None:
+    if not has_micro_batch:
         yield f"{name} leaves the micro-batch to Trainer: it counts as 1 unless you give --micro-batch."
     yield f"Recompute and LoRA are not in {name}: it has neither unless you give --recompute or --lora-rank."

@@ -49,12 +49,14 @@ class ScriptJob:
     """A config file may imply this, but not how many make a node."""
     replica_batch: int | None = None
     """The sequences of one data-parallel replica, from which a global batch that is not stated follows."""
+    accumulation_steps: int | None = None
+    """Where the micro-batch is not stated, and follows from these and the global batch."""
     state_copies: int = 1
     """With HSDP, the groups that each hold all of the state."""
 
     def on_devices(self, devices: int) -> "ScriptJob":
         """With what a config file leaves to the size of the cluster."""
-        if not (self.strategy and self.replica_batch):
+        if not (self.strategy and (self.replica_batch or self.accumulation_steps)):
             return self
         layout = self.strategy.layout
         dp = max(devices // (layout.tp * layout.cp * layout.pp), 1)
@@ -64,7 +66,9 @@ class ScriptJob:
                 "Give other --nodes."
             )
         layout = layout._replace(dp=dp, dp_shard=dp // self.state_copies if self.state_copies > 1 else None)
-        recipe = self.recipe.over(Recipe(global_batch=dp * self.replica_batch))
+        recipe = self.recipe.over(Recipe(global_batch=self.replica_batch and dp * self.replica_batch))
+        if self.accumulation_steps and recipe.global_batch:
+            layout = layout._replace(micro_batch=max(recipe.global_batch // dp // self.accumulation_steps, 1))
         return replace(self, recipe=recipe, strategy=replace(self.strategy, layout=layout))
 
 

@@ -180,6 +180,8 @@ def _no_command(code: str) -> str:
     return (
         f", line {line}: no Megatron-style training command is reached. Stagewise reads scripts that pass "
         "flags such as --num-layers and --tensor-model-parallel-size to Megatron-LM or MindSpeed-LLM."
+        + " For torchtitan or DeepSpeed, give the config file itself."
+        * bool(re.search("torchtitan|deepspeed", code))
     )
 
 

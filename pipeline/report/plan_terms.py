@@ -49,8 +49,6 @@ def print_terms(job: Job, candidate: Candidate) -> None:
 def gap_json(job: Job, today: Candidate, best: Candidate | None) -> dict[str, Any]:
     if best is None:
         return {"current": candidate_json(today), "gap": None}
-    if chosen.strategy == today.strategy:
-        return say(f"{text} It is the recommended plan.")
     before, after = step_terms(job, today), step_terms(job, best)
     terms = [{"term": term, "current_s": before[term], "best_s": after[term]} for term in before]
     return {
@@ -67,6 +65,8 @@ def print_gap(job: Job, today: Candidate, chosen: Candidate | None, by_term: boo
     )
     if chosen is None:
         return say(text)
+    if chosen.strategy == today.strategy:
+        return say(f"{text} It is the recommended plan.")
     before, after = step_terms(job, today), step_terms(job, chosen)
     change = chosen.step_time_s / today.step_time_s - 1
     most = max(before, key=lambda term: (after[term] - before[term]) * change)

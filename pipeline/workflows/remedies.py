@@ -77,7 +77,11 @@ def fp8_gain(store: Store, request: PlanRequest, problem: Problem, chosen: Candi
 def compile_gain(store: Store, request: PlanRequest, problem: Problem, chosen: Candidate) -> list[str]:
     is_open = problem.job.training.compile is None and launchable(problem.job.target).kernels.eager
     gain = _gain(store, replace(request, compile=True), chosen) if is_open and not request.profile else None
-    return [f"--compile would give about {gain:.0%} more tokens a second."] if gain and gain >= _WORTH_SAYING else []
+    return (
+        [f"--compile would give about {gain:.0%} more tokens a second."]
+        if gain and gain >= _WORTH_SAYING
+        else []
+    )
 
 
 def _gain(store: Store, changed: PlanRequest, chosen: Candidate) -> float | None:

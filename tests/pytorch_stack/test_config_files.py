@@ -74,6 +74,23 @@ def test_what_a_toml_leaves_out_has_the_defaults_of_torchtitan(tmp_path):
     assert not read.refusals
 
 
+@pytest.mark.parametrize(
+    ("stated", "micro_batch", "global_batch"),
+    [
+        ({"train_batch_size": 64}, 4, 64),
+        ({"train_batch_size": 64, "gradient_accumulation_steps": 2}, 2, 64),
+        ({"train_batch_size": 64, "train_micro_batch_size_per_gpu": 2}, 2, 64),
+        ({"train_micro_batch_size_per_gpu": 2}, 2, 32),
+    ],
+)
+def test_a_batch_size_that_is_left_out_follows_as_in_deepspeed(tmp_path, stated, micro_batch, global_batch):
+    read = simulated(script=saved(tmp_path, "ds.json", json.dumps(stated)), **JOB | {"global_batch": None})
+    assert (read.candidate.strategy.layout.micro_batch, read.problem.job.global_batch) == (
+        micro_batch,
+        global_batch,
+    )
+
+
 def test_auto_values_are_left_to_the_options(tmp_path):
     batch = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     config = dict.fromkeys(batch, "auto") | {"bf16": {"enabled": "auto"}, "zero_optimization": {"stage": 3}}

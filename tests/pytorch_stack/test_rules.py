@@ -57,7 +57,9 @@ def test_megatron_bridge_is_priced_with_the_gradients_of_its_named_precision():
 
 def test_a_search_says_what_compile_would_gain_and_knows_a_file_of_its_own_plan(cli, tmp_path):
     pins = ["--tp", 1, "--cp", 1, "--pp", 1]
-    first = cli("search", "--model", "llama3-8b", *OPTIONS, *pins, "--target", "torchtitan@0.2", "--name", "t")
+    first = cli(
+        "search", "--model", "llama3-8b", *OPTIONS, *pins, "--target", "torchtitan@0.2", "--name", "t"
+    )
     assert "--compile would give" in first.out + first.err
     cli("export", "t:recommended", "-o", tmp_path / "plan.toml")
     again = cli("search", "--script", tmp_path / "plan.toml", "--device", "h100-sxm-80gb", *pins)

@@ -112,7 +112,7 @@ def _layout(keys: ConfigKeys, local_batch: int, is_ddp: bool, has_experts: bool)
         micro_batch=micro_batch,
         zero=0 if is_ddp and cp == 1 else 2 if keeps_gathered == "never" and pp == 1 else 3,
         overlap=True,
-        tp_overlap=keys.switch("parallelism.enable_async_tensor_parallel"),
+        tp_overlap=None if keys.switch("parallelism.enable_async_tensor_parallel") or tp == 1 else False,
         dispatcher=("deepep" if dispatcher == "deepep" else "alltoall") if has_experts else None,
         ep_overlap=pairs_passes and has_experts and ep > 1 and schedule == "dualpipev",
         offload="parameters" if keys.switch("training.enable_cpu_offload") else "none",

@@ -93,7 +93,7 @@ def test_memory_is_calibrated_too(predict, calibrate):
 def test_search_and_simulate_apply_it_and_warn_on_another_cluster(cli, predict, calibrate):
     calibrate([1.3 * time for time in predict(LAYOUTS)], "--cluster", "east")
     job = "--model llama3-8b --device h100-sxm-80gb --nodes 2 --global-batch 64 --seq-len 4096 --zero 1"
-    plan = f"{job} --tp 2 --sp --pp 1 --cp 1 --micro-batch 1 --recompute none --json".split()
+    plan = f"{job} --tp 2 --sp --pp 1 --cp 1 --micro-batch 1 --recompute none --no-overlap --json".split()
     simulated = cli("simulate", *plan, "--calibration", "ours", "--cluster", "west")
     searched = cli("search", *plan, "--calibration", "ours", "--cluster", "east")
     expected = pytest.approx(predict(LAYOUTS, "--calibration", "ours")[0], rel=1e-9)

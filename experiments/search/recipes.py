@@ -32,13 +32,14 @@ def picks(recipe, cluster):
 
 def main(path, only=""):
     runs = [run for run in read_runs(Path(path))[0] if run.source == "megatron-bridge" and only in run.model]
-    claims, measured = [], defaultdict(list)
+    claims, measured, has_experts = [], defaultdict(list), []
     for run in (run for run in runs if run.setup.task == "pretrain" and run.measured.step_time_s):
         case = build_case(run.setup, Basis(find_device(run.setup.device)))
         job, published = case.problem.job, predict(case).candidate
         cluster = Cluster(device=case.built.device, nodes=job.nodes, devices_per_node=job.devices_per_node)
         same_job = run.model, run.setup.device, job.devices, job.global_batch, job.training.precision
         measured[same_job].append((run.measured.step_time_s, len(claims)))
+        has_experts.append(bool(run.setup.widths.experts))
         searched = picks.cache_info().misses
         fastest, pick = picks(replace(case.built.recipe, framework=None, framework_version=None), cluster)
         claims.append(
@@ -52,7 +53,9 @@ def main(path, only=""):
     outdone = sum(s > (1 + MOST_CLAIMED) * min(rows)[0] for rows in measured.values() for s, _ in rows)
     print(f"{outdone} recipes were measured over 15% slower than another recipe for the same job")
     best = [claims[min(rows)[1]] for rows in measured.values()]
-    for which, chosen in (("recipes", claims), ("jobs' best recipes", best)):
+    dense, moe = ([c for c, is_moe in zip(claims, has_experts, strict=True) if is_moe == x] for x in (0, 1))
+    groups = {"recipes": claims, "dense recipes": dense, "MoE recipes": moe, "jobs' best recipes": best}
+    for which, chosen in filter(lambda group: group[1], groups.items()):
         for name, column in zip(("fastest", "recommended"), zip(*chosen, strict=True), strict=True):
             slower, far = (
                 sum(claim < -1e-9 for claim in column),

@@ -26,6 +26,10 @@ _SCOPES = {
 """The CUDA graph that each part of a layer is captured in."""
 _UNFUSED_NORM_READERS = ("router", "q_down")
 """Transformer Engine fuses every other norm into the matrix behind it, where it cannot be recomputed."""
+_NONE_WHEN_FROZEN = (
+    "backward_us", "activation_bytes", "optimizer_us", "expert_weight_bytes", "selective_us",
+    "selective_bytes", "expert_us", "expert_activation_bytes", "overlap_us",
+)  # fmt: skip
 
 Priced = list[tuple[Op, OpCost]]
 
@@ -93,13 +97,11 @@ class BlockPricer:
         workspace = max((op.workspace_bytes for op in table.operations), default=0.0)
         if frozen:
             return BlockCost(
-                time.forward_us,
-                0.0,
-                table.output_bytes,
-                parameters * weight_bytes,
-                0.0,
-                workspace,
-                *[0.0] * 7,
+                forward_us=time.forward_us,
+                output_bytes=table.output_bytes,
+                weight_bytes=parameters * weight_bytes,
+                workspace_bytes=workspace,
+                **dict.fromkeys(_NONE_WHEN_FROZEN, 0.0),
             )
         overlapped = self._with_host(device.plus(traffic.hidden_by_overlap, -1), calls, routed, "alltoall")
         core = [pair for pair in priced if pair[0].part == "attention_core"]

@@ -99,7 +99,12 @@ class Megatron(MegatronFamily):
             )
         if layout.ep * layout.etp > problem.job.domain > problem.job.devices_per_node:  # Its MoE guide
             return "Megatron advises keeping the experts' traffic inside a rack's NVLink domain"
+        if layout.zero > 1 and problem.job.training.precision == "nvfp4":  # fsdp/mcore_adapter_v2.py
+            return "Megatron FSDP has no code for NVFP4 weights, and its newer version refuses them"
         return None
+
+    def can_overlap_tp(self, problem: Problem) -> bool:
+        return problem.job.training.precision != "nvfp4"  # Megatron-Bridge turns it off in every such recipe.
 
     def _has_layout_strings(self, problem: Problem) -> bool:
         """--pipeline-model-parallel-layout takes `m` one version later."""
@@ -235,8 +240,8 @@ class Megatron(MegatronFamily):
             )
         if training.cuda_graphs == "full" and has_experts(problem) and not training.padded_experts:
             yield (
-                "Warning: a graph of the whole step needs experts of a fixed size. Add "
-                "--moe-expert-rank-capacity-factor with HybridEP, or pad the experts to a capacity."
+                "Warning: a graph of the whole step is priced with fused experts of a fixed size. With "
+                "HybridEP, add --use-transformer-engine-op-fuser and --moe-expert-rank-capacity-factor."
             )
         if training.cross_entropy_fusion_impl == "te" and self.core >= (0, 20):
             yield "The fused loss needs Transformer Engine 2.19 or later."

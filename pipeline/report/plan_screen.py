@@ -22,7 +22,7 @@ _ROUTINE = (
     "Using the measured",
     "MFU and the launch rules take",
     "The loss is taken to be fused",
-    "--recompute per-stage would gain nothing",
+    "--recompute per-stage would gain",
 )
 """How the notes start that change nothing, or that `assumed_words` sums up."""
 

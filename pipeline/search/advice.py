@@ -236,6 +236,8 @@ def _per_stage_gain(problem: Problem, pool: Pool, best: Sequence[Found], first: 
         return "--recompute per-stage would gain nothing for the leading layouts."
     step_s = min(freed).step_s + overhead_s
     gain = 1 - step_s / first.step_time_s
+    if gain < problem.runtime.tie_error:
+        return f"--recompute per-stage would gain about {gain:.1%}, to {step_s:.4g} s. That is a tie."
     return f"--recompute per-stage would take at least {gain:.1%} off the step, to {step_s:.4g} s."
 
 

@@ -104,15 +104,15 @@ class Leaders:
                 [not everywhere and variants.shards_first(each) for each in self._at(wave)], bool
             )
             held_back = self._held_back(wave[~passed_over])
-            offloading = self._extend(_varied(variants.offloading, self._at(held_back)), quick)
-            both = np.append(held_back, self._held_back(offloading))
+            leaner = self._extend(_varied(variants.leaner, self._at(held_back)), quick)
+            both = np.append(held_back, self._held_back(leaner))
             varied = list(
                 filter(variants.may_recompute_modules, self._at(self._might_fit(both, pool.limit_bytes)))
             )
             # Where even the set of all modules does not fit, no other set does.
             fitting = compress(varied, pool.may_fit(list(map(variants.recomputing_most, varied))))
             by_module = self._extend(_varied(variants.recomputing_modules, fitting), promising)
-            self._solve(np.append(offloading, by_module), self._threshold_s())
+            self._solve(np.append(leaner, by_module), self._threshold_s())
 
     def _waves(self, first: int) -> Iterator[Ints]:
         """The layouts from `first` on that could come near the best, the likeliest first.

@@ -73,8 +73,8 @@ def anything_fits(problem: Problem, space: Space) -> bool:
         return any(pool.solve(some, pool.limit_bytes) for some in np.split(leanest_first, [_POLISHED]))
 
     while (wave := frontier.leanest(size)) is not None:
-        offloading = (new for old in wave for new in variants.offloading(old) if variants.is_legal(new))
-        if fits(pool.extend(wave)) or (space.overlap is not False and fits(pool.extend(offloading))):
+        leaner = (new for old in wave for new in variants.leaner(old) if variants.is_legal(new))
+        if fits(pool.extend(wave)) or (space.overlap is not False and fits(pool.extend(leaner))):
             return True
         size *= 4
     return False

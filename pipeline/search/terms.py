@@ -248,7 +248,7 @@ def block_terms(
     _add_replica_wait(terms, problem, layouts, micro_batches)
     _add_shared_table(terms, problem, chain, parameters * dense_updated, grids)
     _add_gathered(terms, problem, chain, layouts, parameters, dense_updated)
-    _add_expert_buffers(terms, chain, blocks, layouts)
+    _add_expert_buffers(terms, problem, chain, blocks, layouts)
     if problem.runtime.placeholder_gradients and problem.profile.source == "estimated":
         _add_placeholders(terms, chain, blocks)
     terms[..., CostTerm.WORKSPACE_BYTES] += runtime.bucket_bytes * (layouts.dp > 1)
@@ -378,7 +378,9 @@ def _add_offload(
     return offloaded, short * whole + 2 * by_module
 
 
-def _add_expert_buffers(terms: Floats, chain: Chain, blocks: Blocks, layouts: Layouts) -> None:
+def _add_expert_buffers(
+    terms: Floats, problem: Problem, chain: Chain, blocks: Blocks, layouts: Layouts
+) -> None:
     """Expert overlap has one more chunk in flight (at pp 1, a layer). An all-gather holds all ep's tokens."""
     layers = np.where(layouts.pp > 1, np.ceil(chain.layers / (layouts.pp * layouts.vpp)), 1)
     saved = terms[:, : chain.layer_kinds, CostTerm.ACTIVATION_BYTES].max(axis=1, keepdims=True)
@@ -388,6 +390,12 @@ def _add_expert_buffers(terms: Floats, chain: Chain, blocks: Blocks, layouts: La
             2 * layouts.ep * layouts.etp * blocks.output_bytes * (_given(blocks.expert_weight_bytes) > 0)
         )
         terms[..., CostTerm.WORKSPACE_BYTES] += layouts.dispatchers["allgather"] * gathered
+    if "hybridep" in layouts.dispatchers:
+        # It keeps room, for the whole run, for every token of its group to choose one rank.
+        shape, group = problem.profile.shape, layouts.ep * layouts.etp
+        width = (shape.experts.latent or shape.hidden) / shape.hidden if shape and shape.experts else 1
+        room = (group > 1) * group * width * boundary_bytes(chain, blocks)
+        terms[..., CostTerm.WORKSPACE_BYTES] += layouts.dispatchers["hybridep"] * room
 
 
 def _weights_held(problem: Problem, chain: Chain, blocks: Blocks, layouts: Layouts) -> Floats:

@@ -30,6 +30,7 @@ _MODULE_SETS = (
     "layernorm,mla_up_proj,mlp,moe",
 )
 """The cheap modules alone and together, as published recipes use them, and then the feed-forward parts."""
+_OFFLOADED_SHARES = (0.55, 0.75)
 
 
 class Variants:
@@ -39,13 +40,13 @@ class Variants:
         self._must_recompute = space.recompute not in ("auto", "per-stage", "none", "selective", "0")
         self._can_overlap_tp = launchable(model.problem.job.target).can_overlap_tp(model.problem)
         self._state_offloads = ("optimizer", *["parameters"] * model.problem.runtime.offloads_gradients)
-        self._module_sets = [
-            modules
-            for modules in _MODULE_SETS
-            # A model whose layers all have experts has no `mlp`.
-            if "mlp" not in modules.split(",")[:1]
-            or any(b.role == "layer" for b in self._problem.profile.blocks)
-        ]
+        profile = self._problem.profile
+        idle = {
+            "mlp": not any(block.role == "layer" for block in profile.blocks),
+            # Transformer Engine fuses the norms of a plain dense layer into its matrices.
+            "layernorm": profile.shape and not (profile.shape.experts or profile.shape.mla),
+        }
+        self._module_sets = [modules for modules in _MODULE_SETS if not idle.get(modules)]
 
     def leading(self, layout: Layout) -> Iterator[Layout | RejectedLayout]:
         """Each pinned variant, with the open axes at their quickest. Expert overlap costs memory, so both."""
@@ -112,11 +113,17 @@ class Variants:
 
     # Most of the following are ruled out by their bounds, so `is_legal` is asked only of the others.
 
-    def offloading(self, layout: Layout) -> Iterator[Layout]:
+    def leaner(self, layout: Layout) -> Iterator[Layout]:
+        """With each offload, and without HybridEP's buffer, which only a graph of the whole step demands."""
+        is_open = not self._space.dispatcher and self._problem.job.training.cuda_graphs != "full"
+        if layout.dispatcher == "hybridep" and is_open:
+            others = self._dispatchers(layout.sharding, layout.micro_batch)
+            yield layout._replace(dispatcher="deepep" if "deepep" in others else None)
         if not self._space.offload:
             yield from (layout._replace(offload=what) for what in (*self._state_offloads, "activations"))
             if layout.pp == 1:  # Plain `activations` is half of the layers there.
-                yield layout._replace(offload=f"activations:{3 * self._model.chain.layers // 4}-layers")
+                counts = (int(share * self._model.chain.layers) for share in _OFFLOADED_SHARES)
+                yield from (layout._replace(offload=f"activations:{count}-layers") for count in counts)
 
     def may_recompute_modules(self, layout: Layout) -> bool:
         space = self._space
@@ -165,9 +172,11 @@ class Variants:
         if isinstance(point, Rejection) or sharding.ep * sharding.etp == 1:
             return (None,)
         routed = [cost for cost in point.costs if cost.expert_weight_bytes]
+        # No published run checks the all-gather's price beside ep, so there it must be pinned.
+        names = ("deepep", "hybridep", *["allgather"] * (sharding.ep == 1))
         times_us = {
             name: sum(getattr(cost, f"{name}_us") for cost in routed)
-            for name in ("allgather", "deepep", "hybridep")
+            for name in names
             if all(getattr(cost, f"{name}_us") is not None for cost in routed)
         }
         usual_us = sum(cost.forward_us + cost.backward_us for cost in routed)

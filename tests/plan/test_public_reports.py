@@ -51,8 +51,36 @@ def test_raising_ep_leaves_routed_activations_alone(simulate):
 
 
 def test_experts_across_nodes_pay_for_the_network(simulate):
-    inside, across = (simulate(*QWEN, "--ep", ep)["stages"][0]["forward_s"] for ep in (8, 32))
+    job = (*QWEN, "--micro-batch", 4)  # With fewer tokens, the host is the limit and hides the network.
+    inside, across = (simulate(*job, "--ep", ep)["stages"][0]["forward_s"] for ep in (8, 32))
     assert across > 1.1 * inside
+
+
+def test_hybridep_keeps_room_for_every_token_of_its_group(simulate):
+    """The example in DeepEP's guide to HybridEP: 64 ranks of 4,096 tokens, 7,168 wide, take 3.5 GiB."""
+    job = ("--model", "deepseek-v3", "--device", "gb200-nvl72", "--seq-len", 4096, "--nodes", 64)
+    job += ("--global-batch", 4096, "--ep", 64, "--pp", 4, "--dispatcher")
+    plain, hybrid = (simulate(*job, name)["stages"] for name in ("alltoall", "hybridep"))
+    extra = {more["memory_bytes"] - less["memory_bytes"] for less, more in zip(plain, hybrid, strict=True)}
+    assert extra == {3.5 * GIB}
+
+
+def test_a_plan_that_only_hybrideps_buffer_overfills_takes_another_dispatcher(cli, simulate):
+    plan = (*QWEN, "--tp", 1, "--cp", 1, "--ep", 16, "--pp", 1, "--zero", 1, "--micro-batch", 1)
+    plan += ("--recompute", "none", "--offload", "none", "--no-ep-overlap")
+    best = cli("search", *plan, "--json").json["candidates"][0]
+    assert best["dispatcher"] == "hybridep"
+    tight = cli("search", *plan, "--memory-limit", f"{best['peak_memory_bytes'] - 2**20}B", "--json").json
+    assert tight["candidates"][0]["dispatcher"] == "deepep"
+
+
+def test_nvfp4_is_planned_without_fsdp_or_tp_overlap(cli):
+    job = ("--model", "llama3-8b", "--device", "b200-sxm-180gb", "--seq-len", 4096, "--nodes", 1)
+    job += ("--global-batch", 64, "--tp", 2, "--sp", "--cp", 1, "--pp", 1, "--json", "--precision")
+    for precision, has_both in (("mxfp8", True), ("nvfp4", False)):
+        plans = cli("search", *job, precision).json["candidates"]
+        assert any(plan["zero"] > 1 for plan in plans) == has_both
+        assert ("--tp-comm-overlap" in cli("export", "last:recommended").out) == has_both
 
 
 def test_uneven_routing_costs_time_and_memory(simulate):

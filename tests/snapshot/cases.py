@@ -89,6 +89,35 @@ def estimated_plans():
         yield job | plan | rng.choice(extras)
 
 
+def plans_with_options():
+    """One for each precision, optimizer, dispatcher, offload, schedule, adapter and target."""
+    job = {"device": "h100-sxm-80gb", "nodes": 4, "seq_len": 4096, "global_batch": 256, "zero": 1}
+    dense, moe = job | {"model": "llama3-8b"}, job | {"model": "qwen3-30b-a3b", "ep": 16, "overlap": True}
+    rack, titan = {"device": "gb200-nvl72", "nodes": 16}, {"target": "torchtitan@0.2", "zero": 3}
+    for precision in ("fp8-current", "fp8-delayed", "fp8-block", "mxfp8", "nvfp4"):
+        yield dense | rack | {"precision": precision, "tp": 2, "sp": True, "overlap": True}
+    for optimizer in ("adam-bf16", "adam-8bit", "muon"):
+        yield dense | {"optimizer": optimizer, "grad_dtype": "bf16"}
+    for dispatcher in ("allgather", "alltoall", "deepep", "hybridep"):
+        yield moe | {"dispatcher": dispatcher}
+    for graphs in ("none", "partial", "full"):
+        yield (
+            moe
+            | rack
+            | {"cuda_graphs": graphs, "precision": "fp8", "dispatcher": "hybridep", "ep_overlap": True}
+        )
+    for offload in ("optimizer", "activations"):
+        yield dense | {"offload": offload}
+    for schedule in ("zb-1p", "zb-v", "dualpipev"):
+        yield dense | titan | {"pp": 4, "schedule": schedule}
+    for target in ("megatron-bridge", "torchtitan", "deepspeed"):
+        yield dense | {"target": target, "zero": 3, "lora_rank": 16, "packed_mean_len": 512}
+    yield dense | titan | {"dp_shard": 8, "recompute": "selective"}
+    yield moe | {"recompute": "selective", "recompute_modules": "layernorm,moe_act"}
+    for model in ("nemotron-3-nano-30b-a3b", "qwen3-next-80b-a3b"):
+        yield moe | {"model": model}
+
+
 def measured_plans():
     for number in range(16):
         rng = random.Random(f"measured {number}")

@@ -75,8 +75,9 @@ def _store_with_a_measured_profile(folder):
 
 def snapshot_lines(folder):
     store = _store_with_a_measured_profile(folder)
+    plans = (*cases.estimated_plans(), *cases.plans_with_options(), *cases.measured_plans())
     for command, run, options in (
-        *(("simulate", _simulated, each) for each in (*cases.estimated_plans(), *cases.measured_plans())),
+        *(("simulate", _simulated, each) for each in plans),
         *(("search", _searched, each) for each in cases.searches()),
         *(("validate", _validated, each) for each in cases.rows()),
     ):

@@ -51,7 +51,8 @@ def _shim_python() -> None:
 
 
 def _import_megatron() -> None:
-    importlib.import_module("torch._dynamo")  # First, so that torch knows whether it has a real triton.
+    for name in ("torch._dynamo", "torch.utils.flop_counter"):
+        importlib.import_module(name)  # First, so that torch knows whether it has a real triton.
     _shim_python()
     if importlib.util.find_spec("triton") is None:
         sys.meta_path.append(_TritonStandIn())

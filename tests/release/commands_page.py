@@ -50,7 +50,7 @@ tables and messages may change, and predictions move as the cost model improves.
 | check in `tests/release/` | what it holds | rewritten by |
 |---|---|---|
 | `surface.txt` | every promised name | `python -m tests.release.surface`, after adding one |
-| `format1/` | this release's store, bundle and profile folder | nothing; a new format gets a new folder |
+| `format1/`, `format2/` | a release's store, bundle and profile folder | nothing; add a new folder |
 """
 
 

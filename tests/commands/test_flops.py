@@ -82,7 +82,7 @@ def test_a_step_time_that_cannot_be_real_gets_warnings(cli):
     ("flags", "words"),
     [
         ("--seq-len 0", "--seq-len must be a whole number of at least 1"),
-        ("--seq-len 8k", "not a whole number"),
+        ("--seq-len 8q", "not a whole number"),
         ("--seq-len 8,000", "not 8,000"),
         ("--batch_size -1", "--global-batch must be"),
         ("--seq-len 5,6 --global-batch 3", "no multiple of the 2 lengths"),

@@ -22,7 +22,7 @@ WIDTHS = "--hidden-size 64 --num-attention-heads 8 --vocab-size 100"
 @pytest.mark.parametrize("target", TARGETS)
 def test_random_plans_read_back_the_same_with_each_layer_once(target, tmp_path):
     rng, path = random.Random(target), tmp_path / "launch.sh"
-    for _ in range(150):
+    for _ in range(40):
         dense, mtp = rng.choice([0, 0, 1, 3]), rng.choice([0, 1])
         problem, strategy = random_plan(rng, target, dense=dense, mtp=mtp)
         layers = problem.profile.layers

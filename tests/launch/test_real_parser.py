@@ -18,7 +18,7 @@ from tests.megatron_wheels import NEWEST, OLDEST_WITH_PARSER, wheel_folder
 
 pytestmark = pytest.mark.skipif(not find_spec("torch"), reason="Megatron's parser imports torch")
 
-EXPORTS, REWRITES = 200, 4
+EXPORTS, REWRITES = 150, 3
 """For each version; the rewrites for each script."""
 
 

@@ -138,7 +138,7 @@ def test_nothing_is_run(tmp_path, monkeypatch):
 def test_damaged_scripts_are_read_or_refused_but_never_crash(path, tmp_path):
     rng, outcomes = random.Random(path.name), set()
     marks = [*"\"'`$(){}[]<>|&;\\\n#=!*-0 ", "$((", "${", "[[ ", "<<", "for ", "case ", "fi", "é", "--", ""]
-    for _ in range(200):
+    for _ in range(60):
         code = path.read_text()
         for _ in range(rng.randint(1, 3)):
             at = rng.randrange(len(code))

@@ -76,7 +76,7 @@ def test_a_sweep_keeps_the_warnings_that_only_some_sizes_have(cli, ingest):
 def test_a_win_for_fsdp_is_set_beside_the_best_plan_without_it(cli, ingest):
     ingest(TEXT, [row(name) for name, _, _ in TEXT])
     # With one micro-batch, ZeRO 2 moves what ZeRO 1 does, and overlaps it.
-    job = (*JOB, "--global-batch", 8, "--pp", 1, "--json")
+    job = (*JOB, "--global-batch", 8, "--pp", 1, "--no-overlap", "--json")
     found = cli("search", *job).json
     best, notes = found["candidates"][0], " ".join(found["notes"])
     plain = cli("search", *job, "--zero", "0,1").json["candidates"][0]

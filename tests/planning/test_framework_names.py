@@ -18,7 +18,7 @@ from tests.accuracy.tables import write_runs
         ("megatron", "23.06", "megatron-legacy"),
         ("Megatron-LM v2.5", None, "megatron-legacy"),
         ("megatron-legacy", None, "megatron-legacy"),
-        ("nemo", "2.0", "nemo"),
+        ("nemo", "2.0", "megatron-bridge"),
         ("Megatron-DeepSpeed", "2.4", "megatron-deepspeed"),
     ],
 )

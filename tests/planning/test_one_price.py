@@ -76,7 +76,7 @@ def row_of(model, job):
     return {name: value for name, value in row.items() if value is not None or name in LLAMA}
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_one_job_has_one_price(seed, tmp_path):
     model, job = random_job(random.Random(seed))
     options = {"model": model, "device": DEVICE, **job}

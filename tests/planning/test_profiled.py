@@ -37,4 +37,4 @@ def test_an_mfu_above_the_peak_is_warned_of(cli):
     job = (*JOB, "--model", "llama3-8b", "--json")
     assert "impossible" not in " ".join(cli("simulate", *job).json["notes"])
     for command in ("simulate", "search"):
-        assert "is impossible" in " ".join(cli(command, *job, "--device", "a100-sxm-80gb").json["notes"])
+        assert "is impossible" in " ".join(cli(command, *job, "--device", "h20-96gb").json["notes"])

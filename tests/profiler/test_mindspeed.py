@@ -135,8 +135,8 @@ def test_fine_tuning_on_2_3_0_falls_back_on_the_entry_points_of_2_0_0(tmp_path, 
 @pytest.mark.parametrize(
     ("options", "known"),
     [
-        (["9.9"], "1.0, 1.1, 1.2, 1.0.0, 2.0.0, 2.3.0."),
-        (["1.1", "--full-tune"], "fine-tuning. Known: 2.0.0, 2.3.0."),
+        (["9.9"], "1.0, 1.1, 1.2, 1.0.0, 2.0.0, 2.1.0, 2.2.0, 2.3.0, 26.0.0, 26.1.0."),
+        (["1.1", "--full-tune"], "fine-tuning. Known: 2.0.0, 2.1.0, 2.2.0, 2.3.0, 26.0.0, 26.1.0."),
     ],
 )
 def test_an_unknown_version_lists_the_known_ones(cli, log, options, known):

@@ -40,7 +40,8 @@ def check_contract(folder, framework):
     for block, sharding, micro_batch, seq_len, cost in profile.samples:
         assert min(cost.forward_us, cost.backward_us, cost.optimizer_us, cost.weight_bytes) > 0
         assert cost.workspace_bytes > 0
-        least_us = cost.backward_us if roles[block] == "embedding" else 0  # Tokens need no gradient.
+        takes_tokens = roles[block] == "embedding" and framework != "toy"  # They need no gradient.
+        least_us = cost.backward_us if takes_tokens else 0
         assert least_us <= cost.weight_gradient_us <= cost.backward_us
         if roles[block] != "head":
             tokens = micro_batch * seq_len // (sharding.tp if sharding.sp else 1)

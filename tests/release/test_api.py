@@ -91,7 +91,7 @@ def test_a_function_takes_the_options_of_its_command(name):
     command = all_commands()[COMMAND_OF.get(name, name)]
     options = {each.name for each in command.params if each.param_type_name == "option" and not each.hidden}
     # These only shape what is printed or drawn, or spell --image-size another way.
-    left_out = {"as_json", "as_csv", "list_named", "detail", "plot", "width", "height"}
+    left_out = {"as_json", "as_csv", "list_named", "detail", "verbose", "plot", "width", "height"}
     assert keywords_of(getattr(pipeline, name)) == options - left_out - ({"top"} if name == "plan" else set())
     assert any(line.startswith(command.name) for line in CALLS)
 
@@ -112,7 +112,7 @@ def test_a_search_in_which_nothing_fits_is_an_answer(frozen_home):
     [
         (lambda: pipeline.plan(node=2), "Unknown option 'node'. Did you mean nodes"),
         (lambda: pipeline.plan(memory_limit=57000), "memory_limit is 57000"),
-        (lambda: pipeline.plan(track="some"), "is not all, none or a number"),
+        (lambda: pipeline.plan(track="some"), "is not all, background, none or a number"),
         (lambda: pipeline.plan(profile="dense", nodes=2, tokens="many", **JOB), "not a number of tokens"),
         (lambda: pipeline.flops(model="llama3-8b"), "seq_len is required"),
         (lambda: pipeline.infer(batch=2.5), "batch is 2.5"),

@@ -80,7 +80,8 @@ def test_kill_9_leaves_each_item_whole_or_absent(new_store, tmp_path, operation)
             if list_searches(store):
                 expected = make_search(base_id, crash_driver.BASE_PROFILE, **crash_driver.SEARCH)
                 assert load_search(store, "last") == expected
-        assert [path.name for path in store.home.iterdir()] == ["store.duckdb"]
+        # DuckDB keeps its log until a write that changes something.
+        assert set(store.home.iterdir()) - {log_of(store.path)} == {store.path}
 
 
 def test_a_commit_that_reached_only_the_log_is_read_and_copied(store):

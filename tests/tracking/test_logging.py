@@ -236,7 +236,7 @@ def test_the_recommended_plan_is_logged_whatever_its_rank_with_days_and_cost(sto
     assert [run.data.tags["recommended"] for run in (fastest, chosen)] == ["False", "True"]
     assert parent.data.metrics["recommended_rank"] == chosen.data.metrics["rank"] == 13
     assert chosen.info.run_name.startswith("Recommended: ") and "launch_recipe" in chosen.data.tags
-    assert set(Layout._fields) - chosen.data.params.keys() <= {"dispatcher", "tp_overlap"}
+    assert set(Layout._fields) - chosen.data.params.keys() <= {"dispatcher", "tp_overlap", "dp_shard"}
     for run in (parent, chosen):
         assert run.data.tags["mlflow.note.content"].startswith("**Launch TP2 PP2 DP4, distributed optimizer")
     days = 2e9 / (64 * 2048) * plans[12].step_time_s / 0.8 / 86400

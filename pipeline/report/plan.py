@@ -163,7 +163,7 @@ def stage_tables(candidate: Candidate) -> list[tuple[list[str], list[list[str]]]
     parts = ["weights", "gradients", "optimizer", "activations", "recompute", "workspace", "total"]
     return [
         (
-            ["stage", "layers", "rerun", *passes, "gradient sync", "optimizer"],
+            ["stage", "layers", "recomputed", *passes, "gradient sync", "optimizer"],
             list(map(times, candidate.stages)),
         ),
         (["stage", *parts], list(map(sizes, candidate.stages))),

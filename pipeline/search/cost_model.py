@@ -12,8 +12,10 @@ from pipeline.curves.blocks import BlockCurves, Reading, image_lengths, text_len
 from pipeline.frameworks.registry import launchable
 from pipeline.search import terms
 from pipeline.search.chain import Chain, Floats
+from pipeline.search.columns import Blocks, Grids, Replicas, layout_columns
 from pipeline.search.layout_costs import CostTerm, LayoutCosts, totals_of
 from pipeline.search.schedules.registry import schedule_of
+from pipeline.search.state_terms import state_bytes
 from pipeline.search.traffic import Group, Traffic
 from pipeline.spec.errors import InputError
 from pipeline.spec.problem import Problem
@@ -103,7 +105,7 @@ class CostModel:
                 return found
             readings.append(found)
         costs = tuple(reading.cost for reading in readings)
-        weight, gradient, _ = terms.state_bytes(self.problem.profile.dtype, self.problem.runtime)
+        weight, gradient, _ = state_bytes(self.problem.profile.dtype, self.problem.runtime)
         dense = expert = 0.0
         # These sizes choose the links' rates. They stay whole under LoRA: ZeRO 3 gathers every weight.
         for kind, cost in zip(self.chain.kinds, costs, strict=True):
@@ -225,12 +227,12 @@ class CostModel:
         firsts = np.unique(which, return_index=True)[1].tolist()
         points, shared_rates = zip(*(self._point_and_rates(layouts[row]) for row in firsts), strict=True)
         rates = np.array(shared_rates)[which]
-        dense, expert = (terms.Replicas(*rates[:, grid].T[:, :, None]) for grid in (0, 1))
+        dense, expert = (Replicas(*rates[:, grid].T[:, :, None]) for grid in (0, 1))
         tied = np.array([self._tied_s_per_byte(layouts[row].pp) for row in firsts])
-        grids = terms.Grids(dense, expert, tied[which, None])
+        grids = Grids(dense, expert, tied[which, None])
         values = np.array([point.values for point in points])[which] if values is None else values
-        blocks = terms.Blocks(*(values[..., BlockCost._fields.index(name)] for name in terms.Blocks._fields))
-        columns = terms.layout_columns(layouts, self.chain.layers)
+        blocks = Blocks(*(values[..., BlockCost._fields.index(name)] for name in Blocks._fields))
+        columns = layout_columns(layouts, self.chain.layers)
         micro_batches = self.problem.job.global_batch // (columns.dp * columns.micro_batch)
         block_terms = terms.block_terms(self.problem, self.chain, blocks, columns, grids, micro_batches)
         sent = terms.sent_bytes(self.problem.runtime, self.chain, blocks, columns)

@@ -40,7 +40,7 @@ class Traffic:
         return Group(ranks, replica_nodes(ranks, pp, job.devices, job.domain), size)
 
     def _rates(self, group: Group, copies: int = 1) -> tuple[float, ...]:
-        """The fields of `terms.Replicas`. With HSDP the group holds several `copies` of the sharded state."""
+        """The fields of `Replicas`. With HSDP the group holds several `copies` of the sharded state."""
         if copies > 1 and group.ranks >= copies:
             ranks = group.ranks // copies
             own = self._rates(Group(ranks, -(-group.nodes // copies), group.message_bytes))

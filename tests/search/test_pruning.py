@@ -48,7 +48,7 @@ def test_no_variant_of_a_pipeline_is_under_its_bounds(job):
         (grid_of(layout), layout.schedule, layout.vpp): figures for layout, *figures in closed.ruled_out()
     }
     found = closed.rest()
-    for vary in (variants.offloading, variants.recomputing_modules, variants.plainer):
+    for vary in (variants.leaner, variants.recomputing_modules, variants.plainer):
         found += [new for old in found[::7] for new in vary(old) if variants.is_legal(new)]
     pool.extend(found)
     plans = {plan.position: plan for plan in pool.solve(np.arange(len(pool.layouts)), 2.0**60)}

@@ -11,6 +11,7 @@ import functools
 import importlib
 import importlib.machinery
 import importlib.util
+import os
 import sys
 import types
 import typing
@@ -56,6 +57,7 @@ def _import_megatron() -> None:
     _shim_python()
     if importlib.util.find_spec("triton") is None:
         sys.meta_path.append(_TritonStandIn())
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"  # The compiler would take the stand-in for real.
     importlib.import_module("megatron.core")
 
 

@@ -24,9 +24,13 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-data", action="store_true", help="fail a test that needs ../shared/data and skips"
     )
+    parser.addoption("--thorough", action="store_true", help="also run the slow tests that CI leaves out")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--thorough"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
     items.sort(key=lambda item: [not item.nodeid.startswith(folder) for folder in SLOWEST_FIRST])
 
 

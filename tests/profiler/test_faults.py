@@ -101,6 +101,7 @@ def bench(tmp_path, monkeypatch):
     wait_until(lambda: not bench.processes())
 
 
+@pytest.mark.thorough
 def test_a_killed_worker_costs_its_point_and_a_rerun_makes_up_for_it(bench, cli):
     folder = bench.folder / "out"
     process, worker = bench.start_and_hang("--output", folder)
@@ -116,6 +117,7 @@ def test_a_killed_worker_costs_its_point_and_a_rerun_makes_up_for_it(bench, cli)
     check_contract(folder, "toy")
 
 
+@pytest.mark.thorough
 def test_a_hang_and_an_error_each_cost_one_point(bench, cli):
     bench.set_faults({"mb1 seq8": "hang", "mb1 seq16": "raise"})
     document = cli(*bench.options, "--timeout", 6, "--devices", 1, "--json").json
@@ -139,7 +141,7 @@ def test_running_out_of_memory_prunes_only_what_must_need_more(bench, cli):
     assert sum(sample.cost is None for sample in read_folder(bench.folder / "out").samples) == 2
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("ending", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.thorough)])
 def test_an_interrupted_sweep_leaves_no_process_and_resumes(bench, cli, home, monkeypatch, ending):
     process, _ = bench.start_and_hang("--devices", 1)
     process.send_signal(ending)
@@ -159,6 +161,7 @@ def test_an_interrupted_sweep_leaves_no_process_and_resumes(bench, cli, home, mo
     assert not any((home / "sweeps").iterdir())
 
 
+@pytest.mark.thorough
 def test_the_one_file_on_two_slurm_nodes_outlives_a_worker_on_the_second(bench, cli):
     program = bench.folder / "worker.py"
     # With one rank a node, only a block at tp 2 reaches the second node.

@@ -74,7 +74,12 @@ def log(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("version", "tune"), [*((one, False) for one in LAYOUTS), ("2.0.0", True), ("2.3.0", True)]
+    ("version", "tune"),
+    [
+        *(pytest.param(one, False, marks=[pytest.mark.thorough] * (one != "1.1")) for one in LAYOUTS),
+        pytest.param("2.0.0", True, marks=pytest.mark.thorough),
+        ("2.3.0", True),
+    ],
 )
 def test_each_row(cli, tmp_path, monkeypatch, log, version, tune):
     checkout = write_checkout(tmp_path / "checkout", LAYOUTS[version] | (TUNING if tune else {}))
@@ -99,6 +104,7 @@ def test_each_row(cli, tmp_path, monkeypatch, log, version, tune):
     ]
 
 
+@pytest.mark.thorough
 def test_a_model_without_a_script_on_two_ranks(cli, tmp_path, log):
     checkout = write_checkout(tmp_path / "checkout", LAYOUTS["2.3.0"])
     cli("profile", "--model", model_folder(tmp_path, MOE), "--seq-len", SEQ_LEN, "--framework", "mindspeed",

@@ -13,6 +13,7 @@ from pipeline.workflows import profile_plan
 from pipeline.workflows.catalog import find_device, find_model
 
 
+@pytest.mark.thorough
 def test_a_full_size_llama_layer(cli, tmp_path):
     options = ["--model", "llama3-70b", "--seq-len", 4096, "--tp", 8, "--no-sp", "--output", tmp_path / "out"]
     document = cli("profile", "--trace-only", *options, "--json").json
@@ -47,7 +48,7 @@ def mixed_model():
     )  # fmt: skip
 
 
-@pytest.mark.parametrize("name", ["mixed", "gpt2"])
+@pytest.mark.parametrize("name", ["mixed", pytest.param("gpt2", marks=pytest.mark.thorough)])
 def test_traced_weights_equal_the_counted_ones(cli, monkeypatch, name):
     model = mixed_model() if name == "mixed" else find_model(name)
     monkeypatch.setattr(profile_plan, "find_model", lambda _: model)

@@ -54,6 +54,7 @@ def test_deepspeed_takes_a_step_of_lora_under_zero_3(tmp_path):
 
 
 @needs_torch
+@pytest.mark.thorough
 def test_torchtitan_0_4_accepts_the_recipes(tmp_path):
     job = {"model": "llama3-8b", "target": "torchtitan@0.4", "nodes": 2, "seq_len": 4096, "global_batch": 64}
     plans = [

@@ -52,6 +52,7 @@ def guarded(tmp_path, workplace):
     return Guarded(tmp_path)
 
 
+@pytest.mark.thorough
 def test_no_command_opens_a_connection_even_while_it_logs_to_mlflow(guarded, home, cli):
     pytest.importorskip("torch", reason="the tour traces a profile")
     program = (
@@ -63,6 +64,7 @@ def test_no_command_opens_a_connection_even_while_it_logs_to_mlflow(guarded, hom
 
 
 @pytest.mark.parametrize("command", ["ui", "mlflow-ui"])
+@pytest.mark.thorough
 def test_a_server_stays_on_this_machine_and_stops_on_ctrl_c(guarded, command, interruptible):
     if command == "ui":
         pytest.importorskip("gradio")

@@ -85,6 +85,7 @@ def test_interleaved_is_within_one_percent_of_brute_force(recompute, most_layers
         assert max(ratios_to_brute_force(problem, space), default=1) < 1.01
 
 
+@pytest.mark.thorough
 def test_the_method_for_large_interleaved_models_comes_near_on_small_ones(monkeypatch):
     monkeypatch.setattr(listed, "FEW", 0)
     monkeypatch.setattr(polish, "_TRY_ALL_UP_TO", 0)

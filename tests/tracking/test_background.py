@@ -6,6 +6,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from pipeline.tracking import background
 from pipeline.tracking.background import Task
 from pipeline.tracking.destination import Destination
@@ -41,6 +43,7 @@ def test_at_a_terminal_the_command_loads_nothing_of_mlflow_and_a_link_waits_for_
     assert cli("track", "--status", "--json").json["searches"][0]["logged"] == search["candidates"] > 0
 
 
+@pytest.mark.thorough
 def test_a_script_waits_for_the_leaders_and_one_process_logs_the_rest(store, monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(tracking, "AT_ONCE", 2)
     (tmp_path / "pipeline.py").write_text("raise SystemExit('a module of the user, with our name')")

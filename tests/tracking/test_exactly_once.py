@@ -3,6 +3,8 @@ import subprocess
 import sys
 from itertools import count
 
+import pytest
+
 from pipeline.store.store import Store
 from pipeline.workflows.tracking import track_search
 from tests.at_once import run_at_once
@@ -31,6 +33,7 @@ def track_and_die(**place):
     assert ended.returncode == -signal.SIGKILL
 
 
+@pytest.mark.thorough
 def test_kill_9_while_the_database_is_created_and_then_in_mid_run(cli):
     search = add_small_search(Store())
     track_and_die(
@@ -88,6 +91,7 @@ def test_an_interruption_after_every_single_write(store, monkeypatch):
     )
 
 
+@pytest.mark.thorough
 def test_eight_processes_on_a_new_home():
     """Two for each search, and all for one profile and one experiment."""
     store = Store()

@@ -10,6 +10,7 @@ from tests.tracking.runs import add_small_search, logged_runs
 
 
 @pytest.mark.parametrize("seed", [0])
+@pytest.mark.thorough
 def test_random_edits_leave_mlflow_equal_to_the_store(store, cli, tmp_path, monkeypatch, seed):
     history = edit_at_random(store, cli, tmp_path, monkeypatch, seed, steps=30)
     assert {command[0] for command in history} == {"track", "ingest", "label", "delete"}

@@ -48,6 +48,7 @@ def server(ui):
     return ui[0].partition("/#")[0]
 
 
+@pytest.mark.thorough
 def test_the_link_opens_the_recommended_candidate_and_then_the_best(browser, ui, tmp_path):
     link, search = ui
     assert link.startswith("http://127.0.0.1:")
@@ -120,6 +121,7 @@ def test_random_edits_leave_a_server_equal_to_the_store(store, server, cli, tmp_
     edit_at_random(store, cli, tmp_path, monkeypatch, seed=2, steps=14, uri=server)
 
 
+@pytest.mark.thorough
 def test_a_home_takes_nothing_from_a_server_that_is_not_its_own_to_take(store, server, cli, tmp_path):
     search, other = add_small_search(store, 2), ("--home", tmp_path / "other")
     cli("bundle", "export", tmp_path / "team.bundle")

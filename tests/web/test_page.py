@@ -105,6 +105,7 @@ def test_inference_equals_the_command_line(cli, page, site):
     expect(page.locator(".js-plotly-plot").first).to_contain_text("tokens/s a user")
 
 
+@pytest.mark.thorough
 def test_bad_input_shows_a_message_beside_the_form_and_uploads_work(cli, page, site, tmp_path):
     press(page, "Estimate", "infer-summary", "llama2-70b")
     for values, message in (
@@ -193,6 +194,7 @@ def shown_search(page):
     return page.locator("#plan-chosen pre.command").text_content().split()[-1].partition(":")[0]
 
 
+@pytest.mark.thorough
 def test_on_a_slow_link_the_last_search_and_the_last_pick_win(cli, page, site):
     held = []
 
@@ -258,6 +260,7 @@ def submit(address, request, user):
         return next(line.decode() for line in events if b"process_completed" in line)
 
 
+@pytest.mark.thorough
 def test_eight_users_each_get_their_own_answer_while_the_command_line_writes(cli, page, site):
     """Each repeats the browser's request with its own batch, since eight browsers are too slow."""
     fill(page, "infer", batch=101)

@@ -183,6 +183,8 @@ def on_the_best(
     plain = next((c for c in candidates if c.strategy.layout.zero < 2), None)
     if problem.profile.source != "estimated" and first.strategy.layout.overlap:
         notes.append("What overlap hides is estimated, not measured. --no-overlap searches without it.")
+    if model.has_experts and launchable(problem.job.target).fused_kernels:
+        notes += _seldom_checked(space, chosen.strategy.layout)
     zero = chosen.strategy.layout.zero
     if (
         min(zero, first.strategy.layout.zero) > 1
@@ -193,6 +195,21 @@ def on_the_best(
     if space.overlap is False and not any(legality.zero_rejections(problem.job.target, 1, 0, True)):
         notes += _overlap_gain(model, [first, plain] if plain and plain is not first else [first])
     return notes
+
+
+def _seldom_checked(space: Space, layout: Layout) -> Iterator[str]:
+    """With these, the search claims the most over published recipes (docs/search.md)."""
+    chosen = {
+        ("expert overlap", "--no-ep-overlap"): layout.ep_overlap and not space.ep_overlap,
+        ("offload", "--offload none"): layout.offload != "none" and not space.offload,
+        ("FSDP", "--zero 1"): layout.zero > 1 and not space.zero,
+    }
+    if used := [pair for pair, is_used in chosen.items() if is_used]:
+        names, options = zip(*used, strict=True)
+        yield (
+            f"Few public MoE runs check {' or '.join(names)}. Before a long run, time a few steps of this "
+            f"plan and of the one from {' '.join(options)}."
+        )
 
 
 def _without_fsdp(zero: int, first: Candidate, plain: Candidate | None) -> str:

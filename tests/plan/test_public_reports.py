@@ -74,6 +74,13 @@ def test_a_plan_that_only_hybrideps_buffer_overfills_takes_another_dispatcher(cl
     assert tight["candidates"][0]["dispatcher"] == "deepep"
 
 
+def test_a_pick_that_few_runs_check_names_a_plainer_plan(cli):
+    job = ("--model", "qwen3-30b-a3b", "--device", "b300-sxm", "--seq-len", 4096, "--nodes", 1, "--tp", 1)
+    job += ("--global-batch", 512, "--cp", 1, "--pp", 1, "--ep", 8, "--zero", 1, "--offload", "none")
+    assert "the one from --no-ep-overlap." in " ".join(cli("search", *job).err.split())
+    assert "Few public" not in cli("search", *job, "--no-ep-overlap").err
+
+
 def test_nvfp4_is_planned_without_fsdp_or_tp_overlap(cli):
     job = ("--model", "llama3-8b", "--device", "b200-sxm-180gb", "--seq-len", 4096, "--nodes", 1)
     job += ("--global-batch", 64, "--tp", 2, "--sp", "--cp", 1, "--pp", 1, "--json", "--precision")

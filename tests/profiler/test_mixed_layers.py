@@ -66,6 +66,7 @@ def test_measured_layers_hold_the_counted_weights(measured, family):
             assert sizes["output_bytes"] == table.output_bytes and sizes["activation_bytes"] > 0
 
 
+@pytest.mark.thorough
 def test_a_hybrid_is_traced_and_searched(cli, tmp_path):
     folder = model_folder(tmp_path, tiny_config("nemotron_h", mamba_head_dim=8, ssm_state_size=8))
     options = ["--seq-len", 32, "--tp", 1, "--ep", 1, "--name", "hybrid", "--json"]

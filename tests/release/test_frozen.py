@@ -40,6 +40,7 @@ def opened(request, cli, home, frozen):
         cli("bundle", "import", frozen / "bundle.zip")
 
 
+@pytest.mark.thorough
 def test_this_release_can_be_frozen(tmp_path, monkeypatch):
     for name, value in ENVIRONMENT.items():
         monkeypatch.setenv(name, value)

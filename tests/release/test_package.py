@@ -87,6 +87,7 @@ def test_the_sdist_builds_the_same_wheel(wheel, tmp_path):
     assert contents(build(source, "wheel", tmp_path / "wheel")) == contents(wheel)
 
 
+@pytest.mark.thorough
 def test_the_demo_runs_from_the_wheel_with_no_extras(installed):
     done = installed("demo", "--json")
     assert done.returncode == 0, done.stderr

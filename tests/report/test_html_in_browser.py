@@ -80,6 +80,7 @@ def test_a_search_report_shows_every_candidate_and_every_chart(cli, home, opened
     )
 
 
+@pytest.mark.thorough
 def test_a_report_sets_a_far_rank_beside_the_best_and_scrolls_to_it(cli, home, opened):
     store_profile(Store(home), make_profile())
     cli("search", "--profile", "old", *JOB_OPTIONS, "--pp", "2,4")
@@ -109,6 +110,7 @@ def test_a_report_sets_a_far_rank_beside_the_best_and_scrolls_to_it(cli, home, o
         assert float(text.replace(",", "")) == pytest.approx(value)
 
 
+@pytest.mark.thorough
 def test_a_comparison_of_different_jobs_says_what_it_is_of_and_leads_with_time_per_token(cli, opened):
     job = ("--model", "llama3-8b", "--device", "h100-sxm-80gb", "--seq-len", 2048, "--nodes", 1, "--pp", 2)
     for batch in (8, 32):

@@ -80,6 +80,7 @@ def interleaved_cases(count, most_layers, recompute="auto"):
 
 
 @pytest.mark.parametrize(("recompute", "most_layers"), [("auto", 16), ("per-stage", 9)])
+@pytest.mark.thorough
 def test_interleaved_is_within_one_percent_of_brute_force(recompute, most_layers):
     for problem, space in interleaved_cases(60, most_layers, recompute):
         assert max(ratios_to_brute_force(problem, space), default=1) < 1.01

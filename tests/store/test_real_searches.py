@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 from pipeline.planning.options import PlanRequest
 from pipeline.report.plan_json import ranked_json
 from pipeline.store.bundle_import import import_bundles
@@ -45,6 +47,7 @@ def test_a_search_reruns_alike_after_its_links_and_labels_have_changed(store, cl
     assert rerun_search(store, "first")[1].result.candidates == search.result.candidates
 
 
+@pytest.mark.thorough
 def test_merged_stores_answer_alike_rerun_alike_and_log_once(new_store, cli, tmp_path):
     stores, searches = [new_store("east"), new_store("west")], []
     for slower, store in enumerate(stores, 1):

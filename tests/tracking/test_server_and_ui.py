@@ -75,6 +75,7 @@ def test_the_link_opens_the_recommended_candidate_and_then_the_best(browser, ui,
     assert elsewhere == []
 
 
+@pytest.mark.thorough
 def test_two_homes_log_a_bundled_search_to_one_server_once(store, server, cli, tmp_path, monkeypatch, capsys):
     search = add_small_search(store, 4)
     cli("bundle", "export", tmp_path / "team.bundle")
@@ -92,6 +93,7 @@ def test_two_homes_log_a_bundled_search_to_one_server_once(store, server, cli, t
 
 
 @pytest.mark.parametrize("moment", ["_find", "_candidates"])
+@pytest.mark.thorough
 def test_two_homes_that_log_at_the_same_moment_leave_one_of_each(
     store, server, cli, tmp_path, monkeypatch, moment
 ):

@@ -61,6 +61,7 @@ def repeated(cli, page, panel, home):
     return cli(*arguments, "--json", "--home", home).json
 
 
+@pytest.mark.thorough
 def test_inference_equals_the_command_line(cli, page, site):
     choose(page, "infer-model", "llama3-8b")
     choose(page, "infer-engine", "vllm")

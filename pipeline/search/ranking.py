@@ -43,6 +43,6 @@ def ranked(candidates: Sequence[Candidate], leaner: Sequence[int], problem: Prob
         tie = rank > 1 and candidate.step_time_s <= order[0][0].step_time_s * (1 + problem.runtime.tie_error)
         result.append(replace(candidate, rank=rank, leaner=number, pareto=pareto, tie=tie))
     if result:
-        index = recommended_rank(result, problem.job.memory_limit_bytes) - 1
+        index = recommended_rank(result, problem.job.memory_limit_bytes, problem.runtime.memory_error) - 1
         result[index] = replace(result[index], recommended=True)
     return tuple(result)

@@ -7,10 +7,12 @@ from pipeline.spec.schedule import ONE_F_ONE_B
 from pipeline.spec.strategy import Layout, Strategy
 
 _ROOMY_SHARE = 0.92
-"""Of the memory limit. Below it, more room no longer makes a launch safer."""
+"""Of the memory limit. Above it, a plan that is at risk yields to any tie that is not."""
 _DEEP_PIPELINE = 16
 _WORTH_OF_EFFORT = 0.005
 """The share of a step that is given up to save one point of effort."""
+_EFFORT_AT_LIMIT = 20
+"""The points that a plan is charged for having no memory to spare."""
 
 
 def launch_effort(strategy: Strategy) -> int:
@@ -21,7 +23,7 @@ def launch_effort(strategy: Strategy) -> int:
         (4, strategy.shared_recompute_count is None),  # Each stage needs its own flags.
         (3, layout.zero > 1),  # FSDP has its own checkpoint format.
         (2, layout.tp > 1 and not layout.sp),  # Few run this, so it is the less tested path.
-        (4, layout.pp > 1 and layout.zero > 1),  # FSDP alone is the usual path, and needs no split.
+        (8, layout.pp > 1 and layout.zero > 1),  # FSDP alone is the usual path, and needs no split.
         (2, layout.pp > _DEEP_PIPELINE),
         (1, layout.dispatcher not in (None, "alltoall")),
         (1, layout.ep_overlap),
@@ -34,17 +36,23 @@ def launch_effort(strategy: Strategy) -> int:
     return sum(effort for effort, applies in efforts if applies)
 
 
-def recommended_rank(candidates: Sequence[Candidate], limit_bytes: int) -> int:
-    """Among the ties that are not at risk, the fastest once effort and tight memory are charged."""
+def recommended_rank(candidates: Sequence[Candidate], limit_bytes: int, memory_error: float) -> int:
+    """Among the ties, the fastest once effort and tight memory are charged."""
+    safe_bytes = limit_bytes / (1 + memory_error)
 
-    def order(candidate: Candidate) -> tuple[float, ...]:
-        crowding = candidate.peak_memory_bytes / limit_bytes
-        if candidate.at_risk:
-            return (1, crowding, candidate.rank)
-        effort = launch_effort(candidate.strategy) + (crowding > _ROOMY_SHARE)
-        return (0, candidate.step_time_s * (1 + _WORTH_OF_EFFORT * effort), candidate.rank)
+    def crowded(candidate: Candidate) -> bool:
+        return candidate.peak_memory_bytes > _ROOMY_SHARE * limit_bytes
 
-    return min((each for each in candidates if each.rank == 1 or each.tie), key=order).rank
+    def charged_s(candidate: Candidate) -> float:
+        # The charge grows from zero, so a simple plan does not lose by being barely within a wide error.
+        risk = candidate.at_risk and (candidate.peak_memory_bytes - safe_bytes) / (limit_bytes - safe_bytes)
+        effort = launch_effort(candidate.strategy) + crowded(candidate) + _EFFORT_AT_LIMIT * risk
+        return candidate.step_time_s * (1 + _WORTH_OF_EFFORT * effort)
+
+    ties = [each for each in candidates if each.rank == 1 or each.tie]
+    if not all(each.at_risk for each in ties):
+        ties = [each for each in ties if not (each.at_risk and crowded(each))]
+    return min(ties, key=charged_s).rank
 
 
 def grid_of(layout: Layout) -> Hashable:

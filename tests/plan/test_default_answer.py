@@ -95,6 +95,15 @@ def test_the_recommendation_ties_is_safe_and_is_marked_everywhere(cli):
     assert pipeline.show("last:recommended")["rank"] == chosen["rank"] and pipeline.show("last")["rank"] == 1
 
 
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_wide_memory_error_does_not_push_a_small_model_into_a_pipeline(home, nodes):
+    """torchtitan's own config for this model is plain FSDP with selective recompute."""
+    job = DENSE | {"nodes": nodes, "global_batch": 32 * nodes, "target": "torchtitan@0.2"}
+    (chosen,) = (each.strategy for each in searched(home, **job)[1].candidates if each.recommended)
+    layout = chosen.layout
+    assert (layout.tp, layout.cp, layout.pp, layout.zero, chosen.recompute) == (1, 1, 1, 3, "selective")
+
+
 @pytest.mark.parametrize("job", [DENSE | {"tokens": "1T", "price": 2, "deadline": "200d"}, MOE])
 def test_the_answer_comes_first_and_fits_one_screen(cli, job):
     outcome = cli("search", *words(job))

@@ -57,8 +57,8 @@ def plan(store: Store, request: PlanRequest, remedies: bool = True) -> Planned:
     today = _today(resolved, notes)
     result = search(problem, space)
     if result.recommended:
-        notes += compile_gain(store, request, problem, result.recommended)
-        notes += fp8_gain(store, request, problem, result.recommended)
+        notes += compile_gain(store, request, resolved, result.recommended)
+        notes += fp8_gain(store, request, resolved, result.recommended)
     elif remedies:
         notes += what_would_fit(store, request, problem, space)
     found = Search(

@@ -14,7 +14,7 @@ from pipeline.spec.option import option_name
 from pipeline.spec.problem import Problem, Space
 from pipeline.spec.result import Candidate
 from pipeline.store.store import Store
-from pipeline.workflows.resolve import resolve
+from pipeline.workflows.resolve import Resolved, resolve
 
 _MOST_DOUBLINGS = 6
 _SIZES_BETWEEN = 8
@@ -63,20 +63,21 @@ def _options(request: PlanRequest, problem: Problem, space: Space) -> Iterator[t
             yield "--optimizer adam-bf16, which changes training", {"optimizer": "adam-bf16"}
 
 
-def fp8_gain(store: Store, request: PlanRequest, problem: Problem, chosen: Candidate) -> list[str]:
+def fp8_gain(store: Store, request: PlanRequest, resolved: Resolved, chosen: Candidate) -> list[str]:
     """The same plan is priced again. A search in FP8 may find a better one."""
-    if request.profile or request.precision or problem.job.training.precision not in (None, "bf16"):
+    if request.profile or request.precision or resolved.problem.job.training.precision not in (None, "bf16"):
         return []
-    if (gain := _gain(store, replace(request, precision="fp8"), chosen)) is None:
+    if (gain := _gain(store, replace(request, precision="fp8"), resolved, chosen)) is None:
         return []
     if gain < _WORTH_SAYING:
         return ["--precision fp8 would gain little or nothing with this plan."]
     return [f"--precision fp8 would give about {gain:.0%} more tokens a second, but changes the arithmetic."]
 
 
-def compile_gain(store: Store, request: PlanRequest, problem: Problem, chosen: Candidate) -> list[str]:
-    is_open = problem.job.training.compile is None and launchable(problem.job.target).kernels.eager
-    gain = _gain(store, replace(request, compile=True), chosen) if is_open and not request.profile else None
+def compile_gain(store: Store, request: PlanRequest, resolved: Resolved, chosen: Candidate) -> list[str]:
+    job = resolved.problem.job
+    is_open = job.training.compile is None and launchable(job.target).kernels.eager and not request.profile
+    gain = _gain(store, replace(request, compile=True), resolved, chosen) if is_open else None
     return (
         [f"--compile would give about {gain:.0%} more tokens a second."]
         if gain and gain >= _WORTH_SAYING
@@ -84,12 +85,12 @@ def compile_gain(store: Store, request: PlanRequest, problem: Problem, chosen: C
     )
 
 
-def _gain(store: Store, changed: PlanRequest, chosen: Candidate) -> float | None:
+def _gain(store: Store, changed: PlanRequest, resolved: Resolved, chosen: Candidate) -> float | None:
     """In throughput, of the same plan. None if the device or the target lacks what was changed."""
     layout = chosen.strategy.layout
     point: dict[str, Any] = {**layout.sharding._asdict(), "micro_batch": layout.micro_batch}
     try:
-        problem = resolve(store, replace(changed, **point)).problem
+        problem = resolve(store, replace(changed, **point), device=resolved.device).problem
         other = price(problem, chosen.strategy)
     except InputError:
         return None

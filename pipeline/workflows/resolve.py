@@ -52,6 +52,7 @@ class Resolved:
     script: "ScriptJob | None" = None
     estimate: tuple[Profile, Curves] | None = None
     """Made on the spot, and not stored yet."""
+    device: Device | None = None
 
 
 class _Found(NamedTuple):
@@ -70,8 +71,9 @@ def resolve(
     *,
     efficiency: Callable[[Efficiency], Efficiency] | None = None,
     needs_limit: bool = True,
+    device: Device | None = None,
 ) -> Resolved:
-    """`efficiency` adjusts the constants of an estimate. Nothing is stored."""
+    """Nothing is stored. `efficiency` adjusts an estimate's constants, and `device` saves looking it up."""
     model = find_model(request.model) if request.model else None
     if request.vocab_size and not (model or request.script):
         raise InputError("--vocab-size completes a model: give --script or --model too, or drop it.")
@@ -89,7 +91,7 @@ def resolve(
     if stored and stored.info.blocks:
         found = _stored(store, request, asked, script, stored)
     else:
-        found = _estimated(store, request, asked, script, stored)
+        found = _estimated(store, request, asked, script, stored, device)
     cluster = _cluster(store, request, script, found)
     if script:
         script = script.on_devices(cluster.nodes * cluster.devices_per_node)
@@ -117,7 +119,7 @@ def resolve(
         assert built.estimate
         profile_id = profile_id_of(built.estimate[0])
     said = (*notes, *built.warnings, *built.notes)
-    return Resolved(problem, profile_id, said, cluster.name, script, built.estimate)
+    return Resolved(problem, profile_id, said, cluster.name, script, built.estimate, found.device)
 
 
 def _read_script(request: PlanRequest, model: Model | None) -> "ScriptJob | None":
@@ -188,6 +190,7 @@ def _estimated(
     asked: Recipe,
     script: "ScriptJob | None",
     kernels: StoredProfile | None,
+    device: Device | None,
 ) -> _Found:
     if request.model is None and script is None:
         if kernels:
@@ -199,7 +202,7 @@ def _estimated(
     recipe = asked.over(script.recipe) if script else asked
     model = _required("model", recipe.model, script, "llama3-70b")
     notes: list[str] = []
-    device = _estimated_device(store, request, kernels, notes)
+    device = device or _estimated_device(store, request, kernels, notes)
     points = Points(
         # Sequence parallelism does nothing at tp 1, so asking for it does not rule tp 1 out.
         sp=() if request.sp is None else (False, True) if request.sp else (False,),

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import NamedTuple
 
-from pipeline.spec.model import model_to_dict
+from pipeline.spec.model_dict import model_to_dict
 from pipeline.spec.profile import ProfileInfo
 from pipeline.spec.recipe import training_of
 from pipeline.spec.result import Search

@@ -12,7 +12,8 @@ from pipeline.ingest.table import keyword
 from pipeline.ingest.text import read_json
 from pipeline.spec.errors import InputError
 from pipeline.spec.limits import MAX_BLOCKS, check_limit
-from pipeline.spec.model import Model, model_from_dict, model_to_dict
+from pipeline.spec.model import Model
+from pipeline.spec.model_dict import model_from_dict, model_to_dict
 from pipeline.spec.profile import KERNELS_MODEL, LAYER_ROLES, LEADING_ROLES, Block, ProfileInfo, Role, Source
 from pipeline.spec.units import DTYPE_ALIASES, DTYPE_BYTES
 

@@ -8,7 +8,8 @@ from pipeline.analytic.parameters import count_parameters
 from pipeline.analytic.rates import device_rates, rates_note
 from pipeline.report.terminal import print_table, say
 from pipeline.spec.device import PEAK_KEYS, Device
-from pipeline.spec.model import Model, distinct_blocks, model_to_dict
+from pipeline.spec.model import Model, distinct_blocks
+from pipeline.spec.model_dict import model_to_dict
 from pipeline.spec.units import GIB
 from pipeline.spec.vision import Images
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pipeline.spec.inference import EngineConstants, total_latency
-from pipeline.spec.model import Model, model_from_dict, model_to_dict
+from pipeline.spec.model import Model
+from pipeline.spec.model_dict import model_from_dict, model_to_dict
 from pipeline.spec.quantization import Quantization, quantization_from_dict, quantization_to_dict
 from pipeline.spec.serving import ServingConstants
 

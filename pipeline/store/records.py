@@ -5,7 +5,7 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from pipeline.spec.curves import BlockPoint
-from pipeline.spec.model import model_from_dict, model_to_dict
+from pipeline.spec.model_dict import model_from_dict, model_to_dict
 from pipeline.spec.problem import Job, Space
 from pipeline.spec.profile import Block, BlockCost, BlockSample, ProfileInfo, Sharding
 from pipeline.spec.recipe import Limit, Training

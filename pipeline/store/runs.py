@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from duckdb import DuckDBPyConnection
 
-from pipeline.spec.model import model_from_dict, model_to_dict
+from pipeline.spec.model_dict import model_from_dict, model_to_dict
 from pipeline.spec.run import MeasuredRun, Measurement, RunSetup, StoredRun, Widths
 from pipeline.store.labels import Labels, Outcome, describe_changes, relabel
 from pipeline.store.names import LAST, Item, Match, UnknownName, match_among

@@ -16,7 +16,8 @@ from pipeline.ingest.hf.hub import HUB_ID, fetch_config
 from pipeline.ingest.text import read_toml
 from pipeline.spec.device import Device
 from pipeline.spec.errors import InputError, did_you_mean
-from pipeline.spec.model import Model, model_from_dict
+from pipeline.spec.model import Model
+from pipeline.spec.model_dict import model_from_dict
 from pipeline.spec.vision import Images
 
 # Unlike pathlib's, these answer False for a name that is too long or in a folder that cannot be read.

@@ -16,7 +16,8 @@ from pipeline.profiler.worker.mindspeed_versions import entry_points_of, full_ve
 from pipeline.profiler.worker.plan import Plan, SweepError
 from pipeline.spec.checks import check_size
 from pipeline.spec.errors import InputError
-from pipeline.spec.model import Model, model_to_dict
+from pipeline.spec.model import Model
+from pipeline.spec.model_dict import model_to_dict
 from pipeline.spec.precision import PRECISIONS
 from pipeline.spec.profile import Sharding
 from pipeline.spec.units import DTYPE_BYTES, parse_size_bytes

@@ -10,7 +10,7 @@ import pytest
 from pipeline.analytic.parameters import count_parameters
 from pipeline.ingest.hf.config import model_from_config, read_config
 from pipeline.spec.errors import InputError
-from pipeline.spec.model import model_from_dict, model_to_dict
+from pipeline.spec.model_dict import model_from_dict, model_to_dict
 from pipeline.workflows.catalog import find_model, list_models
 from tests.analytic.tiny_configs import CONFIGS, tiny_config
 

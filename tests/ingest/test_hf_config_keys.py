@@ -8,7 +8,8 @@ import pytest
 from pipeline.analytic.parameters import count_parameters
 from pipeline.ingest.hf.config import model_from_config, read_config
 from pipeline.spec.errors import OTHER_MODEL, InputError
-from pipeline.spec.model import layer_pattern, model_from_dict, model_to_dict
+from pipeline.spec.model import layer_pattern
+from pipeline.spec.model_dict import model_from_dict, model_to_dict
 from pipeline.workflows.catalog import find_model
 from tests.analytic.tiny_configs import build, tiny_config
 
